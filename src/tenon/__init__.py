@@ -1,0 +1,1 @@
+"""Tenon: an LLM inference engine cut to fit one model on one machine."""

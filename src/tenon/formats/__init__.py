@@ -1,0 +1,1 @@
+"""The files that people download: checkpoints, quantised formats and tokenizers."""

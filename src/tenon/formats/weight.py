@@ -1,0 +1,51 @@
+"""A tensor of a checkpoint: its shape, its format, and a way to read some of its rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenon.formats import blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Holds no data. A back end reads it a few rows at a time, so the weights are never resident twice.
+
+    A row runs along the last dimension, and the other dimensions are flattened. Equality is identity: a tied
+    embedding and head are one object, and so one copy in memory.
+    """
+
+    name: str
+    shape: tuple[int, ...]  # in PyTorch's order: [out, in]
+    format: str  # a lower-case GGUF type name: "f32", "bf16", "q4_k", ...
+    read: Callable[[int, int], NDArray[np.uint8]] = field(repr=False)  # (start, stop) -> [rows, row_bytes]; thread-safe
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        values, size = blocks.SIZES[self.format]
+        return self.columns // values * size
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def values(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """Rows `start` to `stop`, decoded: [rows, columns]."""
+        return blocks.decode(self.read(start, self.rows if stop is None else stop), self.format)
+
+    @staticmethod
+    def of(name: str, values: NDArray[np.floating]) -> "Weight":
+        """An f32 weight from an array in memory."""
+        raw = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1]).view(np.uint8)
+        return Weight(name, values.shape, "f32", lambda start, stop: raw[start:stop])
