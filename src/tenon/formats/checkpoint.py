@@ -1,10 +1,25 @@
 """A model's files, opened: its configuration and its weights, none of them read yet."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tenon.errors import TenonError
+from tenon.formats import gguf_file, safetensors_file
+from tenon.formats.model_file import quote, read_json
 from tenon.formats.weight import Weight
+
+# GGUF's key: its name in generation_config.json
+SAMPLING_KEYS = {
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
+# The ends of a text, of a turn, and of a message that calls a tool.
+END_TOKEN_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 
 @dataclass(frozen=True)
@@ -17,4 +32,43 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    raise NotImplementedError
+    """Open what `locate` found: a folder of safetensors, or a GGUF file (any part of a split one)."""
+    try:
+        return _open_folder(path) if path.is_dir() else _open_gguf(path)
+    except OSError as error:
+        raise TenonError(
+            f"Cannot open {error.filename or path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+
+
+def _open_folder(folder: Path) -> Checkpoint:
+    weights = safetensors_file.open_folder(folder)
+    if not (folder / "config.json").exists():
+        raise TenonError(f"{folder} has no config.json. Download it from where the weights came from.")
+    generation_path = folder / "generation_config.json"
+    generation = read_json(generation_path) if generation_path.exists() else {}
+    return Checkpoint(folder, False, read_json(folder / "config.json"), generation, weights)
+
+
+def _open_gguf(path: Path) -> Checkpoint:
+    first, metadata, weights = gguf_file.open_model(path)
+    return Checkpoint(first, True, metadata, _gguf_generation(first, metadata), weights)
+
+
+def _gguf_generation(path: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+    def number(key: str) -> float:
+        value: float = metadata[key]
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise TenonError(f"{path} is damaged: {key} is {quote(value)}, not a number. Download it again.")
+        return value
+
+    generation: dict[str, Any] = {}
+    for key, name in SAMPLING_KEYS.items():
+        if key in metadata and name == "top_k":
+            generation[name] = max(int(number(key)), 0)  # llama.cpp turns it off with -1 as well as 0
+        elif key in metadata:
+            generation[name] = float(f"{number(key):.7g}")  # 0.95, stored in 32 bits, reads as 0.949999988
+    end_tokens = [int(number(key)) for key in END_TOKEN_KEYS if key in metadata]
+    # Some converters write -1 for "none", as a signed or an unsigned number.
+    generation["eos_token_id"] = [token for token in dict.fromkeys(end_tokens) if 0 <= token < 1 << 31]
+    return generation

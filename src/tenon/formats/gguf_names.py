@@ -1,0 +1,73 @@
+"""What the names of GGUF files say: which are parts of one model, and which quantisation each one holds."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from tenon.errors import TenonError
+
+PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
+TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
+
+
+def parts(name: str) -> list[str]:
+    """The names of all the files of the model that `name` belongs to, in order."""
+    match = PART.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def models(names: Iterable[str]) -> list[str]:
+    """The first file of each GGUF model among some files."""
+    return sorted({parts(name)[0] for name in names if _is_model(name)})
+
+
+def choose(source: str, names: Iterable[str], tag: str | None) -> str:
+    """The first file of the one model that `tag` names. Anything else is an error that lists the choices."""
+    available = models(names)
+    if not available:
+        raise TenonError(f"{source} has no GGUF models. Leave out ':{tag}', and to quantise it on loading, use quant.")
+    if tag is None:
+        raise TenonError(f"{source} holds GGUF models. Choose one, as in {_choices(source, available, available)}")
+    matches = _matches(available, tag.upper())
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"several GGUF models that match '{tag}'" if matches else f"no GGUF model tagged '{tag}'"
+    raise TenonError(f"{source} has {problem}. Choose one, as in {_choices(source, matches or available, available)}")
+
+
+def _is_model(name: str) -> bool:
+    """Image encoders, importance matrices and the hidden files of macOS have the same suffix."""
+    base = PurePosixPath(name).name.lower()
+    is_imatrix = "imatrix" in base and not _tag(base)
+    return base.endswith(".gguf") and not base.startswith(".") and "mmproj" not in name.lower() and not is_imatrix
+
+
+def _tag(name: str) -> str | None:
+    """The last one in the name: in Q4_K_M/model-BF16-Q4_K_M.gguf, BF16 is only what it was made from."""
+    tags = TAG.findall(name.upper())
+    return tags[-1] if tags else None
+
+
+def _matches(available: list[str], tag: str) -> list[str]:
+    """By the strictest reading that finds anything: the file's name, its tag, or whole words of its name."""
+    words = re.compile(rf"(?<![A-Z0-9_]){re.escape(tag)}(?![A-Z0-9_])")
+    return (
+        [name for name in available if name.upper() == tag]
+        or [name for name in available if _tag(name) == tag]
+        or [name for name in available if words.search(name.upper()) and _may_have_tag(name, tag)]
+    )
+
+
+def _may_have_tag(name: str, tag: str) -> bool:
+    """Q4_K_XL may stand for UD-Q4_K_XL, but asking for BF16 must not bring model-BF16-Q4_0.gguf."""
+    return not TAG.fullmatch(tag) or _tag(name) == f"UD-{tag}"
+
+
+def _choices(source: str, offered: list[str], available: list[str]) -> str:
+    """Each model by its tag, or by its file's name where the tag is not enough."""
+    tags = [_tag(name) for name in available]
+    labels = [tag if (tag := _tag(name)) and tags.count(tag) == 1 else name for name in offered]
+    return f"{source}:{labels[0]}. The choices are: {', '.join(labels)}."
