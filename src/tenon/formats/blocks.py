@@ -1,5 +1,7 @@
 """The formats that weights are stored in, and their plain decoding."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,7 +40,8 @@ def decode(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
     if format == "f32":
         return raw.view(np.float32)
     if format == "f16":
-        return raw.view(np.float16).astype(np.float32)
+        halves = raw.view(np.uint16)  # `take` widens its indices to 64 bits, which is too much for a whole matrix
+        return _every_f16().take(halves) if halves.size <= 1 << 20 else halves.view(np.float16).astype(np.float32)
     if format == "bf16":
         return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if format == "f64":
@@ -54,6 +57,12 @@ def decode(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
         return np.asarray(gguf.dequantize(raw, gguf.GGMLQuantizationType[format.upper()]), np.float32)
     except NotImplementedError:
         raise _undecodable(format) from None
+
+
+@cache
+def _every_f16() -> NDArray[np.float32]:
+    """Looking a value up is twice as fast as NumPy's conversion."""
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def _undecodable(format: str) -> TenonError:
