@@ -1,0 +1,116 @@
+"""Checks OpenAI-style messages and tools, and copies them into the one plain shape that templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tenon.errors import TenonError
+from tenon.formats.tokenizer import check_text
+
+# A closed list, because some templates build a control token out of the role.
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+TEXT_PARTS = ("text", "input_text", "output_text")
+MAX_DEPTH = 64
+
+
+def clean_messages(messages: object) -> list[dict[str, Any]]:
+    """In the copy, content is always a string, and the arguments of a tool call are always a dict."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise TenonError("messages must be a list of one or more items like {'role': 'user', 'content': 'Hello'}.")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def clean_tools(tools: object) -> list[dict[str, Any]] | None:
+    """None for an empty list, to which some templates would still give their instructions for calling tools."""
+    if tools is None:
+        return None
+    if not isinstance(tools, list | tuple):
+        raise TenonError(f"tools must be a list of function descriptions, not {type(tools).__name__}.")
+    copies = plain_data(tools, "tools")
+    for index, tool in enumerate(copies):
+        _function(tool, f"tools[{index}]")
+    return list(copies) or None
+
+
+def plain_data(value: object, where: str, depth: int = 0) -> Any:
+    """A copy made of JSON's types alone. A template can call the methods of whatever it is given."""
+    if depth > MAX_DEPTH:
+        raise TenonError(f"{where[:60]}... is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if isinstance(value, str):
+        check_text(value, where)
+        return str.__str__(value)  # of a subclass, such as an enum, only the text
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain_data(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        keys = [plain_data(key if isinstance(key, int) else str(key), f"A key of {where}") for key in value]
+        return {
+            key: plain_data(item, f"{where}.{key}", depth + 1) for key, item in zip(keys, value.values(), strict=True)
+        }
+    raise TenonError(f"{where} is of type {type(value).__name__}. Use only strings, numbers, lists and dicts.")
+
+
+def _message(given: object, where: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TenonError(f"{where} must be a dict with a role and content, not {type(given).__name__}.")
+    if given.get("role") not in ROLES:
+        raise TenonError(f"{where} has the role {given.get('role')!r:.40}. Use system, user, assistant or tool.")
+    if "content" not in given and given["role"] != "assistant":
+        raise TenonError(f"{where} has no 'content'. Put the message's text under that key.")
+    content = _content(given.get("content"), f"{where}.content")
+    # Clients send null for what is absent, whereas templates ask whether the key is there.
+    present = {key: value for key, value in given.items() if value is not None}
+    message: dict[str, Any] = plain_data(present | {"content": content}, where)
+    calls = message.get("tool_calls", [])
+    if not isinstance(calls, list):
+        raise TenonError(f"{where}.tool_calls must be a list, not {type(calls).__name__}.")
+    if not calls:
+        message.pop("tool_calls", None)
+    for index, call in enumerate(calls):
+        function = _function(call, f"{where}.tool_calls[{index}]")
+        function["arguments"] = _arguments(function.get("arguments"), f"{where}.tool_calls[{index}].arguments")
+    return message
+
+
+def _content(content: object, where: str) -> str:
+    if content is None:
+        return ""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise TenonError(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
+    return "".join(_text_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _text_part(part: object, where: str) -> str:
+    if not isinstance(part, Mapping) or "type" not in part:
+        raise TenonError(f"{where} must look like {{'type': 'text', 'text': 'Hello'}}.")
+    if part["type"] not in TEXT_PARTS:
+        raise TenonError(
+            f"{where} is of type {part['type']!r:.40}, but Tenon reads only text, not images, audio or files. "
+            "Remove that part."
+        )
+    check_text(part.get("text"), f"{where}.text")
+    return str(part["text"])
+
+
+def _function(item: object, where: str) -> dict[str, Any]:
+    """The part of a tool, or of a call, that names the function. OpenAI wraps it; transformers also takes it bare."""
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise TenonError(f"{where} must look like {{'type': 'function', 'function': {{'name': 'get_time', ...}}}}.")
+    return function
+
+
+def _arguments(arguments: object, where: str) -> Any:
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}", strict=False)
+        except (ValueError, RecursionError) as error:
+            raise TenonError(f"{where} is not valid JSON ({error}). Give a JSON object, or a dict.") from error
+    if arguments is None:
+        return {}
+    if not isinstance(arguments, dict):
+        raise TenonError(f"{where} must be a JSON object or a dict, not {type(arguments).__name__}.")
+    return plain_data(arguments, where)

@@ -1,0 +1,174 @@
+"""What a tokenizer's files say, in one form, and the two kinds of BPE that we assemble from a bare list of tokens."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+import tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+
+SPACE_MARK = "▁"  # how SentencePiece writes a space
+
+# These open or close a turn, so a message must never produce them, yet some releases do not mark them as special.
+TURN_MARKERS = frozenset({
+    "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "<|im_start|>", "<|im_end|>", "<start_of_turn>",
+    "<end_of_turn>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<｜User｜>", "<｜Assistant｜>",
+})  # fmt: skip
+
+# The types of token, in SentencePiece's numbering, which GGUF took over.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+class Spelling(Enum):
+    """How a token's entry in the vocabulary stands for bytes."""
+
+    BYTE_LEVEL = "one printable character for each byte"
+    SENTENCEPIECE = "text, with a mark for each space, or <0xNN> for a single byte"
+    WORDS = "a whole word, to be written after a space"
+
+
+@dataclass(frozen=True)
+class Control:
+    """A token that structures a prompt and is no part of any text."""
+
+    id: int
+    lstrip: bool = False  # it swallows the white space before it
+    rstrip: bool = False  # ... and after it
+
+
+@dataclass
+class Vocabulary:
+    backend: tokenizers.Tokenizer  # turns plain text into ids
+    spelling: Spelling
+    entry: Callable[[int], str | None]  # id -> the token as the vocabulary spells it
+    controls: dict[str, Control]
+    literals: dict[int, str]  # tokens whose text does not follow the spelling: added ones, and "" for padding
+    strips_first_space: bool = False  # encoding puts a space before the text, so decoding takes one away
+    needs_first_space: bool = False  # ... and the backend leaves adding that space to its caller
+    bos_id: int | None = None
+    adds_bos: bool = False
+    end_ids: frozenset[int] = frozenset()
+    named_tokens: dict[str, str] = field(default_factory=dict)  # "bos_token": "<s>", ...
+    chat_templates: dict[str, str] = field(default_factory=dict)  # "default", "tool_use", ...
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """How byte-level BPE cuts text into words before merging. Each pattern cuts the pieces of the one before."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a word that is in the vocabulary is taken as it is, whatever the merges would give
+    nfc: bool = False
+    adds_bos: bool = False  # for files that do not say
+
+
+_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s+(?!\S)|\s+"
+_LINES = r"\s*[\r\n]+"
+
+
+def _any_of(*patterns: str) -> str:
+    return "|".join(patterns)
+
+
+_GPT2 = _any_of(_CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", _SYMBOLS, _SPACES)
+_LLAMA3 = _any_of(f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _LINES, _SPACES)
+_QWEN2 = _any_of(f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _LINES, _SPACES)
+_TEKKEN = _any_of(
+    f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*", _LINES, _SPACES
+)
+
+# By the names that GGUF files give them.
+SPLIT_RULES = {
+    "gpt-2": SplitRule((_GPT2,)),
+    "smollm": SplitRule((r"\p{N}", _GPT2)),
+    "llama-bpe": SplitRule((_LLAMA3,), whole_words=True, adds_bos=True),
+    "qwen2": SplitRule((_QWEN2,), nfc=True),
+    "tekken": SplitRule((_TEKKEN,), whole_words=True, adds_bos=True),
+}
+SPLIT_RULES |= {
+    "llama3": SPLIT_RULES["llama-bpe"],
+    "llama-v3": SPLIT_RULES["llama-bpe"],
+    "deepseek-r1-qwen": SPLIT_RULES["qwen2"],
+}
+
+
+def byte_level_vocabulary(
+    tokens: Sequence[str], types: Sequence[int], merges: Iterable[str], rule: SplitRule
+) -> Vocabulary:
+    """GPT-2's kind of BPE. A merge is two tokens with a space between them."""
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    backend = tokenizers.Tokenizer(models.BPE(_ids_of(tokens), pairs, ignore_merges=rule.whole_words))
+    if rule.nfc:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    vocabulary = _assemble(backend, Spelling.BYTE_LEVEL, tokens, types)
+    vocabulary.adds_bos = rule.adds_bos
+    return vocabulary
+
+
+def sentencepiece_vocabulary(
+    tokens: Sequence[str], types: Sequence[int], scores: Sequence[float], first_space: bool
+) -> Vocabulary:
+    """SentencePiece's BPE. A character that no token holds is written as its bytes."""
+    mergeable = {token: score for token, score, kind in zip(tokens, scores, types, strict=True) if kind == NORMAL}
+    unknown = tokens[types.index(UNKNOWN)] if UNKNOWN in types else None
+    model = models.BPE(_ids_of(tokens), _merges_of(mergeable), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    vocabulary = _assemble(backend, Spelling.SENTENCEPIECE, tokens, types)
+    vocabulary.strips_first_space = vocabulary.needs_first_space = first_space
+    vocabulary.adds_bos = True
+    return vocabulary
+
+
+def _merges_of(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece stores no merges: it joins whichever neighbours make the token with the best score.
+
+    It breaks ties, which are common among runs of spaces, from the left. Preferring the longer left half does the same.
+    """
+    ranked = [
+        (-score, -cut, token[:cut], token[cut:])
+        for token, score in scores.items()
+        for cut in range(1, min(len(token), 256))  # real tokens are far shorter, and the work grows as the square
+        if token[:cut] in scores and token[cut:] in scores
+    ]
+    return [(left, right) for _, _, left, right in sorted(ranked)]
+
+
+def _ids_of(tokens: Sequence[str]) -> dict[str, int]:
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        # Text gets the last of a repeated token. The others need a name too, or the library would reuse their ids.
+        # No text reaches a name with a space in it, since both spellings write spaces in another way.
+        ids |= {f"repeated {id}": id for id, token in enumerate(tokens) if ids[token] != id}
+    return ids
+
+
+def _assemble(
+    backend: tokenizers.Tokenizer, spelling: Spelling, tokens: Sequence[str], types: Sequence[int]
+) -> Vocabulary:
+    controls: dict[str, Control] = {}
+    literals: dict[int, str] = {}
+    added = []
+    for id in [id for id, kind in enumerate(types) if kind not in (NORMAL, BYTE)]:
+        token = tokens[id]
+        literals[id] = ""
+        if types[id] == UNUSED or not token:
+            continue
+        if types[id] != USER_DEFINED or token in TURN_MARKERS:
+            controls[token] = Control(id)
+        elif spelling is Spelling.SENTENCEPIECE:
+            literals[id] = token.replace(SPACE_MARK, " ")
+            added.append(AddedToken(token, normalized=True))
+        else:
+            literals[id] = token
+            added.append(AddedToken(token, normalized=False))
+    backend.add_tokens(added)
+    return Vocabulary(backend, spelling, tokens.__getitem__, controls, literals)
