@@ -16,6 +16,14 @@ def notice(message: str) -> None:
     log.warning(message)
 
 
+def size_text(count: float) -> str:
+    """A size for people: GB, or a smaller unit where that reads better."""
+    for unit, size in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if count >= size:
+            return f"{count / size:.{2 if count < 10 * size else 0}f} {unit}"
+    return f"{count:.0f} bytes"
+
+
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield `advance(amount)`, to be called from one thread. A terminal gets a bar, anything else one line."""

@@ -1,0 +1,87 @@
+"""Rewrites of a plan that every fast back end wants. None changes what is computed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tenon.core import ops
+from tenon.core.graph import Node, Plan, Value
+
+
+def take_rows_early(plan: Plan) -> None:
+    """After the last op that looks across tokens, only the rows that need logits matter. In a prefill that is one."""
+    last = max(i for i, node in enumerate(plan.nodes) if isinstance(node.op, ops.Attend | ops.Store | ops.Rope))
+    nodes = plan.nodes[: last + 1]
+    taken: dict[Value, Value] = {}
+
+    def take(value: Value) -> Value:
+        if value not in taken:
+            taken[value] = Value(value.graph, value.width, taken=True)
+            nodes.append(Node(ops.TakeRows(), (value,), taken[value]))
+        return taken[value]
+
+    for node in plan.nodes[last + 1 :]:
+        inputs = tuple(take(value) for value in node.inputs)
+        if isinstance(node.op, ops.TakeRows):
+            taken[node.output] = inputs[0]
+        else:
+            node.output.taken, taken[node.output] = True, node.output
+            nodes.append(Node(node.op, inputs, node.output))
+    plan.nodes = nodes
+
+
+def merge_linears(plan: Plan, padded_rows: Callable[[int], int]) -> None:
+    """Linears of one format that read the same value (q, k and v; gate and up) become one, of the stacked weights.
+
+    Each weight starts at a multiple of the back end's tile, so it takes `padded_rows(rows)` columns of the output.
+    """
+    families: dict[tuple[Value, str], list[Node]] = {}
+    for node in plan.nodes:
+        if isinstance(node.op, ops.Linear):
+            families.setdefault((node.inputs[0], node.op.weights[0].format), []).append(node)
+    absorbed: set[Node] = set()
+    for (x, _), siblings in families.items():
+        if len(siblings) > 1:
+            merged = Value(x.graph, 0, x.taken)
+            for node in siblings:
+                plan.views[node.output] = (merged, merged.width)
+                merged.width += padded_rows(node.output.width)
+            weights = tuple(
+                weight for node in siblings if isinstance(node.op, ops.Linear) for weight in node.op.weights
+            )
+            siblings[0].op, siblings[0].output = ops.Linear(weights), merged
+            absorbed.update(siblings[1:])
+    plan.nodes = [node for node in plan.nodes if node not in absorbed]
+    for (x, _), (first, *_) in families.items():  # siblings of another format follow at once, ahead of other work
+        eldest = next(i for i, node in enumerate(plan.nodes) if isinstance(node.op, ops.Linear) and node.inputs[0] is x)
+        if plan.nodes[eldest] is not first:
+            plan.nodes.remove(first)
+            plan.nodes.insert(eldest + 1, first)
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int  # in bytes
+    offset: int = 0  # in the arena
+
+
+def plan_buffers(phases: Sequence[Sequence[Buffer]]) -> int:
+    """Places buffers in one arena, and returns its size. Each phase lists the buffers that it touches.
+
+    A buffer lives from its first phase to its last, and then its place is used again: a model of any depth needs
+    about one layer's worth, and that stays in the processor's caches.
+    """
+    last_phase = {buffer: index for index, buffers in enumerate(phases) for buffer in buffers}
+    live: list[Buffer] = []
+    size = 0
+    for index, buffers in enumerate(phases):
+        for buffer in buffers:
+            if buffer not in live:
+                buffer.offset = 0
+                for other in sorted(live, key=lambda other: other.offset):  # the first gap that is large enough
+                    if buffer.offset + buffer.size <= other.offset:
+                        break
+                    buffer.offset = other.offset + other.size
+                live.append(buffer)
+                size = max(size, buffer.offset + buffer.size)
+        live = [buffer for buffer in live if last_phase[buffer] > index]
+    return size

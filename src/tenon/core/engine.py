@@ -1,0 +1,115 @@
+"""The loop: schedule a step, run it, record what came out."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from tenon.core.request import Request
+from tenon.core.scheduler import Batch, Scheduler
+from tenon.core.state import PagePool
+from tenon.core.step import NO_TOKEN, Backend, Result
+from tenon.errors import TenonError
+
+
+class Engine:
+    """Has no thread of its own: whoever waits for a token calls `advance`, and that step serves every request.
+
+    Any number of threads may do so. `submit` and `cancel` never wait for a step, so they are safe to call from
+    anywhere, even from a finaliser that runs in the middle of one.
+    """
+
+    def __init__(self, backend: Backend, pages: int, prefix_cache: bool) -> None:
+        self.backend = backend
+        self.scheduler = Scheduler(PagePool(pages), backend.step_tokens, backend.step_outputs, prefix_cache)
+        self._open: dict[Request, None] = {}  # oldest first
+        self._arrivals: deque[Request] = deque()
+        self._cancellations: deque[Request] = deque()
+        self._in_flight: tuple[Batch, Callable[[], list[Result]]] | None = None
+        self._turn = threading.Condition(threading.Lock())
+        self._stepping = self._interrupted = self._closed = False
+
+    def submit(self, request: Request) -> None:
+        self._arrivals.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """It is in no further step, and its pages are free for the next."""
+        if not request.finish_reason:
+            request.finish_reason = "cancelled"
+            self._cancellations.append(request)
+
+    def advance(self) -> None:
+        """Returns after a step, which is this thread's own unless another thread was running one."""
+        mine = False
+        try:
+            with self._turn:
+                if self._closed:
+                    raise TenonError("This LLM is closed. Make a new one.")
+                if self._stepping:
+                    self._turn.wait()
+                    return
+                mine = self._stepping = True
+            if self._interrupted:  # Ctrl-C, say, cut the last step short at an unknown point
+                self._in_flight = None
+                self._open = {request: None for request in self._open if not request.finish_reason}
+                self.scheduler.restart(list(self._open))
+            self._interrupted = True
+            self.step()
+            self._interrupted = False
+        finally:
+            if mine:
+                with self._turn:
+                    self._stepping = False
+                    self._turn.notify_all()
+
+    def close(self) -> None:
+        with self._turn:
+            was_closed, self._closed = self._closed, True
+            self._turn.wait_for(lambda: not self._stepping)
+        if not was_closed:
+            self.backend.close()
+
+    def step(self) -> None:
+        self._take_mail()
+        if self._in_flight and any(r.sampler and r.sampler.penalised for r in self.scheduler.running):
+            self._record(*self._in_flight)  # penalties need the last token itself, so this step waits for it
+            self._in_flight = None
+        batch = self.scheduler.schedule()
+        launched = (batch, self.backend.launch([chunk for _, chunk in batch])) if batch else None
+        if self.backend.overlaps:  # read the step before, while the device works on this one
+            launched, self._in_flight = self._in_flight, launched
+        if launched:
+            self._record(*launched)
+
+    def _take_mail(self) -> None:
+        while self._arrivals:
+            request = self._arrivals[0]
+            if not request.finish_reason and request not in self._open:
+                self._open[request] = None
+                self.scheduler.waiting.append(request)
+            self._arrivals.popleft()
+        while self._cancellations:
+            request = self._cancellations.popleft()
+            if request in self._open:
+                self._finish(request, "cancelled")
+
+    def _record(self, batch: Batch, results: Callable[[], list[Result]]) -> None:
+        for (request, chunk), result in zip(batch, results(), strict=True):
+            if request.finish_reason:  # a step that ran past the end leaves no trace
+                continue
+            end = chunk.start + len(chunk.tokens)
+            self.scheduler.publish(request, end)
+            if isinstance(result, tuple):
+                if reason := "error" if result[0] == NO_TOKEN else request.accept(*result):
+                    self._finish(request, reason)
+            elif result is not None:
+                assert request.logits is not None
+                request.logits[chunk.start : end] = result
+                if end == len(request.tokens):
+                    self._finish(request, "length")
+
+    def _finish(self, request: Request, reason: str) -> None:
+        if request.text:
+            request.text.flush()
+        request.finish_reason = reason  # after the text, so that whoever sees it also sees the whole reply
+        del self._open[request]
+        self.scheduler.remove(request)

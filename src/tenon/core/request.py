@@ -1,0 +1,54 @@
+"""One sequence on its way through the engine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenon.core.sampling import Sampler
+from tenon.core.state import PAGE_TOKENS, page_key
+from tenon.core.step import Logprob
+from tenon.core.text import TextStream
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then the reply so far
+    limit: int  # it ends when it has this many tokens
+    sampler: Sampler | None = None  # None: nothing is generated, and every row's logits go to `logits`
+    end_ids: frozenset[int] = frozenset()
+    text: TextStream | None = None  # None if the checkpoint has no tokenizer
+
+    logprobs: list[Logprob] = field(default_factory=list)
+    logits: NDArray[np.float32] | None = None
+    finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    cached_tokens: int | None = None  # how much of the prompt the prefix cache supplied when it first ran
+
+    # The scheduler's:
+    computed: int = 0  # how many tokens have their state in `pages`, or will when the launched steps end
+    pages: list[int] = field(default_factory=list)
+    published: int = 0  # how many of `pages` the prefix cache knows of
+    place: int = 0  # its chunk's index in the last step that it was in
+    _keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    def keys(self, start: int, stop: int) -> Iterator[bytes]:
+        """The prefix-cache keys of pages `start` to `stop`, which must be full."""
+        for page in range(len(self._keys), stop):
+            previous = self._keys[-1] if page else b""
+            self._keys.append(page_key(previous, self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]))
+        return iter(self._keys[start:stop])
+
+    def accept(self, token: int, logprob: Logprob | None) -> str | None:
+        """Adds a chosen token, and returns the reason to finish if there is one."""
+        assert self.sampler
+        if logprob:  # before the token, so that another thread which sees the token finds it
+            self.logprobs.append(logprob)
+        self.tokens.append(token)
+        self.sampler.observe(token)
+        if token in self.end_ids or (self.text and self.text.push(token)):
+            return "stop"
+        return "length" if len(self.tokens) >= self.limit else None

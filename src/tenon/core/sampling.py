@@ -1,0 +1,83 @@
+"""How a request chooses its tokens. The choosing itself is native: `backends/reference.py` has it in plain form."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tenon.errors import TenonError
+
+MAX_LOGPROBS = 20
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would choose the same token
+BIAS_LIMIT = 1e9  # an infinite bias is clipped to this, so that logits stay finite
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: penalties and bias, temperature, top-k, top-p, min-p. Ties at a cut are all kept."""
+
+    temperature: float = 1.0
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the reply
+    presence_penalty: float = 0.0  # on tokens of the reply
+    frequency_penalty: float = 0.0  # on tokens of the reply, for each time
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    logprobs: int | None = None  # report the chosen token's, and this many of the best; before all of the above
+
+    def check(self, vocab: int) -> None:
+        require("temperature", self.temperature, 0, 1e6)
+        require("top_k", self.top_k, 0, math.inf, whole=True)
+        require("top_p", self.top_p, 0, 1)
+        require("min_p", self.min_p, 0, 1)
+        require("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        require("presence_penalty", self.presence_penalty, -100, 100)
+        require("frequency_penalty", self.frequency_penalty, -100, 100)
+        require("seed", self.seed, -math.inf, math.inf, whole=True)
+        if self.logprobs is not None:
+            require("logprobs", self.logprobs, 0, min(MAX_LOGPROBS, vocab), whole=True)
+        if not isinstance(self.logit_bias, Mapping):
+            raise TenonError("logit_bias must be a mapping from token ids to numbers.")
+        for token, bias in self.logit_bias.items():
+            require("A token id in logit_bias", token, 0, vocab - 1, whole=True)
+            require("A value in logit_bias", bias, -math.inf, math.inf)
+
+    @property
+    def penalised(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+def require(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
+    """Refuses anything but a number from `low` to `high`."""
+    kind = numbers.Integral if whole else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        bounds = "" if low == -math.inf else f" of at least {low}" if high == math.inf else f" from {low} to {high}"
+        raise TenonError(f"{name} must be a {'whole ' * whole}number{bounds}, not {value!r:.60}.")
+
+
+class Sampler:
+    """One request's settings in the form that kernels take, kept up to date as its reply grows."""
+
+    def __init__(self, settings: Sampling, prompt: list[int], vocab: int) -> None:
+        self.settings = settings
+        self.temperature = float(settings.temperature) if settings.temperature >= GREEDY_BELOW else 0.0
+        self.top_k = int(settings.top_k) if settings.top_k < vocab else 0
+        self.seed = int(settings.seed) % 2**64
+        self.penalised = settings.penalised  # then the next choice cannot be queued before this one is known
+        self._bias = {int(t): min(max(float(b), -BIAS_LIMIT), BIAS_LIMIT) for t, b in settings.logit_bias.items()}
+        self._counts: Counter[int] = Counter()
+        # token: (penalty, shift). Its logit is divided by the penalty if positive, else multiplied; then shifted.
+        self.adjustments = {token: (1.0, bias) for token, bias in self._bias.items()}
+        if settings.repetition_penalty != 1:
+            for token in prompt:
+                self.adjustments[token] = (settings.repetition_penalty, self._bias.get(token, 0.0))
+
+    def observe(self, token: int) -> None:
+        if self.penalised:
+            self._counts[token] += 1
+            settings = self.settings
+            cost = settings.presence_penalty + settings.frequency_penalty * self._counts[token]
+            self.adjustments[token] = (settings.repetition_penalty, self._bias.get(token, 0.0) - cost)

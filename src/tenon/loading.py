@@ -1,0 +1,70 @@
+"""From MODEL, as the user names it, to a model, its tokenizer and its defaults. No weight is loaded yet."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from tenon import models
+from tenon.core.graph import Model
+from tenon.core.sampling import Sampling, require
+from tenon.errors import TenonError
+from tenon.formats.checkpoint import open_checkpoint
+from tenon.formats.locate import locate
+from tenon.formats.quantize import FORMATS
+from tenon.formats.tokenizer import Tokenizer, tokenizer_of
+from tenon.models import shapes
+from tenon.models.source import Config
+
+SHAPE_PREFIX = "shape:"
+DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    name: str
+    architecture: str
+    model: Model
+    tokenizer: Tokenizer | None
+    sampling: Sampling
+    end_ids: frozenset[int]
+
+
+def load(name: str | os.PathLike[str], quant: str | None) -> Loaded:
+    if quant is not None:
+        if not isinstance(quant, str) or quant.lower() not in FORMATS:
+            raise TenonError(f"There is no quant format {quant!r}. Choose from: {', '.join(FORMATS)}.")
+        quant = quant.lower()
+    if isinstance(name, str) and name.startswith(SHAPE_PREFIX):
+        config = Config(shapes.config_of(name.removeprefix(SHAPE_PREFIX)))
+        model = models.build(config, shapes.RandomTensors(quant))
+        return Loaded(f"{name} (random weights)", config.settings["model_type"], model, None, Sampling(), frozenset())
+    checkpoint = open_checkpoint(locate(name))
+    config, tensors = models.sources(checkpoint, quant)
+    model = models.build(config, tensors)
+    tokenizer = tokenizer_of(checkpoint)
+    end_ids = _ids(config.settings) | _ids(checkpoint.generation) | (tokenizer.end_ids if tokenizer else set())
+    sampling = _default_sampling(checkpoint.generation, checkpoint.is_gguf, model.vocab)
+    return Loaded(str(name), config.settings["model_type"], model, tokenizer, sampling, frozenset(end_ids))
+
+
+def _ids(settings: dict[str, Any]) -> set[int]:
+    ids = settings.get("eos_token_id")
+    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    for token in ids:
+        require("The model's setting eos_token_id", token, -1, 2**32, whole=True)
+    return set(ids)
+
+
+def _default_sampling(generation: dict[str, Any], is_gguf: bool, vocab: int) -> Sampling:
+    """As in transformers, a checkpoint that does not ask for sampling is greedy. A GGUF asks by naming a setting."""
+    given = {key: generation[key] for key in DEFAULTS if generation.get(key) is not None}
+    if not generation.get("do_sample", is_gguf and given.keys() & {"temperature", "top_k", "top_p", "min_p"}):
+        given["temperature"] = 0.0
+    if given.get("top_k") == -1:
+        given["top_k"] = 0
+    sampling = Sampling(**given)
+    try:
+        sampling.check(vocab)
+    except TenonError as error:
+        raise TenonError(f"The model's generation settings are wrong: {error} Correct or remove that one.") from None
+    return sampling

@@ -1,0 +1,36 @@
+"""One short file for each family of models, found by the checkpoint's model type."""
+
+from collections.abc import Callable
+
+from tenon.core.graph import Model
+from tenon.errors import TenonError
+from tenon.formats.checkpoint import Checkpoint
+from tenon.models import gguf_spelling, llama, qwen
+from tenon.models.source import Config, Tensors
+
+FAMILIES: dict[str, Callable[[Config, Tensors], Model]] = {
+    "llama": llama.decoder,
+    "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+}
+
+
+def sources(checkpoint: Checkpoint, quant: str | None) -> tuple[Config, Tensors]:
+    config, weights = (
+        gguf_spelling.translate(checkpoint) if checkpoint.is_gguf else (checkpoint.config, checkpoint.weights)
+    )
+    return Config(config), Tensors(weights, quant)
+
+
+def build(config: Config, tensors: Tensors) -> Model:
+    kind = config.settings.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise TenonError(f"The architecture {kind!r:.80} is not supported. Tenon runs: {', '.join(FAMILIES)}.")
+    config.choice("num_experts", [0], 0)
+    if "quantization_config" in config:
+        method = config.section("quantization_config").settings.get("quant_method")
+        raise TenonError(f"Checkpoints quantised by {method!r:.80} are not supported. Use the original, or a GGUF.")
+    model = FAMILIES[kind](config, tensors)
+    tensors.finish()
+    return model

@@ -1,0 +1,68 @@
+"""Layers that families share. Each takes its tensors when it is made, and is a function of its input afterwards."""
+
+from collections.abc import Callable
+
+from tenon.core import ops
+from tenon.core.formula import silu
+from tenon.core.graph import Value
+from tenon.core.state import Paged
+from tenon.errors import TenonError
+from tenon.models.source import Config, Tensors
+
+Layer = Callable[[Value], Value]
+
+
+def linear(tensors: Tensors, name: str, inputs: int, outputs: int, biased: bool = False) -> Layer:
+    weight = tensors.matrix(f"{name}.weight", outputs, inputs)
+    bias = tensors.vector(f"{name}.bias", outputs) if biased else None
+    return lambda x: ops.linear(x, weight, bias)
+
+
+def rms_norm(config: Config, tensors: Tensors, name: str, width: int) -> Layer:
+    weight, eps = tensors.vector(f"{name}.weight", width), config.number("rms_norm_eps", 1e-6, low=0)
+    return lambda x: ops.rms_norm(x, weight, eps)
+
+
+def swiglu(config: Config, tensors: Tensors, name: str) -> Layer:
+    config.choice("hidden_act", ["silu", "swish"], "silu")
+    hidden, inner, biased = config.count("hidden_size"), config.count("intermediate_size"), config.flag("mlp_bias")
+    gate = linear(tensors, f"{name}.gate_proj", hidden, inner, biased)
+    up = linear(tensors, f"{name}.up_proj", hidden, inner, biased)
+    down = linear(tensors, f"{name}.down_proj", inner, hidden, biased)
+    return lambda x: down(ops.rowwise(lambda g, u: silu(g) * u, gate(x), up(x)))
+
+
+def attention(
+    config: Config, tensors: Tensors, name: str, cache: Paged, rope: ops.Rope, qkv_bias: bool, qk_norm: bool
+) -> Layer:
+    hidden, heads, dim = config.count("hidden_size"), config.count("num_attention_heads"), cache.dim
+    if heads % cache.heads:
+        raise TenonError(f"The model's {heads} query heads cannot share {cache.heads} KV heads. Check its config.")
+    biased = config.flag("attention_bias")
+    query = linear(tensors, f"{name}.q_proj", hidden, heads * dim, biased or qkv_bias)
+    key = linear(tensors, f"{name}.k_proj", hidden, cache.heads * dim, biased or qkv_bias)
+    value = linear(tensors, f"{name}.v_proj", hidden, cache.heads * dim, biased or qkv_bias)
+    out = linear(tensors, f"{name}.o_proj", heads * dim, hidden, biased)
+    if qk_norm:
+        query_norm = rms_norm(config, tensors, f"{name}.q_norm", dim)
+        key_norm = rms_norm(config, tensors, f"{name}.k_norm", dim)
+
+    def forward(x: Value) -> Value:
+        q, k, v = query(x), key(x), value(x)
+        if qk_norm:
+            q, k = query_norm(q), key_norm(k)
+        q, k = ops.rope(q, rope), ops.rope(k, rope)
+        ops.store(cache, k, v)
+        return out(ops.attend(q, cache, scale=dim**-0.5))
+
+    return forward
+
+
+def embedding_and_head(config: Config, tensors: Tensors) -> tuple[Layer, Layer]:
+    vocab, hidden = config.count("vocab_size"), config.count("hidden_size")
+    table = head = tensors.table("model.embed_tokens.weight", vocab, hidden)
+    if config.flag("tie_word_embeddings"):
+        tensors.ignore_copy("lm_head.weight", of="model.embed_tokens.weight")
+    if "lm_head.weight" in tensors or not config.flag("tie_word_embeddings"):
+        head = tensors.table("lm_head.weight", vocab, hidden)
+    return lambda tokens: ops.embed(tokens, table), lambda x: ops.linear(x, head)

@@ -1,0 +1,117 @@
+"""What a family reads a checkpoint through. Files are untrusted, so every setting and tensor is checked here."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from tenon.core.sampling import require
+from tenon.errors import TenonError
+from tenon.formats.weight import Weight
+
+
+class Config:
+    """Settings in the spelling of transformers. A null counts as absent; with no default, absence is an error."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = {key: value for key, value in settings.items() if value is not None}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.settings
+
+    def count(self, key: str, default: int | None = None, low: int = 1) -> int:
+        value = self._get(key, default)
+        require(f"The model's setting {key}", value, low, 2**31 - 1, whole=True)
+        return int(value)
+
+    def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
+        value = self._get(key, default)
+        require(f"The model's setting {key}", value, low, 1e30)
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.choice(key, (True, False), default))
+
+    def choice(self, key: str, supported: Collection[Any], default: Any) -> Any:
+        value = self._get(key, default)
+        if value not in list(supported):
+            raise TenonError(
+                f"The model's setting {key} is {value!r:.80}, which Tenon does not support. "
+                f"It runs models with {' or '.join(map(repr, supported))}."
+            )
+        return value
+
+    def section(self, key: str) -> "Config":
+        value = self._get(key, {})
+        if not isinstance(value, Mapping):
+            raise TenonError(f"The model's setting {key} must be an object. Download its configuration again.")
+        return Config(value)
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = self.settings.get(key, default)
+        if value is None:
+            raise TenonError(f"The model's configuration lacks {key}. Download it again, or add the setting.")
+        return value
+
+
+class Tensors:
+    """Hands out tensors by name, and keeps count, so that none is missing, misshapen or left over unnoticed."""
+
+    def __init__(self, weights: Mapping[str, Weight], quant: str | None) -> None:
+        self._all, self._left, self.quant = weights, dict(weights), quant
+        self.taken: list[Weight] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def vector(self, name: str, size: int) -> Weight:
+        return self._keep(self._find(name, (size,), None))
+
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
+        return self._keep(self._find(name, (rows, columns), self.quant))
+
+    def table(self, name: str, rows: int, columns: int) -> Weight:
+        """An embedding or a head. These suffer most from rounding, so `quant` leaves them 6 bits or more."""
+        finer = {"q4_0": "q8_0", "q4_1": "q8_0", "q5_0": "q8_0", "q5_1": "q8_0", "q4_k": "q6_k", "q5_k": "q6_k"}
+        return self._keep(self._find(name, (rows, columns), finer.get(self.quant or "", self.quant)))
+
+    def ignore(self, suffix: str) -> None:
+        self._left = {name: weight for name, weight in self._left.items() if not name.endswith(suffix)}
+
+    def ignore_copy(self, name: str, of: str) -> None:
+        """Some tied checkpoints store the head too. Like transformers, we keep it if it is not the same."""
+        if name in self._left:
+            a, b = self._all[name], self._all[of]
+            spans = [(start, min(start + 1024, a.rows)) for start in range(0, a.rows, 1024)]
+            if (a.shape, a.format) == (b.shape, b.format) and all(
+                np.array_equal(a.read(*s), b.read(*s)) for s in spans
+            ):
+                del self._left[name]
+
+    def finish(self) -> None:
+        if self._left:
+            names = [weight.name for weight in self._left.values()]
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise TenonError(
+                f"The checkpoint has tensors that its architecture does not use: {repr(names[:3])[1:-1]:.300}{more}. "
+                "Check that the configuration and the weights belong together."
+            )
+
+    def _find(self, name: str, shape: tuple[int, ...], quant: str | None) -> Weight:
+        if name not in self._left:
+            raise TenonError(f"The checkpoint lacks the tensor {name}. Check that it is complete and fits its config.")
+        weight = self._left.pop(name)
+        if weight.shape != shape:
+            raise TenonError(
+                f"The tensor {weight.name} has shape {list(weight.shape)}, but the configuration implies "
+                f"{list(shape)}. Check that the configuration and the weights belong together."
+            )
+        if quant is None:
+            return weight
+        from tenon.formats.quantize import quantized
+
+        return quantized(weight, quant)
+
+    def _keep(self, weight: Weight) -> Weight:
+        self.taken.append(weight)
+        return weight

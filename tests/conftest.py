@@ -1,0 +1,17 @@
+import functools
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """name in tiny.FAMILIES -> the folder that save_pretrained wrote."""
+    import tiny
+
+    @functools.cache
+    def folder(name):
+        path = tmp_path_factory.mktemp(name)
+        tiny.oracle(name).save_pretrained(path)
+        return path
+
+    return folder
