@@ -1,0 +1,5 @@
+"""`python -m tenon` is the `tenon` command."""
+
+from tenon.cli import main
+
+main()
