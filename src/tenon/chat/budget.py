@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 MAX_SECONDS = 5.0  # of processor time; real templates take milliseconds
+SECONDS_PER_MESSAGE = 0.02  # more for long chats, as some templates look through all the messages for each one
 SPARE_CHARACTERS = 4_000_000  # allowed beyond a multiple of the input's size
 MAX_NUMBER_BITS = 4096
 
@@ -30,15 +31,16 @@ class OverBudget(Exception):
 
 class Budget:
     def __init__(self, inputs: Mapping[str, Any]) -> None:
-        self._deadline = time.monotonic() + MAX_SECONDS
-        self._processor_deadline = time.thread_time() + MAX_SECONDS
+        self._seconds = MAX_SECONDS + SECONDS_PER_MESSAGE * len(inputs.get("messages", ()))
+        self._deadline = time.monotonic() + self._seconds
+        self._processor_deadline = time.thread_time() + self._seconds
         self._input_sizes: dict[int, int] = {}  # by id(), which is safe because the inputs outlive the rendering
         self._limit = SPARE_CHARACTERS + 8 * self.size(inputs, remember=True)
 
     def check_time(self) -> None:
         # The first clock is the cheaper one to read. The second does not blame a template for a busy machine.
         if time.monotonic() > self._deadline and time.thread_time() > self._processor_deadline:
-            raise OverBudget(f"it ran for more than {MAX_SECONDS:g} seconds")
+            raise OverBudget(f"it ran for more than {self._seconds:.0f} seconds")
 
     def check_size(self, characters: int) -> None:
         if characters > self._limit:

@@ -8,9 +8,13 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, models
 
+from tenon import report
 from tenon.formats import vocab
+from tenon.formats.model_file import ModelFile, read_json
 from tenon.formats.sentencepiece_file import parse_sentencepiece
 from tenon.formats.vocab import SPLIT_RULES, Control, Spelling, Vocabulary
+
+MAX_FILE_BYTES = 200_000_000  # a tokenizer.json of 260,000 tokens takes about a sixth of this
 
 # vocab.json and merges.txt do not say how to split text into words. The name of the tokenizer's class does.
 RULE_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
@@ -87,7 +91,7 @@ def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
 
 
 def _from_sentencepiece(folder: Path, config: dict[str, Any]) -> Vocabulary:
-    model = parse_sentencepiece((folder / "tokenizer.model").read_bytes())
+    model = parse_sentencepiece(_read_bytes(folder / "tokenizer.model"))
     first_space = model.first_space and config.get("add_prefix_space") is not False
     for name, token in (("bos_token", "<s>"), ("eos_token", "</s>")):
         if token in model.tokens:
@@ -176,31 +180,31 @@ def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         raise ValueError("its chat_template is not text")
     for path in folder.glob("additional_chat_templates/*.jinja"):
         templates[path.stem] = _read_text(path)
-    if (folder / "chat_template.jinja").exists():
-        templates["default"] = _read_text(folder / "chat_template.jinja")
+    path = folder / "chat_template.jinja"
+    if path.exists() and path.stat().st_size:
+        templates["default"] = _read_text(path)
+    elif path.exists():
+        report.notice(f"{path} is empty, so it is ignored.")
     return templates
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
-    if not path.exists():
-        return {}
-    try:
-        value = json.loads(_read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path.name} does not hold a JSON object")
-    return value
+    return read_json(path) if path.exists() else {}
 
 
 def _read_text(path: Path) -> str:
     """Editors on Windows may leave a byte order mark, UTF-16 or CRLF."""
-    data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path.name} is only a Git LFS pointer, which `git lfs pull` replaces with the file")
+    data = _read_bytes(path)
     try:
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path.name} is not UTF-8 text") from error
     return text.replace("\r\n", "\n")
+
+
+def _read_bytes(path: Path) -> bytes:
+    file = ModelFile(path)
+    if file.size > MAX_FILE_BYTES:
+        raise file.damaged(f"{file.size:,} bytes is too large for a tokenizer's file")
+    return file.read(0, file.size).tobytes()

@@ -48,7 +48,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
     # A template writes these as text, which must come back as the token even where the file calls it a normal one.
     named_ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
     for id in named_ends | ({ids["bos"]} if "bos" in ids else set()):
-        if tokens[id]:
+        if len(tokens[id]) > 1 and tokens[id].startswith(("<", "[")):
             vocabulary.controls[tokens[id]] = vocab.Control(id)
 
     vocabulary.bos_id = ids.get("bos")

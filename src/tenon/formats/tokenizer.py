@@ -119,8 +119,11 @@ class Tokenizer:
 
     def _spell_out(self, id: int) -> list[int]:
         """In some vocabularies ordinary merges lead to a control token. Its characters, kept apart, cannot."""
-        ids = self._run_backend("".join(self._gap + character for character in self._vocabulary.entry(id) or ""))
-        return [id for id in ids if id != self._gap_id and id not in self._control_ids]
+        entry = self._vocabulary.entry(id) or ""
+        if len(entry) == 1:
+            return [id]  # the vocabulary has no other way to write it
+        ids = self._run_backend("".join(self._gap + character for character in entry))
+        return [id for id in ids if id != self._gap_id]
 
     def _run_backend(self, text: str) -> list[int]:
         with _library_errors("The model's tokenizer cannot encode this text", "Check its tokenizer files."):
