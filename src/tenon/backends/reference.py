@@ -149,6 +149,8 @@ def sample(logits: Array, sampler: Sampler, position: int) -> tuple[int, Logprob
     settings, scores = sampler.settings, logits.copy()
     for token, (penalty, shift) in sampler.adjustments.items():
         scores[token] = (scores[token] / penalty if scores[token] > 0 else scores[token] * penalty) + shift
+    if sampler.allowed is not None:
+        scores[np.unpackbits(sampler.allowed.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
     if sampler.temperature:
         scores = (scores - scores.max()) / np.float32(sampler.temperature)
         ranked = np.sort(scores)[::-1]

@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tenon.errors import TenonError
 
 MAX_LOGPROBS = 20
@@ -67,6 +70,8 @@ class Sampler:
         self.top_k = int(settings.top_k) if settings.top_k < vocab else 0
         self.seed = int(settings.seed) % 2**64
         self.penalised = settings.penalised  # then the next choice cannot be queued before this one is known
+        # If set, only these tokens may be chosen, and at least one may: bit t % 32 of word t // 32 stands for token t.
+        self.allowed: NDArray[np.uint32] | None = None
         self._bias = {int(t): min(max(float(b), -BIAS_LIMIT), BIAS_LIMIT) for t, b in settings.logit_bias.items()}
         self._counts: Counter[int] = Counter()
         # token: (penalty, shift). Its logit is divided by the penalty if positive, else multiplied; then shifted.
