@@ -2,7 +2,7 @@
 
 The format leaves the choice of scales to the encoder. We try two grids on each group, fit the best scale to the
 codes of each by least squares, and keep the closer. llama.cpp tries about twenty; each one costs us several passes
-over the weights, and the error is within 1% of its own with two. As in `encode`, a group is a column.
+over the weights, and with two our error is already within 2% of its own. As in `encode`, a group is a column.
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """What the names of GGUF files say: which are parts of one model, and which quantisation each one holds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
 from tenon.errors import TenonError
@@ -12,23 +12,31 @@ TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NV
 
 def parts(name: str) -> list[str]:
     """The names of all the files of the model that `name` belongs to, in order."""
+    return list(_parts(name))
+
+
+def first_part(name: str) -> str:
+    return next(_parts(name))
+
+
+def _parts(name: str) -> Iterator[str]:
     match = PART.fullmatch(name)
     if not match or not 1 <= int(match[2]) <= int(match[3]):
-        return [name]
+        return iter([name])
     stem, _, count, suffix = match.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    return (f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1))
 
 
 def models(names: Iterable[str]) -> list[str]:
     """The first file of each GGUF model among some files."""
-    return sorted({parts(name)[0] for name in names if _is_model(name)})
+    return sorted({first_part(name) for name in names if _is_model(name)})
 
 
 def choose(source: str, names: Iterable[str], tag: str | None) -> str:
     """The first file of the one model that `tag` names. Anything else is an error that lists the choices."""
     available = models(names)
     if not available:
-        raise TenonError(f"{source} has no GGUF models. Leave out ':{tag}', and to quantise it on loading, use quant.")
+        raise TenonError(f"{source} has no GGUF models. Leave out ':{tag}'. The quant option quantises on load.")
     if tag is None:
         raise TenonError(f"{source} holds GGUF models. Choose one, as in {_choices(source, available, available)}")
     matches = _matches(available, tag.upper())
@@ -36,6 +44,11 @@ def choose(source: str, names: Iterable[str], tag: str | None) -> str:
         return matches[0]
     problem = f"several GGUF models that match '{tag}'" if matches else f"no GGUF model tagged '{tag}'"
     raise TenonError(f"{source} has {problem}. Choose one, as in {_choices(source, matches or available, available)}")
+
+
+def is_exactly(name: str, tag: str) -> bool:
+    """Whether `tag` is the file's very tag or name, and not only a word in it."""
+    return tag.upper() in (name.upper(), _tag(name))
 
 
 def _is_model(name: str) -> bool:
@@ -52,13 +65,10 @@ def _tag(name: str) -> str | None:
 
 
 def _matches(available: list[str], tag: str) -> list[str]:
-    """By the strictest reading that finds anything: the file's name, its tag, or whole words of its name."""
+    """The models with that very tag or name, or failing those, the ones that have it as whole words of their name."""
     words = re.compile(rf"(?<![A-Z0-9_]){re.escape(tag)}(?![A-Z0-9_])")
-    return (
-        [name for name in available if name.upper() == tag]
-        or [name for name in available if _tag(name) == tag]
-        or [name for name in available if words.search(name.upper()) and _may_have_tag(name, tag)]
-    )
+    exact = [name for name in available if is_exactly(name, tag)]
+    return exact or [name for name in available if words.search(name.upper()) and _may_have_tag(name, tag)]
 
 
 def _may_have_tag(name: str, tag: str) -> bool:

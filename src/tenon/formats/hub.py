@@ -19,7 +19,7 @@ from huggingface_hub import constants
 
 from tenon.errors import TenonError
 from tenon.formats import gguf_names
-from tenon.formats.model_file import read_json
+from tenon.formats.model_file import read_json, some
 from tenon.formats.safetensors_file import INDEX, SINGLE, no_weights, read_index, stays_inside
 from tenon.report import notice
 
@@ -110,7 +110,7 @@ def _fetch(repository: str, tag: str | None, weights: bool) -> Snapshot:
             notice(f"Using the cached {repository}. The hub could not be asked whether it also has {absent}.")
             return unlisted
         if listed and (missing := listed[0].missing(tag, weights)):
-            raise TenonError(f"{error} The cached copy is incomplete: it lacks {', '.join(missing)}.") from error
+            raise TenonError(f"{error} The cached copy is incomplete: it lacks {some(missing)}.") from error
         raise
     _complete(snapshot, tag, weights)
     return snapshot
@@ -153,8 +153,11 @@ def _unlisted_snapshot(repository: str, tag: str | None, weights: bool) -> Snaps
         return None
     folder = Snapshot(repository, commit, {}).folder
     snapshot = Snapshot(repository, commit, {path.relative_to(folder).as_posix(): None for path in folder.rglob("*")})
-    has_tokenizer = tag or snapshot.has("tokenizer.json") or snapshot.has("tokenizer.model")
-    return snapshot if has_tokenizer and snapshot.is_complete(tag, weights) else None
+    if not snapshot.is_complete(tag, weights):
+        return None
+    if tag:  # a looser match may be the best only because the right file was never downloaded
+        return snapshot if gguf_names.is_exactly(snapshot.needed(tag, weights)[0], tag) else None
+    return snapshot if any(map(snapshot.has, ("tokenizer.json", "tokenizer.model", "merges.txt"))) else None
 
 
 def _in_doubt(snapshot: Snapshot) -> list[str]:
@@ -209,7 +212,7 @@ def _complete(snapshot: Snapshot, tag: str | None, weights: bool) -> None:
     for _ in range(2):  # the first round may bring the index, which names the shards
         missing = snapshot.missing(tag, weights)
         if absent := [name for name in missing if name not in snapshot.sizes]:
-            raise TenonError(f"{snapshot.repository} lacks {', '.join(absent)} on the hub. Use another upload of it.")
+            raise TenonError(f"{snapshot.repository} lacks {some(absent)} on the hub. Use another upload of it.")
         _check_room(snapshot, missing)
         for name in missing:
             _download(snapshot, name)

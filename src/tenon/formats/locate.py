@@ -43,7 +43,7 @@ def _local(path: Path, tag: str | None) -> Path:
 def _file(path: Path) -> Path:
     if path.suffix in (".safetensors", ".json"):
         raise TenonError(f"{path} is only one file of a model. Give its folder, {path.parent}, instead.")
-    first = path.with_name(gguf_names.parts(path.name)[0])
+    first = path.with_name(gguf_names.first_part(path.name))
     return first if first.exists() else path  # opening it will name the missing part
 
 

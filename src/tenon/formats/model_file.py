@@ -143,6 +143,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def some(names: list[str]) -> str:
+    """File names for a message. A large model has hundreds."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
 def quote(value: object) -> str:
     """Something from a file, fit for a message: short, and with no control characters to reach a terminal."""
     text = repr(value)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tenon.errors import TenonError
 from tenon.formats import blocks
-from tenon.formats.model_file import MAX_JSON_BYTES, Entry, ModelFile, quote, read_json
+from tenon.formats.model_file import MAX_JSON_BYTES, Entry, ModelFile, quote, read_json, some
 from tenon.formats.weight import Weight
 
 SINGLE = "model.safetensors"
@@ -27,7 +27,7 @@ def open_folder(folder: Path) -> dict[str, Weight]:
     index = read_index(folder / INDEX)
     names = sorted(set(index.values()))
     if absent := [name for name in names if not (folder / name).exists()]:
-        raise TenonError(f"{folder} lacks {', '.join(absent)}, which {INDEX} lists. Download every shard.")
+        raise TenonError(f"{folder} lacks {some(absent)}, which {INDEX} lists. Download every shard.")
     shards = {name: open_file(folder / name) for name in names}
     for tensor, shard in index.items():
         if tensor not in shards[shard]:

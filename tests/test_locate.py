@@ -1,0 +1,406 @@
+"""Finding models: on the disk, in the Hugging Face cache, and on a mock hub that the real client talks to."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from tenon.errors import TenonError
+from tenon.formats import hub as hub_module
+from tenon.formats.locate import locate
+from tenon.formats.safetensors_file import INDEX, SINGLE
+
+REPOSITORY = "owner/model"
+SMALL = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
+CLUTTER = {
+    "README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json",
+    "original/tokenizer.model", "vocab.json", "model-Q8_0.gguf",
+}  # fmt: skip
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+GGUFS = {
+    "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m.q2_k.gguf", "m-Q2_K_L.gguf", "m-BF16.gguf", "m_IQ4_XS.gguf",
+    "m-UD-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf", "m-F32-Q5_0.gguf", "a-Q6_K.gguf", "b-Q6_K.gguf", *SPLIT,
+    "mmproj-F16.gguf", "mmproj-m-BF16.gguf", "imatrix.gguf", "config.json",
+}  # fmt: skip
+
+
+class MockHub(ThreadingHTTPServer):
+    """Serves one repository, and records what it is asked."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.downloads = [], []
+        self.refusals = {}  # the end of a path: (status, error code)
+        self.publish(SMALL | CLUTTER | {SINGLE})
+
+    def publish(self, names):
+        self.files = {name: f"the contents of {name}".encode() for name in names}
+        if INDEX in names:
+            self.files[INDEX] = json.dumps({"weight_map": {shard[:11]: shard for shard in SHARDS}}).encode()
+        self.commit = hashlib.sha1(repr(sorted(names)).encode()).hexdigest()
+
+    def take_downloads(self):
+        downloads, self.downloads = self.downloads, []
+        assert len(downloads) == len(set(downloads))
+        return set(downloads)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        name = path.removeprefix(f"/{REPOSITORY}/resolve/").partition("/")[2]
+        for ending, (status, code) in hub.refusals.items():
+            if path.endswith(ending):
+                return self.reply(status, code=code)
+        if path == f"/api/models/{REPOSITORY}":
+            files = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
+            return self.reply(200, json.dumps({"id": REPOSITORY, "sha": hub.commit, "siblings": files}).encode())
+        if not path.startswith(f"/{REPOSITORY}/resolve/"):
+            return self.reply(401, code="RepoNotFound")
+        if name not in hub.files:
+            return self.reply(404, code="EntryNotFound")
+        if self.command == "GET":
+            hub.downloads.append(name)
+        return self.reply(200, hub.files[name])
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body=b"", code=""):
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", self.server.commit)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        """Keep stderr for the progress bars."""
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """Every test has an empty cache, and can reach no hub but this one."""
+    server = MockHub()
+    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "home" / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def make_folder(*names):
+    folder = Path("local").absolute()
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def cache_as_transformers_does(names):
+    for name in names:
+        huggingface_hub.hf_hub_download(REPOSITORY, name)
+
+
+# On the disk
+
+
+def test_a_folder_is_itself_even_with_a_gguf_beside_its_safetensors(monkeypatch, tmp_path):
+    folder = make_folder("config.json", SINGLE, "m.gguf")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert locate(folder) == locate(str(folder)) == locate("~/local") == folder
+    assert locate(folder / "m.gguf") == folder / "m.gguf"
+    with pytest.raises(TenonError, match="Give its folder"):
+        locate(folder / SINGLE)
+
+
+def test_a_folder_with_one_gguf_model_is_its_first_part():
+    folder = make_folder(*SPLIT, "Q8_0/mmproj-F16.gguf", "Q8_0/._m.gguf", "Q8_0/config.json")
+    assert locate(folder / "Q8_0") == locate(folder / SPLIT[1]) == locate(f"{folder}:q8_0") == folder / SPLIT[0]
+
+
+def test_a_folder_with_several_gguf_models_lists_them():
+    folder = make_folder("m-Q4_0.gguf", "other.gguf")
+    with pytest.raises(TenonError, match=r"choices are: Q4_0, other\.gguf"):
+        locate(folder)
+    assert locate(f"{folder}:other.gguf") == folder / "other.gguf"
+
+
+def test_a_folder_wins_over_a_hub_id(hub):
+    Path(REPOSITORY).mkdir(parents=True)
+    assert locate(REPOSITORY) == Path(REPOSITORY) and hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "name", ["modle", "./a/b", "../b", "~/no/such", "a/b/c", "a/m.gguf", "a/b:", "a\0b", "a" * 999]
+)
+def test_what_cannot_be_a_hub_id_is_a_missing_path(hub, name):
+    with pytest.raises(TenonError, match="There is no file or folder"):
+        locate(name)
+    assert hub.requests == []
+
+
+def test_an_empty_name_is_not_the_current_folder():
+    with pytest.raises(TenonError, match="name is empty"):
+        locate("")
+
+
+# Downloading
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, capsys):
+    folder = locate(REPOSITORY)
+    assert hub.take_downloads() == {path.name for path in folder.iterdir()} == SMALL | {SINGLE}
+    assert (folder / SINGLE).read_bytes() == hub.files[SINGLE]
+    assert capsys.readouterr().out == ""
+    hub.requests.clear()
+    assert locate(REPOSITORY) == locate(REPOSITORY, weights=False) == folder and hub.requests == []
+    assert huggingface_hub.try_to_load_from_cache(REPOSITORY, SINGLE) == str(folder / SINGLE)
+    assert huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+def test_the_tokenizer_comes_alone_and_the_shards_later(hub):
+    hub.publish(SMALL | CLUTTER | SHARDS | {INDEX, "model-00001-of-00009.safetensors"})
+    folder = locate(REPOSITORY, weights=False)
+    assert hub.take_downloads() == SMALL
+    assert locate(REPOSITORY) == folder and hub.take_downloads() == SHARDS | {INDEX}
+
+
+def test_older_tokenizer_files_come_where_there_is_no_newer_one(hub):
+    wanted = {"config.json", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja"}
+    hub.publish(wanted | {SINGLE})
+    locate(REPOSITORY, weights=False)
+    assert hub.take_downloads() == wanted
+
+
+def test_an_interrupted_download_is_completed_and_never_used(hub, monkeypatch):
+    hub.publish(SMALL | SHARDS | {INDEX})
+    hub.refusals[max(SHARDS)] = (400, "")
+    with pytest.raises(TenonError, match="try again"):
+        locate(REPOSITORY)
+    hub.refusals.clear()
+    hub.take_downloads()
+    with monkeypatch.context() as patch:
+        go_offline(patch)
+        with pytest.raises(TenonError, match=f"HF_HUB_OFFLINE.*lacks {max(SHARDS)}"):
+            locate(REPOSITORY)
+    locate(REPOSITORY)
+    assert hub.take_downloads() == {max(SHARDS)}
+
+
+def test_truncated_weights_are_fetched_again_but_an_edited_configuration_is_kept(hub):
+    folder = locate(REPOSITORY)
+    os.truncate(folder / SINGLE, 3)
+    (folder / "config.json").write_text("{}")
+    assert (locate(REPOSITORY) / SINGLE).read_bytes() == hub.files[SINGLE]
+    assert (folder / "config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("text", ["", "{}", '{"files": [1]}', '{"files": {"a": 1}}'])
+def test_a_damaged_list_of_files_is_made_again(hub, text):
+    folder = locate(REPOSITORY, weights=False)
+    (folder.parent.parent / "tenon" / f"{hub.commit}.json").write_text(text)
+    assert (locate(REPOSITORY) / SINGLE).exists()
+
+
+def test_a_new_commit_does_not_spoil_the_model_in_the_cache(hub, monkeypatch):
+    old = locate(REPOSITORY)
+    hub.publish({*hub.files, "model-Q4_0.gguf"})
+    assert locate(f"{REPOSITORY}:Q4_0").parent != old
+    go_offline(monkeypatch)
+    assert locate(REPOSITORY) == old
+
+
+def test_a_cached_model_needs_neither_the_client_nor_the_network(hub, tmp_path):
+    folder = locate(REPOSITORY)
+    hub.requests.clear()
+    script = (
+        "import sys; from tenon.formats.locate import locate\n"
+        "print(locate(sys.argv[1]), {'httpx', 'huggingface_hub.hf_api'} & sys.modules.keys())"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGINGFACE_"))}
+    environment |= {"HF_HOME": str(tmp_path / "home"), "HF_ENDPOINT": hub.url}
+    output = subprocess.check_output([sys.executable, "-c", script, REPOSITORY], env=environment, text=True)
+    assert output == f"{folder} set()\n" and hub.requests == []
+
+
+# What other programs left in the cache
+
+
+@pytest.mark.parametrize("absent", [{SINGLE}, {"tokenizer.json"}, {"chat_template.jinja"}, SMALL])
+def test_part_of_a_model_is_completed(hub, absent):
+    cache_as_transformers_does((SMALL | {SINGLE}) - absent)
+    hub.take_downloads()
+    locate(REPOSITORY)
+    assert hub.take_downloads() == absent
+
+
+def test_a_whole_model_is_used_without_asking(hub):
+    hub.publish(SMALL - {"chat_template.jinja"} | {SINGLE})
+    cache_as_transformers_does(hub.files)
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+        cache_as_transformers_does(["chat_template.jinja"])
+    hub.requests.clear()
+    assert (locate(REPOSITORY) / SINGLE).exists() and hub.requests == []
+
+
+def test_offline_a_model_that_may_be_whole_is_used_with_a_notice(monkeypatch, caplog):
+    cache_as_transformers_does(SMALL - {"chat_template.jinja"} | {SINGLE})
+    go_offline(monkeypatch)
+    assert (locate(REPOSITORY) / SINGLE).exists()
+    assert "whether it also has chat_template.jinja" in caplog.text
+
+
+def test_offline_weights_without_their_tokenizer_are_refused(monkeypatch):
+    cache_as_transformers_does(["config.json", SINGLE])
+    go_offline(monkeypatch)
+    with pytest.raises(TenonError, match="HF_HUB_OFFLINE"):
+        locate(REPOSITORY)
+
+
+# GGUF repositories
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        ("q4_k_m", "m-Q4_K_M.gguf"),
+        ("Q2_K", "m.q2_k.gguf"),
+        ("bf16", "m-BF16.gguf"),
+        ("IQ4_XS", "m_IQ4_XS.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("b-q6_k.gguf", "b-Q6_K.gguf"),
+    ],
+)
+def test_a_tag_brings_one_file(hub, tag, name):
+    hub.publish(GGUFS)
+    path = locate(f"{REPOSITORY}:{tag}")
+    assert path.read_bytes() == hub.files[name] and hub.take_downloads() == {name}
+    hub.requests.clear()
+    assert locate(f"{REPOSITORY}:{tag}") == path and hub.requests == []
+
+
+def test_a_split_model_brings_its_first_part_for_the_tokenizer_and_then_the_rest(hub):
+    hub.publish(GGUFS)
+    path = locate(f"{REPOSITORY}:Q8_0", weights=False)
+    assert path.match(SPLIT[0]) and hub.take_downloads() == {SPLIT[0]}
+    assert locate(f"{REPOSITORY}:Q8_0") == path and hub.take_downloads() == {SPLIT[1]}
+
+
+def test_a_cached_lookalike_does_not_stand_in_for_the_tag(hub):
+    hub.publish(GGUFS)
+    cache_as_transformers_does(["m-UD-Q4_K_M.gguf"])
+    assert locate(f"{REPOSITORY}:Q4_K_M").name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("suffix", ["", ":Q4_K", ":F16", ":F32", ":Q4_XS", ":K_M", ":mmproj-F16.gguf"])
+def test_without_a_whole_tag_the_choices_are_listed(hub, suffix):
+    hub.publish(GGUFS)
+    with pytest.raises(TenonError) as refusal:
+        locate(REPOSITORY + suffix)
+    assert set(str(refusal.value).partition("choices are: ")[2].rstrip(".").split(", ")) == {
+        "Q4_K_M", "Q4_K_S", "Q2_K", "Q2_K_L", "BF16", "IQ4_XS", "UD-Q4_K_XL", "UD-Q4_K_M", "Q5_0", "Q8_0",
+        "a-Q6_K.gguf", "b-Q6_K.gguf",
+    }  # fmt: skip
+    assert hub.downloads == []
+
+
+# Refusals
+
+
+@pytest.mark.parametrize(
+    ("names", "suffix", "message"),
+    [
+        (GGUFS, ":Q6_K", r"several .* a-Q6_K\.gguf, b-Q6_K\.gguf\.$"),
+        (GGUFS - {SPLIT[1]}, ":Q8_0", f"lacks {SPLIT[1]} on the hub"),
+        ({"../m-Q8_0.gguf"}, ":Q8_0", "no GGUF models"),
+        (SMALL | {SINGLE}, ":Q8_0", "no GGUF models"),
+        (SMALL | {"pytorch_model.bin"}, "", "pickle"),
+        ({SINGLE}, "", r"no config\.json"),
+    ],
+    ids=range(6),
+)
+def test_a_repository_that_cannot_serve_is_refused_before_any_download(hub, names, suffix, message):
+    hub.publish(names)
+    with pytest.raises(TenonError, match=message):
+        locate(REPOSITORY + suffix)
+    assert hub.downloads == []
+
+
+def test_a_missing_repository_may_be_a_mistyped_folder():
+    with pytest.raises(TenonError, match="no folder models/lama here, and the hub has no such model"):
+        locate("models/lama")
+
+
+@pytest.mark.parametrize("ending", [REPOSITORY, "config.json"])
+def test_a_gated_repository_says_how_to_get_in(hub, ending):
+    hub.refusals[ending] = (403, "GatedRepo")
+    with pytest.raises(TenonError, match=f"Accept its terms at {hub.url}/{REPOSITORY}.*hf auth login"):
+        locate(REPOSITORY)
+
+
+@pytest.mark.parametrize("status", [200, 503])
+def test_a_hub_that_answers_nonsense(hub, status):
+    hub.refusals[REPOSITORY] = (status, "")
+    with pytest.raises(TenonError, match="try again"):
+        locate(REPOSITORY)
+
+
+def test_a_hub_that_is_silent_and_then_gone(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "LISTING_TIMEOUT_SECONDS", 0.05)
+    hub.shutdown()
+    with pytest.raises(TenonError, match=r"timed out.*network connection"):
+        locate(REPOSITORY)
+    hub.server_close()
+    with pytest.raises(TenonError, match=r"no folder owner/model here.*network connection"):
+        locate(REPOSITORY)
+
+
+def test_too_little_room_is_found_before_downloading(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50))
+    with pytest.raises(TenonError, match=r"MB free.*HF_HOME"):
+        locate(REPOSITORY)
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize(("code", "message"), [(errno.ENOSPC, "disk filled up"), (errno.EROFS, "Cannot use the cache")])
+def test_a_disk_that_fails_midway(monkeypatch, code, message):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)
+    with pytest.raises(TenonError, match=f"{message}.*HF_HOME"):
+        locate(REPOSITORY)
