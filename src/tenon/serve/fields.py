@@ -1,0 +1,126 @@
+"""Reads a request's JSON. A field that no code took is refused by name, so none can be ignored by accident."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NoReturn, TypeVar, overload
+
+import orjson
+
+from tenon.serve import limits
+from tenon.serve.errors import ApiError, Json
+
+T = TypeVar("T")
+
+_TYPE_NAMES = {
+    str: "a string", bool: "true or false", int: "a whole number", float: "a number", list: "a list",
+    dict: "an object", type(None): "null",
+}  # fmt: skip
+_TOO_DEEP = f"The body's JSON is nested more than {limits.JSON_DEPTH} levels deep. Flatten it."
+
+
+def parse_body(body: bytes, ignored: Collection[str] = ()) -> "Fields":
+    try:
+        data = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise ApiError(_TOO_DEEP) from None
+        raise ApiError(f"The body is not valid JSON: {error}. Send one JSON object, in UTF-8.") from None
+    level = [data]
+    for _ in range(limits.JSON_DEPTH):
+        level = [child for parent in level for child in _children(parent) if type(child) in (dict, list)]
+    if level:
+        raise ApiError(_TOO_DEEP)
+    return Fields(data, "", ignored)
+
+
+def _children(value: Any) -> Any:
+    return value.values() if type(value) is dict else value if type(value) is list else ()
+
+
+class Fields:
+    """One JSON object, found at `path`. Null counts as absent, since clients send it for what they leave unset.
+
+    `ignored` holds the paths that the server's owner chose to have dropped.
+    """
+
+    def __init__(self, data: object, path: str, ignored: Collection[str] = ()) -> None:
+        if not isinstance(data, dict):
+            raise ApiError(f"{path or 'The body'} must be an object, not {_TYPE_NAMES[type(data)]}.", param=path or None)
+        self.path, self._ignored = path, ignored
+        self._left = {k: v for k, v in data.items() if v is not None and self.path_of(k) not in ignored}
+        self.data: Json = dict(self._left)  # as it came, whatever has been taken since
+        self._sections: list[Fields] = []
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path}.{name}" if self.path else name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.data
+
+    @overload
+    def take(self, name: str, kind: type[T], /) -> T | None: ...
+    @overload
+    def take(self, name: str, kind: type, other_kind: type, /) -> Any: ...
+    def take(self, name: str, /, *kinds: type) -> Any:
+        value = self._left.pop(name, None)
+        if type(value) is float and int in kinds and value.is_integer():  # some languages have one type of number
+            return int(value)
+        if value is None or type(value) in kinds or (type(value) is int and float in kinds):
+            return value
+        wanted = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
+        self.refuse(name, f"must be {wanted}, not {_TYPE_NAMES[type(value)]}.")
+
+    @overload
+    def need(self, name: str, kind: type[T], /) -> T: ...
+    @overload
+    def need(self, name: str, kind: type, other_kind: type, /) -> Any: ...
+    def need(self, name: str, /, *kinds: type) -> Any:
+        if name not in self._left:
+            self.refuse(name, "is missing. Add it to the request.")
+        return self.take(name, *kinds)
+
+    def count(self, name: str, low: int, high: int | None = None) -> int | None:
+        value = self.take(name, int)
+        if value is not None and (value < low or (high is not None and value > high)):
+            self.refuse(name, f"must be {f'at least {low}' if high is None else f'from {low} to {high}'}, not {value}.")
+        return value
+
+    def choice(self, name: str, *choices: str, required: bool = False) -> str | None:
+        value = self.need(name, str) if required else self.take(name, str)
+        if value is not None and value not in choices:
+            self.refuse(name, f"is {value!r:.60}, which is not supported. Choose from: {', '.join(choices)}.")
+        return value
+
+    def section(self, name: str) -> "Fields":
+        """An object of settings, empty if absent. `finish` covers it too."""
+        self._sections.append(Fields(self.take(name, dict) or {}, self.path_of(name), self._ignored))
+        return self._sections[-1]
+
+    def each(self, name: str) -> Iterator["Fields"]:
+        """A list of objects, such as messages. Clients hang notes of their own on these, so `finish` spares them."""
+        items = self.take(name, list) or []
+        return (Fields(item, f"{self.path_of(name)}[{index}]") for index, item in enumerate(items))
+
+    def holds(self, name: str, kind: type) -> bool:
+        return type(self.data.get(name)) is kind
+
+    def skip(self, *names: str) -> None:
+        """For fields that have no bearing on the reply."""
+        for name in names:
+            self._left.pop(name, None)
+
+    def only(self, name: str, *harmless: object, remedy: str = "Remove it.") -> None:
+        """For a feature that the server lacks: it may be absent, or have a value that switches it off."""
+        if name in self._left and self._left.pop(name) not in harmless:
+            values = f", except as {orjson.dumps(harmless[0]).decode()}" if harmless else ""
+            self.refuse(name, f"is not supported{values}. {remedy}")
+
+    def finish(self) -> None:
+        for name in self._left:
+            remedy = f"Remove it, or start the server with --ignore-field {self.path_of(name):.100} to have it dropped."
+            self.refuse(name, f"is not supported. {remedy}", "unsupported_parameter")
+        for section in self._sections:
+            section.finish()
+
+    def refuse(self, name: str, complaint: str, code: str | None = None) -> NoReturn:
+        path = f"{self.path_of(name):.100}"
+        raise ApiError(f"{path} {complaint}", param=path, code=code)

@@ -1,0 +1,78 @@
+"""Who may call the server: the API key, and the web pages that a browser may let through."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tenon.serve.errors import ApiError
+from tenon.serve.settings import Settings
+
+
+class Guard:
+    """Plain ASGI: it passes `receive` on untouched, so a handler still sees its client hang up."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, keyless_paths: Collection[str]) -> None:
+        self._app, self._settings, self._keyless_paths = app, settings, keyless_paths
+        self._key_digest = None if settings.api_key is None else _digest(settings.api_key)
+        self._names = {settings.host.lower(), *(urlsplit(origin).hostname for origin in settings.origins)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            self._check_origin(headers.get("origin"), headers.get("host", "localhost"))
+            if scope["path"] not in self._keyless_paths:
+                self._check_key(headers)
+        except ApiError as error:
+            await error.response(scope)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _check_origin(self, origin: str | None, host: str) -> None:
+        """CORS alone only hides the answer from another site's page. This also keeps it from starting the work."""
+        allowed = self._settings.origins
+        if "*" in allowed or origin in allowed:
+            return
+        if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
+            raise ApiError(
+                f"Pages of {origin:.100} may not call this server. Start it with --allow-origin to let them.", 403
+            )
+        # A site can point its own name at this machine, and its pages then pass for ours. They cannot know a key.
+        exposed = self._key_digest is None and (origin is not None or self._settings.on_loopback)
+        if exposed and not self._is_own_name(host):
+            raise ApiError(
+                f"This server does not answer to the name {host:.100}. Call it by its address, or start it with "
+                f"--api-key, or with --allow-origin http://{host:.100}.",
+                403,
+            )
+
+    def _is_own_name(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            if name != "localhost" and not name.endswith(".localhost") and name not in self._names:
+                ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+    def _check_key(self, headers: Headers) -> None:
+        if self._key_digest is None:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offers = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        # Digests have one length, so not even the key's length shows in the time taken.
+        matches = [hmac.compare_digest(_digest(offer), self._key_digest) for offer in offers]
+        if not any(matches):
+            raise ApiError(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+                401,
+                code="invalid_api_key",
+            )
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,8 @@
+"""What one request may ask of the server. The manual states each of these."""
+
+BODY_BYTES = 8 * 2**20
+BODY_SECONDS = 60.0  # for the whole body to arrive
+JSON_DEPTH = 64
+CHOICES = 128  # `n`, times the number of prompts
+STOP_STRINGS = 16
+STOP_CHARACTERS = 256  # in each

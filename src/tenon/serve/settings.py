@@ -1,0 +1,44 @@
+"""What the flags of `tenon serve` decide, checked before a model is loaded."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field
+
+from tenon.core.sampling import require
+from tenon.errors import TenonError
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    origins: tuple[str, ...] = ()  # whose pages may call the server, besides its own
+    queue: int = 512  # the most replies that may be running or waiting
+    ignored_fields: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require("--port", self.port, 0, 65535, whole=True)
+        require("--queue", self.queue, 1, 100_000, whole=True)
+        if not self.host:
+            raise TenonError("--host is empty. Give it an address, such as 127.0.0.1, or 0.0.0.0 for all of them.")
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise TenonError(
+                "The API key is empty, or has characters that an HTTP header cannot carry. Give --api-key or "
+                "TENON_API_KEY one of ASCII letters, digits and punctuation."
+            )
+        for origin in self.origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise TenonError(
+                    f"--allow-origin {origin!r:.100} is not an origin. Write it like https://example.com or "
+                    "http://localhost:3000, in lower case and with no path."
+                )
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
