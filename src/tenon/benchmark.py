@@ -14,7 +14,8 @@ from tenon.core.sampling import GREEDY_BELOW, require
 from tenon.core.state import PAGE_TOKENS, pages_for
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
-from tenon.llm import LLM, Options
+from tenon.llm import LLM
+from tenon.options import Options
 from tenon.report import notice, progress
 
 WARM_UP_STEPS = 8

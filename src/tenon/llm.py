@@ -1,54 +1,28 @@
 """`LLM`: one model on one device, and the calls that users make of it."""
 
-import dataclasses
 import math
 import os
-import secrets
 import weakref
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack, cast, overload
+from collections.abc import Generator, Sequence
+from typing import Any, Self, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tenon import machine
 from tenon.backends import open_backend
-from tenon.chat.reasoning import ReasoningSplitter
 from tenon.chat.template import ChatTemplate
-from tenon.completion import Completion, Piece, follow
+from tenon.completion import Completion, Piece
 from tenon.core.budget import plan_memory
 from tenon.core.engine import Engine
 from tenon.core.request import Request
-from tenon.core.sampling import Sampler, require
-from tenon.core.text import TextStream
+from tenon.core.sampling import require
 from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer
+from tenon.job import Job
 from tenon.loading import load
-
-Prompt = str | Sequence[int] | NDArray[np.integer]
-Messages = Sequence[Mapping[str, Any]]
-Job = tuple[Request, ReasoningSplitter | None]
-
-
-class Options(TypedDict, total=False):
-    """What every generating call takes. For each, None means the checkpoint's default."""
-
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    logprobs: int | None
-
-
-class AllOptions(Options, total=False):
-    max_tokens: int | None
-    temperature: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool
+from tenon.options import ChatOptions, Messages, Options, Prompt, Tools, is_list, is_messages
+from tenon.prepare import Preparer
 
 
 class LLM:
@@ -79,7 +53,7 @@ class LLM:
         self._loaded = loaded = load(model, quant)
         if context is not None:
             require("context", context, 1, loaded.model.context, whole=True)
-        self._template = ChatTemplate(loaded.tokenizer, chat_template) if loaded.tokenizer else None
+        template = ChatTemplate(loaded.tokenizer, chat_template) if loaded.tokenizer else None
         backend = open_backend(device, loaded.model, threads)
         try:
             pages, self._context = plan_memory(backend, loaded.model.context, context, cache_bytes)
@@ -88,6 +62,7 @@ class LLM:
             backend.close()
             raise
         self._engine = Engine(backend, pages, prefix_cache)
+        self._preparer = Preparer(self._engine, loaded, template, self._context)
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._finalizer.atexit = False  # the process's end frees everything, and need not wait for a step
 
@@ -98,9 +73,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._loaded.tokenizer is None:
-            raise TenonError(f"{self._loaded.name} has no tokenizer, so it cannot work with text. Give it token ids.")
-        return self._loaded.tokenizer
+        return self._preparer.tokenizer
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a text is a sequence of texts too
@@ -126,62 +99,43 @@ class LLM:
         **options: Unpack[Options],
     ) -> Completion | list[Completion]:
         """Continues a text or a list of ids. A list of prompts runs as one batch, with one seed or a seed for each."""
-        many = _is_list(prompt) and len(prompt) > 0 and (isinstance(prompt[0], str) or _is_list(prompt[0]))
+        many = is_list(prompt) and len(prompt) > 0 and (isinstance(prompt[0], str) or is_list(prompt[0]))
         prompts = cast(Sequence[Prompt], prompt if many else [prompt])
-        seeds = cast(Sequence[int], seed) if many and _is_list(seed) else [cast(int, seed)] * len(prompts)
+        seeds = cast(Sequence[int], seed) if many and is_list(seed) else [cast(int, seed)] * len(prompts)
         if len(seeds) != len(prompts):
             raise TenonError(
                 f"There are {len(prompts)} prompts but {len(seeds)} seeds. Give one seed, or one for each."
             )
         shared = {"max_tokens": max_tokens, "temperature": temperature, "stop": stop, "ignore_eos": ignore_eos}
-        requests = [
-            self._request(self._ids(one), {**shared, **options, "seed": its_seed})
+        jobs = [
+            self._preparer.raw(one, {**shared, **options, "seed": its_seed})[0]
             for one, its_seed in zip(prompts, seeds, strict=True)
         ]
-        completions = self._complete([(request, None) for request in requests])
+        completions = self._complete(jobs)
         return completions if many else completions[0]
 
-    def chat(
-        self,
-        messages: Messages,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        think: bool | None = None,
-        **options: Unpack[AllOptions],
-    ) -> Completion:
+    def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]) -> Completion:
         """Answers OpenAI-style messages. `think=False` asks a reasoning model to answer at once."""
-        return self._complete([self._chat_job(messages, tools, think, options)])[0]
+        return self._complete(self._preparer.chat(messages, tools, options))[0]
 
     def stream(
-        self,
-        prompt_or_messages: Prompt | Messages,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        think: bool | None = None,
-        **options: Unpack[AllOptions],
+        self, prompt_or_messages: Prompt | Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[Piece, None, None]:
         """Yields a reply as it is made. Bad input is refused at once; closing or dropping the stream cancels it."""
-        given = prompt_or_messages
-        if _is_list(given) and len(given) > 0 and isinstance(given[0], Mapping):
-            return self._stream(*self._chat_job(cast(Messages, given), tools, think, options))
-        if tools is not None or think is not None:
-            raise TenonError("tools and think are for the chat template. Pass messages instead of a raw prompt.")
-        return self._stream(self._request(self._ids(given), options), None)
+        return self._stream(self._job(prompt_or_messages, tools, **options))
 
     def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
         """[len(token_ids), vocab]: row i scores the token after the first i + 1, by the kernels that generate."""
         if isinstance(token_ids, str):
             raise TenonError("logits takes token ids, not text. Use llm.tokenizer.encode(text).")
-        tokens, vocab = self._ids(token_ids), self._loaded.model.vocab
+        tokens, vocab = self._preparer.ids(token_ids), self._loaded.model.vocab
         machine.require_memory(4 * len(tokens) * vocab, "These logits need", "Score a shorter text.")
         logits = np.empty((len(tokens), vocab), np.float32)
-        request = Request(tokens, len(tokens), logits=logits)
-        try:
-            self._engine.submit(request)
-            while not request.finish_reason:
-                self._engine.advance()
-        finally:
-            self._engine.cancel(request)
+
+        def keep(first: int, rows: NDArray[np.float32]) -> None:
+            logits[first : first + len(rows)] = rows
+
+        self._complete([Job(self._engine, Request(tokens, len(tokens), rows_to_score=len(tokens), score=keep))])
         return logits
 
     def close(self) -> None:
@@ -194,74 +148,32 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ids(self, prompt: object) -> list[int]:
-        """The only way in for token ids, so none that is out of range reaches a kernel."""
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode_prompt(prompt)
-        elif not _is_list(prompt):
-            raise TenonError(f"A prompt is a text or a list of token ids, not {type(prompt).__name__}.")
-        ids = prompt.tolist() if isinstance(prompt, np.ndarray) else list(cast(Sequence[Any], prompt))
-        if not ids:
-            raise TenonError("The prompt is empty. Give it at least one token.")
-        if len(ids) > self._context:
-            raise TenonError(
-                f"The prompt has {len(ids)} tokens, but the context holds {self._context}. "
-                "Shorten the prompt, or load the model with a larger context."
-            )
-        vocab = self._loaded.model.vocab
-        for token in ids:
-            if type(token) is not int or not 0 <= token < vocab:
-                require("A token id", token, 0, vocab - 1, whole=True)
-        return [int(token) for token in ids]
+    def _job(self, prompt_or_messages: object, tools: object = None, **options: Any) -> Job:
+        """A checked request, not yet submitted. Any thread may make one, and no step waits for that."""
+        return self._jobs(1, prompt_or_messages, tools, **options)[0]
 
-    def _chat_job(self, messages: Messages, tools: Any, think: bool | None, options: Mapping[str, Any]) -> Job:
-        tokenizer = self.tokenizer
-        assert self._template
-        ids = self._ids(self._template.encode(messages, tools, **({} if think is None else {"enable_thinking": think})))
-        splitter = ReasoningSplitter(tokenizer.decode(ids[-8:]))
-        return self._request(ids, options, tokenizer.strips_first_space), splitter
+    def _jobs(self, choices: int, prompt_or_messages: object, tools: object = None, **options: Any) -> list[Job]:
+        """Several replies to one prompt. Each has its own seed, which follows from `seed`; the first has `seed`."""
+        if is_messages(prompt_or_messages):
+            return self._preparer.chat(prompt_or_messages, tools, options, choices)
+        return self._preparer.raw(prompt_or_messages, {**options, "tools": tools}, choices)
 
-    def _request(self, ids: list[int], options: Mapping[str, Any], strip_space: bool = False) -> Request:
-        if unknown := options.keys() - AllOptions.__annotations__.keys():
-            raise TenonError(
-                f"There is no option {min(unknown)}. Choose from: {', '.join(AllOptions.__annotations__)}."
-            )
-        loaded = self._loaded
-        given = {name: value for name, value in options.items() if value is not None}
-        max_tokens, stop = given.pop("max_tokens", self._context), given.pop("stop", [])
-        require("max_tokens", max_tokens, 0, math.inf, whole=True)
-        stops = list(stop) if _is_list(stop) else [stop]
-        if not all(isinstance(one, str) and one for one in stops):
-            raise TenonError("stop must be a text or a list of texts, none of them empty.")
-        end_ids = frozenset() if given.pop("ignore_eos", False) else loaded.end_ids
-        sampling = dataclasses.replace(loaded.sampling, **{"seed": secrets.randbits(64), **given})
-        sampling.check(loaded.model.vocab)
-        text = TextStream(self.tokenizer.token_bytes, stops, strip_space) if loaded.tokenizer or stops else None
-        limit = min(len(ids) + int(max_tokens), self._context)
-        request = Request(ids, limit, Sampler(sampling, ids, loaded.model.vocab), end_ids, text)
-        if limit == len(ids):
-            request.finish_reason = "length"
-        return request
-
-    def _stream(self, request: Request, splitter: ReasoningSplitter | None) -> Generator[Piece, None, None]:
+    def _stream(self, job: Job) -> Generator[Piece, None, None]:
         try:
-            self._engine.submit(request)
-            yield from follow(self._engine, request, splitter)
+            job.submit()
+            while not job.done:
+                if (piece := job.poll()) is None:
+                    self._engine.advance()
+                else:
+                    yield piece
         finally:
-            self._engine.cancel(request)
+            job.cancel()
 
     def _complete(self, jobs: list[Job]) -> list[Completion]:
         try:
-            for request, _ in jobs:
-                self._engine.submit(request)
-            for request, _ in jobs:
-                while not request.finish_reason:
-                    self._engine.advance()
-            return [cast(Completion, next(follow(self._engine, *job)).completion) for job in jobs]
+            for job in jobs:
+                job.submit()
+            return [job.wait() for job in jobs]
         finally:
-            for request, _ in jobs:
-                self._engine.cancel(request)
-
-
-def _is_list(x: object) -> bool:
-    return x.ndim > 0 if isinstance(x, np.ndarray) else isinstance(x, Sequence) and not isinstance(x, str | bytes)
+            for job in jobs:
+                job.cancel()

@@ -3,12 +3,30 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tenon.core.request import Request
 from tenon.core.scheduler import Batch, Scheduler
 from tenon.core.state import PagePool
-from tenon.core.step import NO_TOKEN, Backend, Result
+from tenon.core.step import NO_TOKEN, Backend, Logprob, Result
 from tenon.errors import TenonError
+
+NOT_FINITE = "The model's logits are not finite numbers, so its weights are damaged. Download it again."
+
+
+@dataclass(frozen=True)
+class Figures:
+    """For monitoring. The first five say how things stand, and the others are totals since the start."""
+
+    waiting: int
+    running: int
+    pages: int
+    held_pages: int  # by running requests
+    cached_pages: int  # by the prefix cache alone
+    preemptions: int
+    prompt_tokens: int
+    cached_tokens: int  # of `prompt_tokens`
+    generated_tokens: int
 
 
 class Engine:
@@ -25,8 +43,30 @@ class Engine:
         self._arrivals: deque[Request] = deque()
         self._cancellations: deque[Request] = deque()
         self._in_flight: tuple[Batch, Callable[[], list[Result]]] | None = None
+        self._changing: Request | None = None  # the request that a result is being added to
+        self._generated_tokens = 0
         self._turn = threading.Condition(threading.Lock())
         self._stepping = self._interrupted = self._closed = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether `advance` has anything to do, if only to free the pages of a cancelled request."""
+        return bool(self._arrivals or self._open or self._cancellations or self._in_flight)
+
+    def figures(self) -> Figures:
+        """Never waits for a step, so while one runs they may disagree slightly."""
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return Figures(
+            waiting=len(self._arrivals) + len(scheduler.waiting),
+            running=len(scheduler.running),
+            pages=pool.size,
+            held_pages=pool.size - pool.available,
+            cached_pages=pool.idle,
+            preemptions=scheduler.preemptions,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            generated_tokens=self._generated_tokens,
+        )
 
     def submit(self, request: Request) -> None:
         self._arrivals.append(request)
@@ -48,10 +88,8 @@ class Engine:
                     self._turn.wait()
                     return
                 mine = self._stepping = True
-            if self._interrupted:  # Ctrl-C, say, cut the last step short at an unknown point
-                self._in_flight = None
-                self._open = {request: None for request in self._open if not request.finish_reason}
-                self.scheduler.restart(list(self._open))
+            if self._interrupted:
+                self._recover()
             self._interrupted = True
             self.step()
             self._interrupted = False
@@ -70,8 +108,8 @@ class Engine:
 
     def step(self) -> None:
         self._take_mail()
-        if self._in_flight and any(r.sampler and r.sampler.penalised for r in self.scheduler.running):
-            self._record(*self._in_flight)  # penalties need the last token itself, so this step waits for it
+        if self._in_flight and any(r.sampler and r.sampler.waits for r in self.scheduler.running):
+            self._record(*self._in_flight)  # penalties and grammars need the last token itself, so this step waits
             self._in_flight = None
         batch = self.scheduler.schedule()
         launched = (batch, self.backend.launch([chunk for _, chunk in batch])) if batch else None
@@ -79,6 +117,14 @@ class Engine:
             launched, self._in_flight = self._in_flight, launched
         if launched:
             self._record(*launched)
+
+    def _recover(self) -> None:
+        """Ctrl-C, say, cut the last step short at an unknown point. Only a request caught half changed is lost."""
+        if (torn := self._changing) and not torn.finish_reason:
+            torn.error, torn.finish_reason = "This reply was interrupted half way through a token. Ask again.", "error"
+        self._in_flight = self._changing = None
+        self._open = {request: None for request in self._open if not request.finish_reason}
+        self.scheduler.restart(list(self._open))
 
     def _take_mail(self) -> None:
         while self._arrivals:
@@ -98,14 +144,24 @@ class Engine:
                 continue
             end = chunk.start + len(chunk.tokens)
             self.scheduler.publish(request, end)
-            if isinstance(result, tuple):
-                if reason := "error" if result[0] == NO_TOKEN else request.accept(*result):
-                    self._finish(request, reason)
-            elif result is not None:
-                assert request.logits is not None
-                request.logits[chunk.start : end] = result
-                if end == len(request.tokens):
-                    self._finish(request, "length")
+            if result is None:
+                continue
+            self._changing = request
+            try:
+                reason = (
+                    self._choose(request, *result) if isinstance(result, tuple) else request.accept_logits(end, result)
+                )
+            except TenonError as error:  # this request's own trouble, such as a grammar that proved too complex
+                reason, request.error = "error", str(error)
+            if reason:
+                self._finish(request, reason)
+            self._changing = None
+
+    def _choose(self, request: Request, token: int, logprob: Logprob | None) -> str | None:
+        if token == NO_TOKEN:
+            raise TenonError(NOT_FINITE)
+        self._generated_tokens += 1
+        return request.accept(token, logprob)
 
     def _finish(self, request: Request, reason: str) -> None:
         if request.text:

@@ -1,6 +1,6 @@
 """One sequence on its way through the engine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,13 +16,16 @@ from tenon.core.text import TextStream
 class Request:
     tokens: list[int]  # the prompt, then the reply so far
     limit: int  # it ends when it has this many tokens
-    sampler: Sampler | None = None  # None: nothing is generated, and every row's logits go to `logits`
+    sampler: Sampler | None = None  # None: nothing is generated, only scored
     end_ids: frozenset[int] = frozenset()
     text: TextStream | None = None  # None if the checkpoint has no tokenizer
+    rows_to_score: int = 0  # the logits of this many tokens from the start go to `score`
+    score: Callable[[int, NDArray[np.float32]], None] | None = None  # (first row, logits): each row once, in order
 
     logprobs: list[Logprob] = field(default_factory=list)
-    logits: NDArray[np.float32] | None = None
+    rows_scored: int = 0
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    error: str = ""  # for the user, if the reason is "error"
     cached_tokens: int | None = None  # how much of the prompt the prefix cache supplied when it first ran
 
     # The scheduler's:
@@ -48,7 +51,17 @@ class Request:
         if logprob:  # before the token, so that another thread which sees the token finds it
             self.logprobs.append(logprob)
         self.tokens.append(token)
-        self.sampler.observe(token)
         if token in self.end_ids or (self.text and self.text.push(token)):
             return "stop"
-        return "length" if len(self.tokens) >= self.limit else None
+        if len(self.tokens) >= self.limit:
+            return "length"
+        self.sampler.observe(token)
+        return None
+
+    def accept_logits(self, end: int, logits: NDArray[np.float32]) -> str | None:
+        """Scores the rows that end at position `end`. After a preemption some may come for a second time."""
+        assert self.score
+        if end > self.rows_scored:
+            self.score(self.rows_scored, logits[self.rows_scored - end :])
+            self.rows_scored = end
+        return "length" if end == self.rows_to_score and not self.sampler else None

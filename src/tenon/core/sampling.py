@@ -5,6 +5,7 @@ import numbers
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,17 +62,27 @@ def require(name: str, value: object, low: float, high: float, whole: bool = Fal
         raise TenonError(f"{name} must be a {'whole ' * whole}number{bounds}, not {value!r:.60}.")
 
 
+class Constraint(Protocol):
+    """A grammar, as sampling sees it. A mask has bit t % 32 of word t // 32 set if token t may come next."""
+
+    def mask(self) -> NDArray[np.uint32]:
+        """Allows at least one token, or raises TenonError."""
+
+    def consume(self, token: int) -> None: ...
+
+
 class Sampler:
     """One request's settings in the form that kernels take, kept up to date as its reply grows."""
 
-    def __init__(self, settings: Sampling, prompt: list[int], vocab: int) -> None:
-        self.settings = settings
+    def __init__(self, settings: Sampling, prompt: list[int], vocab: int, constraint: Constraint | None = None) -> None:
+        self.settings, self._constraint = settings, constraint
         self.temperature = float(settings.temperature) if settings.temperature >= GREEDY_BELOW else 0.0
         self.top_k = int(settings.top_k) if settings.top_k < vocab else 0
         self.seed = int(settings.seed) % 2**64
-        self.penalised = settings.penalised  # then the next choice cannot be queued before this one is known
+        self.penalised = settings.penalised
+        self.waits = self.penalised or constraint is not None  # a choice cannot be queued before the last is known
         # If set, only these tokens may be chosen, and at least one may: bit t % 32 of word t // 32 stands for token t.
-        self.allowed: NDArray[np.uint32] | None = None
+        self.allowed = constraint.mask() if constraint else None
         self._bias = {int(t): min(max(float(b), -BIAS_LIMIT), BIAS_LIMIT) for t, b in settings.logit_bias.items()}
         self._counts: Counter[int] = Counter()
         # token: (penalty, shift). Its logit is divided by the penalty if positive, else multiplied; then shifted.
@@ -81,6 +92,10 @@ class Sampler:
                 self.adjustments[token] = (settings.repetition_penalty, self._bias.get(token, 0.0))
 
     def observe(self, token: int) -> None:
+        """Gets ready to choose the token after this one."""
+        if self._constraint:
+            self._constraint.consume(token)
+            self.allowed = self._constraint.mask()
         if self.penalised:
             self._counts[token] += 1
             settings = self.settings

@@ -18,15 +18,11 @@ class Scheduler:
     """Nothing starves: any one request fits the pool, and the oldest may take the pages of all the others."""
 
     def __init__(self, pool: PagePool, step_tokens: int, step_outputs: int, prefix_cache: bool) -> None:
-        self.pool, self.step_tokens, self.step_outputs, self.prefix_cache = (
-            pool,
-            step_tokens,
-            step_outputs,
-            prefix_cache,
-        )
+        self.pool, self.prefix_cache = pool, prefix_cache
+        self.step_tokens, self.step_outputs = step_tokens, step_outputs
         self.running: list[Request] = []  # oldest first; all are older than those that wait
         self.waiting: deque[Request] = deque()
-        self.preemptions = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0  # totals, for `Engine.figures`
 
     def schedule(self) -> Batch:
         batch: Batch = []
@@ -52,10 +48,8 @@ class Scheduler:
         """Offers the prefix cache the pages that are full, now that `computed` tokens' state really exists."""
         full = min(computed // PAGE_TOKENS, len(request.pages))
         if full > request.published and self.prefix_cache:
-            for key, page in zip(
-                request.keys(request.published, full), request.pages[request.published :], strict=False
-            ):
-                self.pool.publish(key, page)
+            for index, key in enumerate(request.keys(request.published, full), request.published):
+                self.pool.publish(key, request.pages[index])
             request.published = full
 
     def remove(self, request: Request) -> None:
@@ -74,13 +68,15 @@ class Scheduler:
 
     def _next_chunk(self, request: Request, tokens_left: int, outputs_left: int) -> Chunk | None:
         start, known = request.computed, len(request.tokens)
+        if start < request.rows_to_score:
+            first_output = max(start, request.rows_scored)
+            end = min(start + tokens_left, first_output + outputs_left, request.rows_to_score)
+            return Chunk(request.tokens[start:end], start, request.pages, max(end - first_output, 0), None)
         if request.sampler is None:
-            tokens = request.tokens[start : start + min(tokens_left, outputs_left)]
-            return Chunk(tokens, start, request.pages, len(tokens), None) if tokens else None
+            return None
         if start == known:  # its next token is being chosen on the device, and can be named but not read
-            return (
-                Chunk([~request.place], start, request.pages, 1, request.sampler) if known + 1 < request.limit else None
-            )
+            is_last = known + 1 == request.limit
+            return None if is_last else Chunk([~request.place], start, request.pages, 1, request.sampler)
         tokens = request.tokens[start : start + tokens_left]
         caught_up = start + len(tokens) == known
         return Chunk(tokens, start, request.pages, int(caught_up), request.sampler if caught_up else None)
@@ -90,14 +86,17 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.step_outputs:
             return False
         request, hits = self.waiting[0], []
-        if self.prefix_cache and request.sampler:  # the last token is always computed, for its logits
-            hits = self.pool.find(request.keys(0, (len(request.tokens) - 1) // PAGE_TOKENS))
+        if self.prefix_cache:  # it holds state but no logits, so a row whose logits are wanted must be computed
+            wanted = request.rows_scored if request.rows_scored < request.rows_to_score else len(request.tokens) - 1
+            hits = self.pool.find(request.keys(0, wanted // PAGE_TOKENS))
         pages = self.pool.acquire(hits, pages_for(len(request.tokens)) - len(hits))
         if pages is None:
             return False
         request.pages, request.published, request.computed = pages, len(hits), len(hits) * PAGE_TOKENS
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
+            self.prompt_tokens += request.prompt_tokens
+            self.cached_tokens += request.computed
         self.running.append(self.waiting.popleft())
         return True
 

@@ -47,6 +47,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest run of `keys` from the start."""
         pages = []

@@ -9,6 +9,7 @@ class TextStream:
 
     def __init__(self, token_bytes: Callable[[int], bytes], stops: Sequence[str], strip_space: bool = False) -> None:
         self.pieces: list[str] = []  # one for each token pushed, often empty, and one from `flush`
+        self.stop_string: str | None = None  # the one that ended it
         self._token_bytes, self._stops, self._strip_space = token_bytes, stops, strip_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -22,8 +23,9 @@ class TextStream:
             self.pieces.append(text)
             return False
         text = self._held + text
-        if starts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.pieces.append(text[: min(starts)])
+        if found := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            _, start, self.stop_string = min(found)  # the first to be complete, however the text was cut into tokens
+            self.pieces.append(text[:start])
             self._held = ""
             self._decoder.reset()
             return True

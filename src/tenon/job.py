@@ -1,0 +1,111 @@
+"""One request from its caller's side: submit it, read what is new of the reply, cancel it.
+
+    job = llm._job(messages, max_tokens=100)    # any thread: template, tokenise, check, compile; may raise TenonError
+    job.submit()                                # any thread; never waits
+    while llm._engine.busy:
+        llm._engine.advance()                   # one step, for all jobs
+        piece = job.poll()                      # never waits; None if there is nothing new
+
+`llm._jobs(n, ...)` makes n choices of one request, and `llm._engine.figures()` says how the engine is doing.
+"""
+
+from tenon.chat.reasoning import ReasoningSplitter
+from tenon.completion import Completion, Piece, ToolCall
+from tenon.core.engine import Engine
+from tenon.core.request import Request
+from tenon.core.step import Logprob
+from tenon.errors import TenonError
+
+
+class Job:
+    """Any thread may cancel it, but only one at a time may poll it. That need not be the one that runs the steps."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: Request,
+        parser: ReasoningSplitter | None = None,
+        wants_logprobs: bool = False,
+        prompt_logprobs: list[Logprob] | None = None,
+    ) -> None:
+        self.prompt_ids = request.tokens[: request.prompt_tokens]
+        self.prompt_logprobs = prompt_logprobs  # if asked for: complete by the time of the first piece
+        self.done = False  # `poll` has given the last piece, or has raised
+        self._engine, self._request, self._parser = engine, request, parser
+        self._wants_logprobs = wants_logprobs
+        self._tokens_read = self._texts_read = self._reasoning_tokens = 0
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[ToolCall] = []
+
+    def submit(self) -> None:
+        self._engine.submit(self._request)
+
+    def cancel(self) -> None:
+        """Does nothing to a job that has ended. Otherwise its last piece has the finish reason "cancelled"."""
+        self._engine.cancel(self._request)
+
+    def wait(self) -> Completion:
+        """Runs the engine until this job has ended."""
+        while not self._request.finish_reason:
+            self._engine.advance()
+        piece = self.poll()
+        assert piece is not None and piece.completion
+        return piece.completion
+
+    def poll(self) -> Piece | None:
+        """All that is new since the last call. A piece may be empty, and so false: compare it with None.
+
+        The last piece has `completion`. If the request failed, this raises TenonError instead, once.
+        """
+        request = self._request
+        reason = request.finish_reason  # read first: another thread's step may be adding to the request
+        tokens = request.tokens[request.prompt_tokens + self._tokens_read :]
+        if self.done or not (tokens or reason):
+            return None
+        self.done = reason is not None
+        if reason == "error":
+            raise TenonError(request.error)
+        content, reasoning, calls = len(self._content), len(self._reasoning), len(self._calls)
+        self._read_text()
+        piece = Piece("".join(self._content[content:]), tokens)
+        piece.reasoning, piece.tool_calls = "".join(self._reasoning[reasoning:]), self._calls[calls:]
+        if self._wants_logprobs:
+            piece.logprobs = request.logprobs[self._tokens_read : self._tokens_read + len(tokens)]
+        self._tokens_read += len(tokens)
+        if reason:
+            piece.completion = self._completion(reason)
+        return piece
+
+    def _read_text(self) -> None:
+        """Token by token, so that the count of reasoning tokens does not depend on how often the job is polled."""
+        for text in self._request.text.pieces[self._texts_read :] if self._request.text else ():
+            self._texts_read += 1
+            if self._parser is None:
+                self._content.append(text)
+            elif text:
+                self._take(self._parser.push(text))
+        if self.done and self._parser:
+            self._take(self._parser.finish())
+
+    def _take(self, events: tuple[str, str]) -> None:
+        if events[0]:
+            self._reasoning.append(events[0])
+            self._reasoning_tokens = self._texts_read
+        self._content.append(events[1])
+
+    def _completion(self, reason: str) -> Completion:
+        request = self._request
+        return Completion(
+            text="".join(self._content),
+            token_ids=request.tokens[request.prompt_tokens :][: self._tokens_read],
+            finish_reason="tool_calls" if reason == "stop" and self._calls else reason,
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=request.cached_tokens or 0,
+            logprobs=request.logprobs[: self._tokens_read] if self._wants_logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+            reasoning="".join(self._reasoning) or None,
+            reasoning_tokens=min(self._reasoning_tokens, self._tokens_read),
+            tool_calls=self._calls,
+            stop_string=request.text.stop_string if request.text else None,
+        )

@@ -1,0 +1,56 @@
+"""The arguments of the generating calls. For each option, None means the same as leaving it out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Prompt = str | Sequence[int] | NDArray[np.integer]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """What `generate` takes besides its named arguments."""
+
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    grammar: str | None
+
+
+class RawOptions(Options, total=False):
+    """All that applies to a raw prompt."""
+
+    max_tokens: int | None
+    temperature: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+
+
+class ChatOptions(RawOptions, total=False):
+    """All that applies to messages."""
+
+    think: bool | None
+    reasoning_effort: str | None
+    template_options: Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+
+
+def is_list(x: object) -> bool:
+    return x.ndim > 0 if isinstance(x, np.ndarray) else isinstance(x, Sequence) and not isinstance(x, str | bytes)
+
+
+def is_messages(x: Any) -> bool:
+    return is_list(x) and len(x) > 0 and isinstance(x[0], Mapping)

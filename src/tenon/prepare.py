@@ -1,0 +1,179 @@
+"""From a call's arguments to jobs: apply the template, tokenise, check every option, compile the grammar.
+
+It all happens in the caller's thread, so a request that is bad, or slow to prepare, never touches the engine.
+"""
+
+import dataclasses
+import hashlib
+import math
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tenon.chat.reasoning import ReasoningSplitter
+from tenon.chat.template import ChatTemplate
+from tenon.core.engine import Engine
+from tenon.core.request import Request
+from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling, require
+from tenon.core.text import TextStream
+from tenon.errors import TenonError
+from tenon.formats.tokenizer import Tokenizer
+from tenon.job import Job
+from tenon.loading import Loaded
+from tenon.options import ChatOptions, RawOptions, is_list
+from tenon.scoring import PromptScores
+
+if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
+    from tenon.grammar import Compiler, Matcher
+
+SAMPLING = frozenset(field.name for field in dataclasses.fields(Sampling))
+STRUCTURES = "json_schema", "regex", "grammar"
+FLAGS = "ignore_eos", "think", "parallel_tool_calls"
+TAIL_TOKENS = 16  # enough of a prompt's end to see how the reply's turn was opened
+
+
+class Preparer:
+    def __init__(self, engine: Engine, loaded: Loaded, template: ChatTemplate | None, context: int) -> None:
+        self._engine, self._loaded, self._template, self._context = engine, loaded, template, context
+        self._compiler: Compiler | None = None
+        self._making_compiler = threading.Lock()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._loaded.tokenizer is None:
+            raise TenonError(f"{self._loaded.name} has no tokenizer, so it cannot work with text. Give it token ids.")
+        return self._loaded.tokenizer
+
+    def raw(self, prompt: object, options: Mapping[str, Any], choices: int = 1) -> list[Job]:
+        given = _given(options)
+        if misplaced := given.keys() - RawOptions.__annotations__.keys():
+            raise TenonError(f"{min(misplaced)} is for the chat template. Pass messages instead of a raw prompt.")
+        ids, structure = self.ids(prompt), _structure(given)
+        return self._jobs(ids, given, choices, self._compile(*structure) if structure else None)
+
+    def chat(self, messages: object, tools: object, options: Mapping[str, Any], choices: int = 1) -> list[Job]:
+        given, tokenizer = _given(options), self.tokenizer
+        assert self._template
+        ids = self.ids(self._template.encode(messages, tools, **_template_variables(given)))
+        tail, structure = tokenizer.decode(ids[-TAIL_TOKENS:]), _structure(given)
+        if given.get("tool_choice", "auto") != "auto":
+            raise TenonError("tool_choice must be 'auto'.")
+        matcher = self._compile(*structure) if structure else None
+        return self._jobs(ids, given, choices, matcher, lambda: ReasoningSplitter(tail))
+
+    def ids(self, prompt: object) -> list[int]:
+        """The only way in for token ids, so none that is out of range reaches a kernel."""
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode_prompt(prompt)
+        elif not is_list(prompt):
+            raise TenonError(f"A prompt is a text or a list of token ids, not {type(prompt).__name__}.")
+        ids = prompt.tolist() if isinstance(prompt, np.ndarray) else list(cast(Sequence[Any], prompt))
+        if not ids:
+            raise TenonError("The prompt is empty. Give it at least one token.")
+        if len(ids) > self._context:
+            raise TenonError(
+                f"The prompt has {len(ids)} tokens, but the context holds {self._context}. "
+                "Shorten the prompt, or load the model with a larger context."
+            )
+        vocab = self._loaded.model.vocab
+        for token in ids:
+            if type(token) is not int or not 0 <= token < vocab:
+                require("A token id", token, 0, vocab - 1, whole=True)
+        return [int(token) for token in ids]
+
+    def _compile(self, subject: str, lark: str) -> "Matcher":
+        from tenon.grammar import Compiler
+
+        with self._making_compiler:
+            if self._compiler is None:
+                self._compiler = Compiler(self.tokenizer, self._loaded.model.vocab, self._loaded.end_ids)
+        return self._compiler.compile(lark, subject)
+
+    def _jobs(
+        self,
+        ids: list[int],
+        given: dict[str, Any],
+        choices: int,
+        matcher: "Matcher | None",
+        make_parser: Callable[[], ReasoningSplitter] | None = None,
+    ) -> list[Job]:
+        loaded, vocab = self._loaded, self._loaded.model.vocab
+        max_tokens, top, stops = given.get("max_tokens", self._context), given.get("prompt_logprobs"), _stops(given)
+        require("n", choices, 1, math.inf, whole=True)
+        require("max_tokens", max_tokens, 0, math.inf, whole=True)
+        if top is not None:
+            require("prompt_logprobs", top, 0, min(MAX_LOGPROBS, vocab), whole=True)
+        if matcher and given.get("ignore_eos"):
+            raise TenonError("A structured reply ends where its grammar ends. Leave ignore_eos out.")
+        settings = {"seed": secrets.randbits(64)} | {name: given[name] for name in given.keys() & SAMPLING}
+        sampling = dataclasses.replace(loaded.sampling, **settings)
+        sampling.check(vocab)
+        limit = min(len(ids) + int(max_tokens), self._context)
+
+        def job(choice: int) -> Job:
+            request = Request(ids.copy(), limit, end_ids=frozenset() if given.get("ignore_eos") else loaded.end_ids)
+            if limit > len(ids):
+                own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
+                request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)
+            if loaded.tokenizer or stops:
+                strip_space = bool(make_parser) and not matcher and self.tokenizer.strips_first_space
+                request.text = TextStream(self.tokenizer.token_bytes, stops, strip_space)
+            scores = None if top is None else PromptScores(ids, top)
+            if scores:
+                request.rows_to_score, request.score = len(ids) - 1, scores.add
+            if not request.sampler and not request.rows_to_score:
+                request.finish_reason = "length"
+            parser = make_parser() if make_parser else None
+            return Job(self._engine, request, parser, "logprobs" in given, scores.logprobs if scores else None)
+
+        return [job(choice) for choice in range(choices)]
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := options.keys() - {*ChatOptions.__annotations__, "tools"}:
+        raise TenonError(f"There is no option {min(unknown)}. Choose from: {', '.join(ChatOptions.__annotations__)}.")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in FLAGS:
+        if not isinstance(given.get(name, False), bool | np.bool_):
+            raise TenonError(f"{name} must be True or False, not {given[name]!r:.60}.")
+    return given
+
+
+def _stops(given: dict[str, Any]) -> list[str]:
+    stop = given.get("stop", [])
+    stops = list(stop) if is_list(stop) else [stop]
+    if not all(isinstance(one, str) and one for one in stops):
+        raise TenonError("stop must be a text or a list of texts, none of them empty.")
+    return stops
+
+
+def _structure(given: dict[str, Any]) -> tuple[str, str] | None:
+    """The option that gives the answer a structure, and that structure as Lark text."""
+    kinds = [kind for kind in STRUCTURES if kind in given]
+    if not kinds:
+        return None
+    if len(kinds) > 1:
+        raise TenonError(f"A reply can have only one structure. Choose between {' and '.join(kinds)}.")
+    from tenon.grammar import lark_of
+
+    return kinds[0], lark_of(kinds[0], given[kinds[0]])
+
+
+def _template_variables(given: dict[str, Any]) -> dict[str, Any]:
+    variables = given.get("template_options", {})
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise TenonError("template_options must be a dict from the names of a template's variables to their values.")
+    if taken := variables.keys() & {"self", "messages", "tools"}:
+        raise TenonError(f"template_options cannot set {min(taken)}. Remove it.")
+    if not isinstance(given.get("reasoning_effort", ""), str):
+        raise TenonError("reasoning_effort must be a word such as 'low', 'medium' or 'high'.")
+    named = {"enable_thinking": "think", "reasoning_effort": "reasoning_effort"}
+    return {**variables, **{variable: given[option] for variable, option in named.items() if option in given}}
+
+
+def _seed_of_choice(seed: int, choice: int) -> int:
+    """Hashed, since with seed + choice the second choice for one seed would be the first for the next."""
+    return int.from_bytes(hashlib.sha256(f"{seed % 2**64} {choice}".encode()).digest()[:8]) if choice else seed
