@@ -15,3 +15,8 @@ def tiny_folder(tmp_path_factory):
         return path
 
     return folder
+
+
+@pytest.fixture(scope="session", params=["reference", "cpu"])
+def device(request):
+    return request.param
