@@ -41,7 +41,7 @@ def centred(values: Floats, bits: int) -> Bytes:
     """Q4_0 and Q5_0: value = scale * (code - middle). The scale's sign puts a block's extreme value on code 0."""
     x = _columns(values)
     middle = 1 << (bits - 1)
-    scale = extreme(x) / -middle
+    scale: Floats = np.divide(extreme(x), -middle)
     x *= reciprocal(scale)
     x += middle + 0.5
     return join(half(scale), *_pack(x, bits))
@@ -51,7 +51,7 @@ def shifted(values: Floats, bits: int) -> Bytes:
     """Q4_1 and Q5_1: value = scale * code + the block's minimum."""
     x = _columns(values)
     low = x.min(axis=0)
-    scale = (x.max(axis=0) - low) / ((1 << bits) - 1)
+    scale = (x.max(axis=0) - low) / np.float32((1 << bits) - 1)
     x -= low
     x *= reciprocal(scale)
     x += 0.5
@@ -85,7 +85,7 @@ def extreme(x: Floats) -> Floats:
 def reciprocal(scale: Floats) -> Floats:
     """1 / scale, or 0 for a scale so small that it would be stored as 0 anyway."""
     with np.errstate(divide="ignore", over="ignore"):
-        inverse: Floats = 1 / scale
+        inverse: Floats = np.reciprocal(scale)
     inverse[np.abs(inverse) > 1e38] = 0
     return inverse
 
