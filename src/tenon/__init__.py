@@ -1,9 +1,33 @@
 """Tenon: an LLM inference engine cut to fit one model on one machine."""
 
-from tenon.completion import Completion, Piece
-from tenon.core.step import Logprob
+import importlib
+from typing import TYPE_CHECKING
+
 from tenon.errors import TenonError
-from tenon.formats.tokenizer import load_tokenizer
-from tenon.llm import LLM
+
+if TYPE_CHECKING:
+    from tenon.completion import Completion, Piece
+    from tenon.core.step import Logprob
+    from tenon.formats.tokenizer import load_tokenizer
+    from tenon.llm import LLM
 
 __all__ = ["LLM", "Completion", "Logprob", "Piece", "TenonError", "load_tokenizer"]
+
+# Imported on first use, so that the command shows its help, and answers Ctrl-C, without waiting for NumPy.
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "completion",
+    "Piece": "completion",
+    "Logprob": "core.step",
+    "load_tokenizer": "formats.tokenizer",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tenon' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tenon.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
