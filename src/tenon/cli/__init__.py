@@ -29,3 +29,6 @@ def _run() -> None:
     except TenonError as error:
         terminal.show_error(error)
         sys.exit(1)
+    except MemoryError:
+        terminal.show_error(TenonError("The memory ran out. Close other programs, or use a smaller model or context."))
+        sys.exit(1)

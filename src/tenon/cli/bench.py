@@ -36,7 +36,7 @@ def bench(
     if as_json:
         terminal.show_json({**dataclasses.asdict(result), "quant": flags.quant})
     else:
-        terminal.show_table(result.model + (f", quantised to {flags.quant}" if flags.quant else ""), _rows(result))
+        terminal.show_table(flags.title(result.model), _rows(result))
 
 
 def _rows(result: "Benchmark") -> Iterator[tuple[str, str]]:

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import inspect
+import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -17,6 +18,7 @@ from tenon.errors import TenonError
 
 if TYPE_CHECKING:
     from tenon.llm import LLM
+    from tenon.options import ChatOptions
 
 MODEL_HELP = "A hub id, hub/id:Q4_K_M for one GGUF of a repository, a folder, or a .gguf file."
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
@@ -32,7 +34,7 @@ def parse_size(text: str) -> int:
         raise typer.BadParameter(f"{text!r} is not a size. Write it like 2GB, 500MB or 1.5GiB.")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)
+    return round(float(number) * (1024.0 if binary else 1000.0) ** power)
 
 
 def _flag(help: str, metavar: str | None = None, **settings: Any) -> Any:
@@ -63,6 +65,9 @@ class ModelFlags:
             arguments["chat_template"] = _template_text(self.chat_template)
         return LLM(model, **arguments)
 
+    def title(self, name: str) -> str:
+        return f"{name}, quantised to {self.quant}" if self.quant else name
+
 
 def _template_text(given: str) -> str:
     is_jinja = "{{" in given or "{%" in given
@@ -71,6 +76,61 @@ def _template_text(given: str) -> str:
     if not given:
         raise TenonError("--chat-template is empty. Give it a file, or the text of a Jinja template.")
     return read_text(Path(given))
+
+
+def _choice(help: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Sampling (by default, the checkpoint's)")
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """The options of `LLM.generate`."""
+
+    max_tokens: Annotated[int | None, _choice("The most tokens in a reply.", "N")] = None
+    temperature: Annotated[float | None, _choice("0 always takes the likeliest token.", "T")] = None
+    top_k: Annotated[int | None, _choice("Choose among the N likeliest tokens; 0 is all.", "N")] = None
+    top_p: Annotated[float | None, _choice("Choose among the likeliest tokens that add up to P.", "P")] = None
+    min_p: Annotated[float | None, _choice("Drop tokens under P times as likely as the best.", "P")] = None
+    repetition_penalty: Annotated[float | None, _choice("On tokens already seen; 1 is none.", "X")] = None
+    presence_penalty: Annotated[float | None, _choice("On tokens already in the reply; 0 is none.", "X")] = None
+    frequency_penalty: Annotated[float | None, _choice("The same, for each time that they are.", "X")] = None
+    logit_bias: Annotated[list[str] | None, _choice("Add X to a token's logit. May be repeated.", "ID=X")] = None
+    seed: Annotated[int | None, _choice("Makes a sampled reply repeatable.", "N")] = None
+    stop: Annotated[list[str] | None, _choice("End the reply before this text. May be repeated.", "TEXT")] = None
+    ignore_eos: Annotated[bool, _choice("Go on past end tokens.", None, "--ignore-eos")] = False
+    logprobs: Annotated[int | None, _choice("With --json: each token's log-probability, and N rivals'.", "N")] = None
+    json_schema: Annotated[str | None, _choice("The reply is JSON that fits this schema.", "FILE|JSON")] = None
+    regex: Annotated[str | None, _choice("The reply matches this regular expression.", "TEXT")] = None
+    grammar: Annotated[Path | None, _choice("The reply follows this Lark grammar.", "FILE")] = None
+
+    def options(self) -> "ChatOptions":
+        options = dataclasses.asdict(self)
+        if self.logit_bias:
+            options["logit_bias"] = dict(map(_parse_bias, self.logit_bias))
+        if self.json_schema is not None:
+            options["json_schema"] = _parse_schema(self.json_schema)
+        if self.grammar is not None:
+            options["grammar"] = read_text(self.grammar)
+        return cast("ChatOptions", options)
+
+
+def _parse_schema(given: str) -> Any:
+    text = given if given.lstrip().startswith("{") else read_text(Path(given))
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TenonError(f"--json-schema is not valid JSON: {error}. Correct it.") from None
+    if not isinstance(schema, dict):
+        raise TenonError('--json-schema must be a JSON object, such as {"type": "object"}.')
+    return schema
+
+
+def _parse_bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise TenonError(f"--logit-bias is {text!r:.60}. Give a token id and a number, such as 42=-5.") from None
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -24,6 +24,11 @@ _VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS} | {ord("\r"): ""}
 
 
 def set_up() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # a stray byte is then refused as any invalid text is
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # the stream's encoding may lack a character of the reply

@@ -1,0 +1,122 @@
+"""The chat in a terminal: reading what is typed, and the slash commands."""
+
+import re
+import sys
+from contextlib import suppress
+
+from tenon.cli import terminal
+from tenon.cli.conversation import Conversation
+from tenon.cli.reply import Reply
+from tenon.cli.terminal import BOLD, DIM
+from tenon.errors import TenonError
+
+FENCE = '"""'
+COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)  # a path, such as /usr/bin, is a message
+HELP = f"""\
+/clear          forget the conversation
+/retry          answer the last message again
+/undo           forget the last message and its reply
+/system [TEXT]  set the system message, or show it
+/think on|off   whether a reasoning model reasons
+/exit           leave, as Ctrl-D does
+{FENCE}             start and end a message of several lines
+Ctrl-C          stop a reply
+"""
+
+
+class Chat:
+    def __init__(self, conversation: Conversation, model: str) -> None:
+        self._conversation, self._model = conversation, model
+        self._unanswered: str | None = None  # the last message, if it left no turn
+
+    def run(self) -> None:
+        conversation = self._conversation
+        conversation.check()
+        _enable_line_editing()
+        terminal.err(self._model, BOLD)
+        terminal.err(f" (context {conversation.llm.context:,}). /help lists the commands; Ctrl-D leaves.\n", DIM)
+        while True:
+            try:
+                self._take(_read_message())
+            except KeyboardInterrupt:
+                terminal.err("\nCtrl-D or /exit leaves the chat.\n", DIM)
+            except EOFError:
+                terminal.err("\n")
+                return
+            except TenonError as error:
+                terminal.show_error(error)
+
+    def _take(self, message: str) -> None:
+        if command := COMMAND.fullmatch(message.strip()):
+            self._obey(command[1].lower(), command[2] or "")
+        elif message.strip():
+            self._answer(message)
+
+    def _answer(self, message: str) -> None:
+        conversation, self._unanswered = self._conversation, message
+        reply = Reply(conversation.stream(message), conversation.llm.context)
+        try:
+            reply.show()
+        except KeyboardInterrupt:
+            terminal.err("stopped\n", DIM)
+        if reply.text:  # even half a reply, so that the next message can refer to it
+            conversation.turns.append((message, reply.text))
+            self._unanswered = None
+        terminal.err("\n")
+
+    def _obey(self, command: str, argument: str) -> None:
+        conversation = self._conversation
+        match command, argument.lower():
+            case "help" | "?", _:
+                terminal.err(HELP)
+            case "exit" | "quit" | "bye", "":
+                raise EOFError
+            case "clear", "":
+                conversation.turns, self._unanswered = [], None
+                terminal.err("The conversation is forgotten.\n", DIM)
+            case "retry", "":
+                self._answer(self._take_back())
+            case "undo", "":
+                self._take_back()
+                terminal.err("The last message is forgotten.\n", DIM)
+            case "system", _:
+                conversation.system = argument or conversation.system
+                shown = "the template's own" if conversation.system is None else conversation.system
+                terminal.err(f"The system message is: {shown}\n", DIM)
+            case "think", ("on" | "off") as setting:
+                conversation.options["think"] = setting == "on"
+                terminal.err(f"Reasoning is {setting}, if the model has such a switch.\n", DIM)
+            case _:
+                raise TenonError(f"{f'/{command} {argument}'.strip()!r:.60} is not a command. /help lists them.")
+
+    def _take_back(self) -> str:
+        message, self._unanswered = self._unanswered, None
+        if message is None and not self._conversation.turns:
+            raise TenonError("There is no earlier message. Type one first.")
+        return message or self._conversation.turns.pop()[0]
+
+
+def _enable_line_editing() -> None:
+    """With readline imported, `input` has the arrow keys and a history. Some builds of Python lack it."""
+    with suppress(ImportError):
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are then one message
+
+
+def _read_message() -> str:
+    text = _read_line(">>> ")
+    if not text.startswith(FENCE):
+        return text
+    text = text.removeprefix(FENCE)
+    while not text.rstrip().endswith(FENCE):
+        text += "\n" + _read_line("... ")
+    return text.rstrip().removesuffix(FENCE).strip("\n")
+
+
+def _read_line(mark: str) -> str:
+    if sys.stdout.isatty():
+        return input(mark)
+    terminal.err(mark)  # `input` would write it among the replies
+    return input()

@@ -1,0 +1,64 @@
+"""What has been said in a chat, and how much of it still fits the context."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tenon.errors import TenonError
+from tenon.report import notice
+
+if TYPE_CHECKING:
+    from tenon.completion import Piece
+    from tenon.llm import LLM
+    from tenon.options import ChatOptions
+
+SWITCH_TOKENS = 16  # what a switch such as --no-think may add to a prompt
+
+
+@dataclass
+class Conversation:
+    llm: "LLM"
+    system: str | None
+    options: "ChatOptions"
+    turns: list[tuple[str, str]] = field(default_factory=list)  # (message, reply), oldest first; no reasoning
+
+    def check(self) -> None:
+        """Refuses a bad option, template or system message now, rather than once something has been typed."""
+        self.stream("?").close()
+
+    def stream(self, message: str) -> Generator["Piece", None, None]:
+        """The reply to a new message. It is for the caller to add the turn, once it knows how the reply ended."""
+        if self.turns:
+            self._make_room(message)
+        return self.llm.stream(self._messages(self.turns, message), **self.options)
+
+    def _make_room(self, message: str) -> None:
+        """Forgets the oldest turns when the reply would have less than a quarter of the context.
+
+        All that follows a forgotten turn must be read again. So that this is rare, half of the context is freed.
+        """
+        context = self.llm.context
+        reserve = min((self.options.get("max_tokens") or context) + SWITCH_TOKENS, context // 4)
+        if self._tokens(self.turns, message) + reserve <= context:
+            return
+        if (alone := self._tokens([], message)) >= context:
+            raise TenonError(
+                f"Even by itself, this message makes a prompt of {alone:,} tokens, and the context holds {context:,}. "
+                "Shorten it, or start again with a larger --context."
+            )
+        count = len(self.turns)
+        gone = next((n for n in range(1, count) if self._tokens(self.turns[n:], message) <= context // 2), count)
+        del self.turns[:gone]
+        what = "oldest turn is" if gone == 1 else f"{gone} oldest turns are"
+        notice(f"The context of {context:,} tokens is nearly full, so the {what} forgotten.")
+
+    def _tokens(self, turns: list[tuple[str, str]], message: str) -> int:
+        template = self.llm._preparer._template
+        assert template
+        return len(template.encode(self._messages(turns, message)))
+
+    def _messages(self, turns: list[tuple[str, str]], message: str) -> list[dict[str, str]]:
+        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+        for asked, answered in turns:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        return [*messages, {"role": "user", "content": message}]

@@ -1,0 +1,59 @@
+"""`tenon eval`: shows what `tenon.evaluation` measures."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tenon.cli import terminal, text_file
+from tenon.cli.options import AsJson, ModelFlags, ModelName
+from tenon.errors import TenonError
+
+if TYPE_CHECKING:
+    from tenon.evaluation import Evaluation
+
+
+def evaluate(
+    model: ModelName,
+    flags: ModelFlags,
+    text: Annotated[Path, typer.Option(metavar="FILE", help="The plain text to score.", readable=False)],
+    against: Annotated[str | None, typer.Option(metavar="MODEL", help="Compare with this model, unquantised.")] = None,
+    against_device: Annotated[str | None, typer.Option(metavar="NAME", help="Its device, if not --device.")] = None,
+    window: Annotated[int, typer.Option(metavar="N", help="Tokens read together, from an empty context.")] = 512,
+    skip: Annotated[int, typer.Option(metavar="N", help="Predictions left out at each window's start.")] = 0,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="Use only the text's start.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure perplexity on a text, and KL divergence and top-1 agreement with another model."""
+    from tenon import evaluation
+
+    evaluation.check_settings(window, skip)
+    if against_device is not None and against is None:
+        raise TenonError("--against-device is the device of a second model. Name that model with --against.")
+    pieces = text_file.file_pieces(text)
+    first = next(pieces)  # a wrong file is refused before a model is loaded
+    with ExitStack() as stack:
+        llm, other = stack.enter_context(flags.open(model)), None
+        ids = evaluation.token_ids(llm.tokenizer, itertools.chain([first], pieces), max_tokens)
+        if against is not None:
+            its_flags = dataclasses.replace(flags, quant=None, device=against_device or flags.device)
+            other = stack.enter_context(its_flags.open(against))
+        result = evaluation.evaluate(llm, ids, other, window, skip)
+    if as_json:
+        terminal.show_json({**dataclasses.asdict(result), "quant": flags.quant})
+    else:
+        terminal.show_table(flags.title(result.model), _rows(result))
+
+
+def _rows(result: "Evaluation") -> Iterator[tuple[str, str]]:
+    yield "scored", f"{result.scored_tokens:,} of {result.tokens:,} tokens, in windows of {result.window:,}"
+    yield "perplexity", f"{result.perplexity:,.4f}"
+    if result.against is not None:
+        yield "against", result.against
+        yield "its perplexity", f"{result.against_perplexity:,.4f}"
+        yield "KL divergence", f"mean {result.mean_kl:.3g}, largest {result.max_kl:.3g}"
+        yield "top-1 agreement", f"{result.top1_agreement:.2%}"

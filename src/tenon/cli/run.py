@@ -1,0 +1,105 @@
+"""`tenon run`: one reply, or a chat."""
+
+import dataclasses
+import os
+import select
+import stat
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tenon.cli import terminal, text_file
+from tenon.cli.conversation import Conversation
+from tenon.cli.options import AsJson, ModelFlags, ModelName, SamplingFlags
+from tenon.cli.reply import Reply
+from tenon.errors import TenonError
+from tenon.report import notice
+
+if TYPE_CHECKING:
+    from tenon.llm import LLM
+
+QUIET_PIPE_SECONDS = 2
+MAX_PIPED_CHARACTERS = 20_000_000  # more than any context holds
+
+PROMPT_HELP = "What to answer. Piped text is put before it. With neither, a chat starts."
+
+
+def run(
+    model: ModelName,
+    flags: ModelFlags,
+    sampling: SamplingFlags,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help=PROMPT_HELP, show_default=False)] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    think: Annotated[bool | None, typer.Option("--think/--no-think", help="Whether a reasoning model reasons.")] = None,
+    reasoning_effort: Annotated[str | None, typer.Option(metavar="LEVEL", help="For templates that take one.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Answer a prompt, or chat. The reply goes to stdout, and reasoning and figures to stderr."""
+    is_chat = prompt is None and sys.stdin.isatty()
+    if is_chat and (raw or as_json):
+        raise TenonError(f"{'--raw' if raw else '--json'} is for one reply, not for a chat. Give a PROMPT.")
+    for_template = {
+        "--system": system,
+        "--think" if think else "--no-think": think,
+        "--reasoning-effort": reasoning_effort,
+    }
+    needs_template = [flag for flag, value in for_template.items() if value is not None]
+    if raw and needs_template:
+        raise TenonError(f"{needs_template[0]} works through the chat template, which --raw skips. Leave one out.")
+    if sampling.logprobs is not None and not as_json:
+        raise TenonError("--logprobs are shown only in JSON. Add --json.")
+    options = sampling.options()
+    options.update({"think": think, "reasoning_effort": reasoning_effort})
+    text = "" if is_chat else _whole_prompt(prompt)
+
+    with flags.open(model) as llm:
+        if not raw and not _has_template(llm, flags):
+            if is_chat or needs_template:
+                raise TenonError(
+                    f"{model} has no chat template, so it may be a base model. Give it just a PROMPT to continue, "
+                    "use its Instruct version, or name a template with --chat-template."
+                )
+            notice(f"{model} has no chat template, so it continues the prompt as plain text.")
+            raw = True
+        conversation = Conversation(llm, system, options)
+        if is_chat:
+            from tenon.cli.chat import Chat
+
+            Chat(conversation, model).run()
+            return
+        pieces = llm.stream(text, **options) if raw else conversation.stream(text)
+        if as_json:
+            completion = next(piece.completion for piece in pieces if piece.completion)
+            terminal.show_json(dataclasses.asdict(completion))
+        else:
+            Reply(pieces, llm.context).show()
+
+
+def _has_template(llm: "LLM", flags: ModelFlags) -> bool:
+    return llm.tokenizer.chat_template is not None or flags.chat_template is not None
+
+
+def _whole_prompt(prompt: str | None) -> str:
+    # Beside a PROMPT, only what a shell's | or < makes counts as input: services get all kinds of things as stdin.
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    piped = _read_stdin() if prompt is None or stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else ""
+    text = "\n\n".join(part for part in (piped.rstrip("\n"), prompt) if part)
+    if not text:
+        raise TenonError("The prompt is empty. Give a PROMPT, pipe some text in, or run this in a terminal to chat.")
+    return text
+
+
+def _read_stdin() -> str:
+    if not select.select([sys.stdin], [], [], QUIET_PIPE_SECONDS)[0]:
+        notice("Waiting for piped text. If none is coming, add </dev/null to the command.")
+    text = ""
+    try:
+        for piece in text_file.pieces(sys.stdin.buffer, "The piped text"):
+            text += piece
+            if len(text) > MAX_PIPED_CHARACTERS:
+                raise TenonError(f"The piped text has over {MAX_PIPED_CHARACTERS:,} characters. Shorten it.")
+    except OSError as error:
+        raise TenonError(f"Cannot read the piped text: {error.strerror}. Give it as PROMPT instead.") from None
+    return text

@@ -1,0 +1,89 @@
+"""`tenon info`, `tenon bench` and `tenon cache`."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from command import DEVICE, assert_refused, run, write_model
+from safetensors.numpy import load_file
+
+from tenon import LLM, benchmark, cache, machine
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("[red]model"))
+
+
+def test_info_on_the_machine(capsys):
+    from tenon.backends.cpu import target
+
+    described = json.loads(run(capsys, "info", "--json").out)["machine"]
+    assert described.items() >= ({"cores": str(machine.cores())} | target.describe()).items()
+    assert_refused(run(capsys, "info", "--quant", "q8_0"), "Name a MODEL")
+
+
+def test_info_on_a_model(model, capsys):
+    arguments = "info", model, "--quant", "q8_0", "--context", 100, "--cache-bytes", "1MiB", *DEVICE
+    sections = json.loads(run(capsys, *arguments, "--json").out)
+    parameters = sum(tensor.size for tensor in load_file(model / "model.safetensors").values())
+    assert sections["model"]["parameters"] == f"{parameters:,}"
+    assert sections["memory"]["weights"] == "236 kB (q8_0 235 kB, f32 768 bytes)"
+    assert sections["memory"]["state"].startswith("up to 1.05 MB")
+    assert sections["memory"]["context"] == "100 tokens, of the model's 65,536"
+    table = run(capsys, *arguments).out
+    assert str(model) in table and sections["kernels"]["device"] in table
+
+
+def test_bench(model, capsys):
+    arguments = "bench", model, "--prompt", 40, "--gen", 4, "--depth", 20, "--batch", 2, "--device", "reference"
+    outcome = run(capsys, *arguments, "--json")
+    result = json.loads(outcome.out)
+    assert (result["depth"], result["batch"], result["ceiling_share"]) == (32, 2, None) and "rounded up" in outcome.err
+    assert result["prefill_tok_s"] == sorted(result["prefill_runs_tok_s"])[1]
+    weights = 4 * (1504 * 64 + 7 * 64 * 64 + 3 * 64)  # of the embedding, a step reads only a row
+    state = 2 * (32 + 2.5) * 2 * 64 * 4  # sequences * their mean length * (keys, values) * width * bytes
+    assert result["decode_gb_s"] == pytest.approx((weights + state) * result["decode_tok_s"] / 2 / 1e9)
+    table = run(capsys, *arguments).out
+    assert "prefill 40" in table and "decode 4" in table and "GB/s" in table
+
+
+def test_bench_counts_the_tokens_that_were_computed(model, monkeypatch):
+    """With a clock that ticks once for each token in a step, every rate is 1."""
+    ticks = []
+    with LLM(model, *DEVICE[1:]) as llm:
+        backend = llm._engine.backend
+        launch = backend.launch
+        monkeypatch.setattr(backend, "launch", lambda chunks: ticks.extend(c.tokens for c in chunks) or launch(chunks))
+        monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: sum(map(len, ticks))))
+        monkeypatch.setattr(backend, "read_ceiling", lambda: 1e9)
+        result = benchmark.measure(llm, prompt=70, gen=9, depth=64, batch=3)
+    assert result.prefill_runs_tok_s == result.decode_runs_tok_s == [1, 1, 1]
+    assert result.ceiling_share == result.decode_gb_s
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", 0, "--gen", 0], "nothing to time"),
+        (["--batch", 0], "batch must be"),
+        (["--context", 100], "needs a context of 513"),
+        (["--depth", 32, "--no-prefix-cache"], "switched off"),
+        (["--batch", 9999], "Lower batch"),
+        (["--batch", 16, "--prompt", 0, "--context", 256, "--cache-bytes", "200kB"], "raise cache_bytes"),
+    ],
+)
+def test_bench_refuses_what_it_could_not_time(model, capsys, flags, message):
+    assert_refused(run(capsys, "bench", model, *flags, *DEVICE), message)
+
+
+def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TENON_CACHE", str(tmp_path / "cache"))
+    assert "0 entries, 0 bytes" in run(capsys, "cache", "list").out
+    for kind, size in ("kernels", 1000), ("kernels", 2000), ("other", 5):
+        cache.store(kind, cache.digest(bytes(size)), bytes(size))
+    (tmp_path / "cache" / "notes.txt").write_text("mine")
+    rows = [" ".join(line.split()) for line in run(capsys, "cache", "list").out.splitlines()]
+    assert rows[:3] == [str(tmp_path / "cache"), "kernels 2 entries, 3.00 kB", "other 1 entry, 5 bytes"]
+    assert run(capsys, "cache", "clear").out.startswith("Removed 3 entries")
+    assert cache.entries() == [] and (tmp_path / "cache" / "notes.txt").exists()
