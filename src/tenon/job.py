@@ -38,6 +38,21 @@ class Job:
         self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
 
+    @property
+    def ended(self) -> bool:
+        """The engine will add nothing more, though some may be left to poll."""
+        return self._request.finish_reason is not None
+
+    @property
+    def generated_tokens(self) -> int:
+        """So far, polled or not."""
+        return len(self._request.tokens) - self._request.prompt_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        """Known by the time of the first piece."""
+        return self._request.cached_tokens or 0
+
     def submit(self) -> None:
         self._engine.submit(self._request)
 
@@ -67,7 +82,7 @@ class Job:
         if reason == "error":
             raise TenonError(request.error)
         content, reasoning, calls = len(self._content), len(self._reasoning), len(self._calls)
-        self._read_text()
+        self._read_text(None if reason else self._tokens_read + len(tokens))
         piece = Piece("".join(self._content[content:]), tokens)
         piece.reasoning, piece.tool_calls = "".join(self._reasoning[reasoning:]), self._calls[calls:]
         if self._wants_logprobs:
@@ -77,9 +92,9 @@ class Job:
             piece.completion = self._completion(reason)
         return piece
 
-    def _read_text(self) -> None:
+    def _read_text(self, end: int | None) -> None:
         """Token by token, so that the count of reasoning tokens does not depend on how often the job is polled."""
-        for text in self._request.text.pieces[self._texts_read :] if self._request.text else ():
+        for text in self._request.text.pieces[self._texts_read : end] if self._request.text else ():
             self._texts_read += 1
             if self._parser is None:
                 self._content.append(text)

@@ -19,11 +19,11 @@ from tenon.core.engine import Engine
 from tenon.core.request import Request
 from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling, require
 from tenon.core.text import TextStream
-from tenon.errors import TenonError
+from tenon.errors import PromptTooLong, TenonError
 from tenon.formats.tokenizer import Tokenizer
 from tenon.job import Job
 from tenon.loading import Loaded
-from tenon.options import ChatOptions, RawOptions, is_list
+from tenon.options import ChatOptions, RawOptions, is_list, is_messages
 from tenon.scoring import PromptScores
 
 if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
@@ -68,16 +68,15 @@ class Preparer:
         """The only way in for token ids, so none that is out of range reaches a kernel."""
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode_prompt(prompt)
+        elif is_messages(prompt):
+            raise TenonError("These are messages, not a prompt. Pass them to chat or stream.")
         elif not is_list(prompt):
             raise TenonError(f"A prompt is a text or a list of token ids, not {type(prompt).__name__}.")
         ids = prompt.tolist() if isinstance(prompt, np.ndarray) else list(cast(Sequence[Any], prompt))
         if not ids:
             raise TenonError("The prompt is empty. Give it at least one token.")
         if len(ids) > self._context:
-            raise TenonError(
-                f"The prompt has {len(ids)} tokens, but the context holds {self._context}. "
-                "Shorten the prompt, or load the model with a larger context."
-            )
+            raise PromptTooLong(len(ids), self._context)
         vocab = self._loaded.model.vocab
         for token in ids:
             if type(token) is not int or not 0 <= token < vocab:
@@ -176,4 +175,4 @@ def _template_variables(given: dict[str, Any]) -> dict[str, Any]:
 
 def _seed_of_choice(seed: int, choice: int) -> int:
     """Hashed, since with seed + choice the second choice for one seed would be the first for the next."""
-    return int.from_bytes(hashlib.sha256(f"{seed % 2**64} {choice}".encode()).digest()[:8]) if choice else seed
+    return int.from_bytes(hashlib.sha256(f"{int(seed) % 2**64} {choice}".encode()).digest()[:8]) if choice else seed

@@ -11,7 +11,7 @@ def plan_memory(backend: Backend, model_context: int, context: int | None, cache
     spare, page_bytes = backend.spare_bytes(), backend.page_bytes
     if cache_bytes is not None and cache_bytes > spare:
         raise TenonError(
-            f"cache_bytes is {size_text(cache_bytes)}, but {size_text(spare)} of memory is free. Lower it."
+            f"cache_bytes is {size_text(cache_bytes)}, but only {size_text(spare)} of memory can be spared. Lower it."
         )
     room = spare if cache_bytes is None else cache_bytes
     limit, remedy = ("free memory", "Free some memory") if cache_bytes is None else ("cache_bytes", "Raise cache_bytes")

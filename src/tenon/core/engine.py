@@ -11,6 +11,7 @@ from tenon.core.state import PagePool
 from tenon.core.step import NO_TOKEN, Backend, Logprob, Result
 from tenon.errors import TenonError
 
+RECHECK_SECONDS = 0.5  # a thread that is interrupted at the end of its step may wake nobody
 NOT_FINITE = "The model's logits are not finite numbers, so its weights are damaged. Download it again."
 
 
@@ -45,7 +46,8 @@ class Engine:
         self._in_flight: tuple[Batch, Callable[[], list[Result]]] | None = None
         self._changing: Request | None = None  # the request that a result is being added to
         self._generated_tokens = 0
-        self._turn = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()  # entered directly: Ctrl-C inside Condition's Python wrapper could leave it held
+        self._step_ended = threading.Condition(self._lock)
         self._stepping = self._interrupted = self._closed = False
 
     @property
@@ -78,14 +80,14 @@ class Engine:
             self._cancellations.append(request)
 
     def advance(self) -> None:
-        """Returns after a step, which is this thread's own unless another thread was running one."""
+        """Runs a step, or, if another thread is running one, waits a while for that."""
         mine = False
         try:
-            with self._turn:
+            with self._lock:
                 if self._closed:
                     raise TenonError("This LLM is closed. Make a new one.")
                 if self._stepping:
-                    self._turn.wait()
+                    self._step_ended.wait(RECHECK_SECONDS)
                     return
                 mine = self._stepping = True
             if self._interrupted:
@@ -95,14 +97,15 @@ class Engine:
             self._interrupted = False
         finally:
             if mine:
-                with self._turn:
-                    self._stepping = False
-                    self._turn.notify_all()
+                self._stepping = False
+                with self._lock:
+                    self._step_ended.notify_all()
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             was_closed, self._closed = self._closed, True
-            self._turn.wait_for(lambda: not self._stepping)
+            while self._stepping:
+                self._step_ended.wait(RECHECK_SECONDS)
         if not was_closed:
             self.backend.close()
 
@@ -141,6 +144,8 @@ class Engine:
     def _record(self, batch: Batch, results: Callable[[], list[Result]]) -> None:
         for (request, chunk), result in zip(batch, results(), strict=True):
             if request.finish_reason:  # a step that ran past the end leaves no trace
+                if request in self._open:  # cancelled during this step: it must not be scheduled without its token
+                    self._finish(request, "cancelled")
                 continue
             end = chunk.start + len(chunk.tokens)
             self.scheduler.publish(request, end)

@@ -48,10 +48,11 @@ class Request:
     def accept(self, token: int, logprob: Logprob | None) -> str | None:
         """Adds a chosen token, and returns the reason to finish if there is one."""
         assert self.sampler
-        if logprob:  # before the token, so that another thread which sees the token finds it
+        stops = token in self.end_ids or (self.text is not None and self.text.push(token))
+        if logprob:
             self.logprobs.append(logprob)
-        self.tokens.append(token)
-        if token in self.end_ids or (self.text and self.text.push(token)):
+        self.tokens.append(token)  # last, so that another thread which sees the token finds its text and its logprob
+        if stops:
             return "stop"
         if len(self.tokens) >= self.limit:
             return "length"

@@ -83,7 +83,7 @@ class Sampler:
         self.waits = self.penalised or constraint is not None  # a choice cannot be queued before the last is known
         # If set, only these tokens may be chosen, and at least one may: bit t % 32 of word t // 32 stands for token t.
         self.allowed = constraint.mask() if constraint else None
-        self._bias = {int(t): min(max(float(b), -BIAS_LIMIT), BIAS_LIMIT) for t, b in settings.logit_bias.items()}
+        self._bias = {int(t): float(min(max(b, -BIAS_LIMIT), BIAS_LIMIT)) for t, b in settings.logit_bias.items()}
         self._counts: Counter[int] = Counter()
         # token: (penalty, shift). Its logit is divided by the penalty if positive, else multiplied; then shifted.
         self.adjustments = {token: (1.0, bias) for token, bias in self._bias.items()}

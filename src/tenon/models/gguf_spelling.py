@@ -16,7 +16,9 @@ SETTINGS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.causal": "is_causal",
     "rope.freq_base": "rope_theta",
+    "rope.scaling.attn_factor": "rope.scaling.attn_factor",  # transformers has no such setting
 }
 ROPE_SCALING = {
     "type": "rope_type",

@@ -32,12 +32,24 @@ def swiglu(config: Config, tensors: Tensors, name: str) -> Layer:
     return lambda x: down(ops.rowwise(lambda g, u: silu(g) * u, gate(x), up(x)))
 
 
+def window(config: Config, layer: int, sliding: bool) -> int | None:
+    """A layer's sliding window. `sliding` is the family's own rule, for a config that lists no `layer_types`."""
+    if "layer_types" in config:
+        kinds = config.settings["layer_types"]
+        kind = kinds[layer] if isinstance(kinds, list) and layer < len(kinds) else None
+        if kind not in ("full_attention", "sliding_attention"):
+            raise TenonError("The model's layer_types must give full_attention or sliding_attention for each layer.")
+        sliding = kind == "sliding_attention"
+    return config.count("sliding_window") if sliding and "sliding_window" in config else None
+
+
 def attention(
     config: Config, tensors: Tensors, name: str, cache: Paged, rope: ops.Rope, qkv_bias: bool, qk_norm: bool
 ) -> Layer:
     hidden, heads, dim = config.count("hidden_size"), config.count("num_attention_heads"), cache.dim
     if heads % cache.heads:
         raise TenonError(f"The model's {heads} query heads cannot share {cache.heads} KV heads. Check its config.")
+    config.choice("is_causal", [True], True)
     biased = config.flag("attention_bias")
     query = linear(tensors, f"{name}.q_proj", hidden, heads * dim, biased or qkv_bias)
     key = linear(tensors, f"{name}.k_proj", hidden, cache.heads * dim, biased or qkv_bias)

@@ -50,5 +50,4 @@ def decoder(
 
 
 def mistral(config: Config, tensors: Tensors) -> Model:
-    window = config.count("sliding_window") if "sliding_window" in config else None
-    return decoder(config, tensors, lambda layer: window)
+    return decoder(config, tensors, lambda layer: layers.window(config, layer, sliding=True))

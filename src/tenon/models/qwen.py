@@ -3,8 +3,7 @@
 from functools import partial
 
 from tenon.core.graph import Model
-from tenon.errors import TenonError
-from tenon.models import llama
+from tenon.models import layers, llama
 from tenon.models.source import Config, Tensors
 
 
@@ -17,17 +16,6 @@ def qwen3(config: Config, tensors: Tensors) -> Model:
 
 
 def _window(config: Config, layer: int) -> int | None:
-    if not config.flag("use_sliding_window") or "sliding_window" not in config:
+    if not config.flag("use_sliding_window"):
         return None
-    if "layer_types" in config:
-        kinds = config.settings["layer_types"]
-        if (
-            not isinstance(kinds, list)
-            or layer >= len(kinds)
-            or kinds[layer] not in ("full_attention", "sliding_attention")
-        ):
-            raise TenonError("The model's layer_types must give full_attention or sliding_attention for each layer.")
-        sliding = kinds[layer] == "sliding_attention"
-    else:
-        sliding = layer >= config.count("max_window_layers", 28, low=0)
-    return config.count("sliding_window") if sliding else None
+    return layers.window(config, layer, sliding=layer >= config.count("max_window_layers", 28, low=0))

@@ -15,6 +15,8 @@ MAX_HEAD_DIM = 1024  # kernels keep whole heads on the stack
 def settings(config: Config) -> Config:
     """Published configs say `rope_theta` and `rope_scaling`; transformers now writes `rope_parameters`."""
     inner = config.section("rope_scaling").settings or config.section("rope_parameters").settings
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise TenonError("The model has rope_parameters for each kind of layer, which Tenon does not support.")
     outer = {key: config.settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     return Config({**outer, "rope_type": inner.get("type", "default"), **inner})
 
@@ -32,6 +34,7 @@ def rotation(config: Config, tensors: Tensors, dim: int) -> Rope:
     rope = settings(config)
     rope.choice("partial_rotary_factor", [1.0], 1.0)
     config.choice("rotary_dim", [dim], dim)
+    config.choice("rope.scaling.attn_factor", [1.0], 1.0)
     if dim % 2 or dim > MAX_HEAD_DIM:
         raise TenonError(
             f"The model's head size is {dim}; it must be even and at most {MAX_HEAD_DIM}. Check its config."
