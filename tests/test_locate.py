@@ -8,17 +8,22 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
+from command import Terminal
 from huggingface_hub import constants
 
 from tenon.errors import TenonError
 from tenon.formats import hub as hub_module
+from tenon.formats.checkpoint import open_checkpoint
 from tenon.formats.locate import locate
 from tenon.formats.safetensors_file import INDEX, SINGLE
 
@@ -45,6 +50,9 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.downloads = [], []
         self.refusals = {}  # the end of a path: (status, error code)
+        self.cuts = {}  # a file's name: how many of its downloads break off half way
+        self.flowing = threading.Event()  # while it is clear, a download that is cut stalls first
+        self.flowing.set()
         self.publish(SMALL | CLUTTER | {SINGLE})
 
     def publish(self, names):
@@ -76,12 +84,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, code="EntryNotFound")
         if self.command == "GET":
             hub.downloads.append(name)
+            if hub.cuts.get(name):
+                hub.cuts[name] -= 1
+                self.reply(200, hub.files[name], sent=len(hub.files[name]) // 2)
+                return hub.flowing.wait()
         return self.reply(200, hub.files[name])
 
     def do_HEAD(self):
         self.do_GET()
 
-    def reply(self, status, body=b"", code=""):
+    def reply(self, status, body=b"", code="", sent=None):
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", self.server.commit)
@@ -89,7 +101,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:sent])
 
     def log_message(self, *arguments):
         """Keep stderr for the progress bars."""
@@ -112,7 +124,13 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_"))]:  # for child processes
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     yield server
+    server.flowing.set()
     server.shutdown()
     server.server_close()
 
@@ -220,6 +238,47 @@ def test_an_interrupted_download_is_completed_and_never_used(hub, monkeypatch):
     assert hub.take_downloads() == {max(SHARDS)}
 
 
+def test_a_download_that_breaks_off_is_retried_and_half_a_file_is_never_kept(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    hub.cuts[SINGLE] = 100
+    with pytest.raises(TenonError, match=r"network connection, then try again"):
+        locate(REPOSITORY)
+    assert not list(Path(constants.HF_HUB_CACHE).rglob(SINGLE))
+    hub.cuts[SINGLE] = 1
+    assert (locate(REPOSITORY) / SINGLE).read_bytes() == hub.files[SINGLE]
+
+
+def test_with_no_network_only_a_whole_cached_model_runs(hub):
+    hub.publish(GGUFS)
+    whole = locate(f"{REPOSITORY}:Q4_K_M")
+    first = locate(f"{REPOSITORY}:Q8_0", weights=False)
+    hub.shutdown()
+    hub.server_close()
+    assert locate(f"{REPOSITORY}:Q4_K_M") == whole and locate(f"{REPOSITORY}:Q8_0", weights=False) == first
+    with pytest.raises(TenonError, match=f"network connection.*incomplete: it lacks {SPLIT[1]}"):
+        locate(f"{REPOSITORY}:Q8_0")
+    with pytest.raises(TenonError, match=r"network connection, then try again\.$"):
+        locate("owner/other")
+
+
+def test_a_log_gets_one_line_for_each_file_of_weights(hub, capsys):
+    locate(REPOSITORY)
+    assert capsys.readouterr() == ("", f"Downloading '{SINGLE}' of {REPOSITORY} (33 bytes) ...\n")
+    locate(REPOSITORY)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_ends_a_download_cleanly(hub):
+    hub.cuts[SINGLE] = 1
+    hub.flowing.clear()
+    with Terminal("run", REPOSITORY, "Hello") as terminal:
+        terminal.until(f"{SINGLE}:   0%|")
+        terminal.type("\x03")
+        outcome = terminal.finish()
+    assert outcome.status == 130 and "Traceback" not in outcome.out
+    assert (locate(REPOSITORY) / SINGLE).read_bytes() == hub.files[SINGLE]
+
+
 def test_truncated_weights_are_fetched_again_but_an_edited_configuration_is_kept(hub):
     folder = locate(REPOSITORY)
     os.truncate(folder / SINGLE, 3)
@@ -243,16 +302,14 @@ def test_a_new_commit_does_not_spoil_the_model_in_the_cache(hub, monkeypatch):
     assert locate(REPOSITORY) == old
 
 
-def test_a_cached_model_needs_neither_the_client_nor_the_network(hub, tmp_path):
+def test_a_cached_model_needs_neither_the_client_nor_the_network(hub):
     folder = locate(REPOSITORY)
     hub.requests.clear()
     script = (
         "import sys; from tenon.formats.locate import locate\n"
         "print(locate(sys.argv[1]), {'httpx', 'huggingface_hub.hf_api'} & sys.modules.keys())"
     )
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGINGFACE_"))}
-    environment |= {"HF_HOME": str(tmp_path / "home"), "HF_ENDPOINT": hub.url}
-    output = subprocess.check_output([sys.executable, "-c", script, REPOSITORY], env=environment, text=True)
+    output = subprocess.check_output([sys.executable, "-c", script, REPOSITORY], text=True)
     assert output == f"{folder} set()\n" and hub.requests == []
 
 
@@ -318,6 +375,21 @@ def test_a_split_model_brings_its_first_part_for_the_tokenizer_and_then_the_rest
     path = locate(f"{REPOSITORY}:Q8_0", weights=False)
     assert path.match(SPLIT[0]) and hub.take_downloads() == {SPLIT[0]}
     assert locate(f"{REPOSITORY}:Q8_0") == path and hub.take_downloads() == {SPLIT[1]}
+
+
+def test_a_split_model_from_the_hub_opens_whole(hub, tmp_path):
+    tensors = {f"tensor{n}": np.full((2, 32), n, np.float32) for n in range(3)}
+    writer = gguf.GGUFWriter(tmp_path / "m-Q4_K_M.gguf", "llama", split_max_tensors=1)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    hub.files = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    weights = open_checkpoint(locate(f"{REPOSITORY}:Q4_K_M")).weights
+    assert len(hub.take_downloads()) == 3
+    np.testing.assert_equal({name: weight.values() for name, weight in weights.items()}, tensors)
 
 
 def test_a_cached_lookalike_does_not_stand_in_for_the_tag(hub):

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,13 +20,14 @@ from huggingface_hub import constants
 
 from tenon.errors import TenonError
 from tenon.formats import gguf_names
-from tenon.formats.model_file import read_json, some
+from tenon.formats.model_file import quote, read_json, some
 from tenon.formats.safetensors_file import INDEX, SINGLE, no_weights, read_index, stays_inside
-from tenon.report import notice
+from tenon.report import notice, size_text
 
 LISTING_TIMEOUT_SECONDS = 10
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
+WEIGHTS = (".safetensors", ".gguf")
 # A model loads without these, but then it may not answer or stop as it should.
 SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
@@ -71,7 +73,7 @@ class Snapshot:
         path = self.folder / name
         if not path.is_file():
             return False
-        return not name.endswith((".safetensors", ".gguf")) or self.sizes.get(name) in (None, path.stat().st_size)
+        return not name.endswith(WEIGHTS) or self.sizes.get(name) in (None, path.stat().st_size)
 
     def missing(self, tag: str | None, weights: bool) -> list[str]:
         return [name for name in self.needed(tag, weights) if not self.has(name)]
@@ -236,6 +238,9 @@ def _check_room(snapshot: Snapshot, missing: list[str]) -> None:
 def _download(snapshot: Snapshot, name: str) -> None:
     from huggingface_hub import hf_hub_download
 
+    if name.endswith(WEIGHTS) and not sys.stderr.isatty():  # a terminal gets the client's own bar
+        size = f" ({size_text(count)})" if (count := snapshot.sizes[name]) else ""
+        print(f"Downloading {quote(name)} of {snapshot.repository}{size} ...", file=sys.stderr, flush=True)
     has_wrong_size = (snapshot.folder / name).exists() and not snapshot.has(name)
     try:
         hf_hub_download(snapshot.repository, name, revision=snapshot.commit, force_download=has_wrong_size)
