@@ -10,11 +10,14 @@ from tenon.formats.tokenizer import check_text
 # A closed list, because some templates build a control token out of the role.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 MAX_DEPTH = 64
 
+Message = dict[str, Any]
 
-def clean_messages(messages: object) -> list[dict[str, Any]]:
-    """In the copy, content is always a string, and the arguments of a tool call are always a dict."""
+
+def clean_messages(messages: object) -> list[Message]:
+    """In the copy, content is a string, reasoning is under `reasoning_content`, and a call's arguments are a dict."""
     if not isinstance(messages, list | tuple) or not messages:
         raise TenonError("messages must be a list of one or more items like {'role': 'user', 'content': 'Hello'}.")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -26,10 +29,15 @@ def clean_tools(tools: object) -> list[dict[str, Any]] | None:
         return None
     if not isinstance(tools, list | tuple):
         raise TenonError(f"tools must be a list of function descriptions, not {type(tools).__name__}.")
-    copies = plain_data(tools, "tools")
-    for index, tool in enumerate(copies):
-        _function(tool, f"tools[{index}]")
-    return list(copies) or None
+    copies = [_wrapped(tool, f"tools[{index}]") for index, tool in enumerate(plain_data(tools, "tools"))]
+    names = set()
+    for index, function in enumerate(tool["function"] for tool in copies):
+        _optional(function, "description", str, f"tools[{index}]")
+        _optional(function, "parameters", dict, f"tools[{index}]")
+        if function["name"] in names:
+            raise TenonError(f"Two tools are named {function['name']!r:.80}. Give each a name of its own.")
+        names.add(function["name"])
+    return copies or None
 
 
 def plain_data(value: object, where: str, depth: int = 0) -> Any:
@@ -62,13 +70,21 @@ def _message(given: object, where: str) -> dict[str, Any]:
     # Clients send null for what is absent, whereas templates ask whether the key is there.
     present = {key: value for key, value in given.items() if value is not None}
     message: dict[str, Any] = plain_data(present | {"content": content}, where)
+    if message["role"] in ("function", "ipython"):  # older names for it
+        message["role"] = "tool"
+    for key in (*REASONING_KEYS, "tool_call_id"):
+        _optional(message, key, str, where)
+    if reasoning := [message.pop(key) for key in REASONING_KEYS if key in message]:
+        message["reasoning_content"] = max(reasoning, key=bool)
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list):
         raise TenonError(f"{where}.tool_calls must be a list, not {type(calls).__name__}.")
     if not calls:
         message.pop("tool_calls", None)
     for index, call in enumerate(calls):
-        function = _function(call, f"{where}.tool_calls[{index}]")
+        calls[index] = _wrapped(call, f"{where}.tool_calls[{index}]")
+        _optional(calls[index], "id", str, f"{where}.tool_calls[{index}]")
+        function = calls[index]["function"]
         function["arguments"] = _arguments(function.get("arguments"), f"{where}.tool_calls[{index}].arguments")
     return message
 
@@ -95,12 +111,22 @@ def _text_part(part: object, where: str) -> str:
     return str(part["text"])
 
 
-def _function(item: object, where: str) -> dict[str, Any]:
-    """The part of a tool, or of a call, that names the function. OpenAI wraps it; transformers also takes it bare."""
+def _wrapped(item: Any, where: str) -> dict[str, Any]:
+    """A tool or a call in OpenAI's shape, with the function under a key of its own. transformers also takes it bare."""
     function = item.get("function", item) if isinstance(item, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise TenonError(f"{where} must look like {{'type': 'function', 'function': {{'name': 'get_time', ...}}}}.")
-    return function
+    if function is item:
+        item = {key: function.pop(key) for key in ("id", "type") if key in function} | {"function": function}
+    return dict(item) if "type" in item else {"type": "function"} | item
+
+
+def _optional(item: dict[str, Any], key: str, kind: type, where: str) -> None:
+    if item.get(key) is None:
+        item.pop(key, None)
+    elif not isinstance(item[key], kind):
+        expected = "a string" if kind is str else "a JSON Schema, as a dict"
+        raise TenonError(f"In {where}, {key} must be {expected}, not {type(item[key]).__name__}.")
 
 
 def _arguments(arguments: object, where: str) -> Any:

@@ -6,6 +6,7 @@ running for ever or filling the memory, so every loop, call and operator here al
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache, wraps
@@ -30,12 +31,24 @@ _budget: ContextVar[Budget] = ContextVar("budget")  # that of the rendering on t
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    with _guarded(source, variables):
+        return _compile(source)[0].render(variables)
+
+
+def variables(source: str) -> frozenset[str]:
+    """The names that a template reads."""
+    with _guarded(source, {}):
+        return _compile(source)[1]
+
+
+@contextmanager
+def _guarded(source: str, variables: dict[str, Any]) -> Iterator[None]:
     remedy = "Pass a working template with chat_template=."
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise TenonError(f"The chat template is longer than {MAX_SOURCE_CHARACTERS:,} characters. {remedy}")
     previous = _budget.set(Budget(variables))
     try:
-        return _compile(source).render(variables)
+        yield
     except _Refusal as error:
         raise TenonError(f"The model's chat template refuses these messages: {_quote(error)}") from error
     except jinja2.TemplateSyntaxError as error:
@@ -56,10 +69,11 @@ def _quote(error: Exception) -> str:
 
 
 @lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> tuple[jinja2.Template, frozenset[str]]:
     environment = _Environment()
     tree = _AddChecks().visit(environment.parse(source))
-    return environment.from_string(tree.set_environment(environment))
+    names = frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
+    return environment.from_string(tree.set_environment(environment)), names
 
 
 class _Environment(ImmutableSandboxedEnvironment):

@@ -6,7 +6,11 @@ import sys
 from functools import cached_property
 from typing import Any
 
-from tenon.chat.messages import clean_messages, clean_tools, plain_data
+from tenon.chat import history
+from tenon.chat.dialects import Dialect, detect
+from tenon.chat.messages import Message, clean_messages, clean_tools, plain_data
+from tenon.chat.thinking import thinking_variables, wants_thinking
+from tenon.chat.tool_prompt import spell_out_tools
 from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer, check_text
 
@@ -20,33 +24,69 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._sources = tokenizer.chat_templates if source is None else {"default": source}
         self._quoting = _Quoting(tokenizer)
+        self._habits: dict[str, history.Habits] = {}
 
-    def render(self, messages: object, tools: object = None, **variables: object) -> str:
+    @cached_property
+    def dialect(self) -> Dialect:
+        """How this model writes reasoning and calls."""
+        return detect(self._tokenizer, "\n".join(self._sources.values()))
+
+    def render(self, messages: object, tools: object = None, **options: object) -> str:
         """The prompt as text, up to where the reply begins. For the model use `encode`: text cannot tell a control
         token from a quotation of one."""
-        return self._run(self._inputs(messages, tools, variables))
+        return self._quoting.reveal(self._prompt(messages, tools, options))
 
-    def encode(self, messages: object, tools: object = None, **variables: object) -> list[int]:
-        """The prompt as ids. Control tokens come only from the template, whatever the messages quote."""
-        text = self._run(self._quoting.hide(self._inputs(messages, tools, variables)))
-        texts, control_ids = self._tokenizer.split(text)
+    def encode(self, messages: object, tools: object = None, **options: object) -> list[int]:
+        """The prompt as ids. Control tokens come only from the template, whatever the messages quote.
+
+        The options are `think`, `reasoning_effort`, `continue_final_message` (the model goes on with the last message,
+        which is its own), and any variable of the template.
+        """
+        texts, control_ids = self._tokenizer.split(self._prompt(messages, tools, options))
         ids = self._tokenizer.encode_parts([self._quoting.reveal(text) for text in texts], control_ids)
         if self._tokenizer.bos_id in control_ids and ids[0] != self._tokenizer.bos_id:
             return ids  # the template has its own place for the BOS
         return self._tokenizer.with_bos(ids)
 
-    def _inputs(self, messages: object, tools: object, variables: dict[str, object]) -> dict[str, Any]:
-        inputs = {name: plain_data(value, name) for name, value in variables.items()}
-        return inputs | {"messages": clean_messages(messages), "tools": clean_tools(tools)}
+    def _prompt(self, given_messages: object, given_tools: object, options: dict[str, Any]) -> str:
+        """With quoted markers still in disguise."""
+        hide = self._quoting.hide
+        effort = options.pop("reasoning_effort", None)
+        think = wants_thinking(options.pop("think", None), effort)
+        continues = options.pop("continue_final_message", False)
+        variables = {name: hide(plain_data(value, name)) for name, value in options.items()}
+        messages, tools = hide(clean_messages(given_messages)), hide(clean_tools(given_tools))
+        begun = _pop_prefill(messages) if continues else None
 
-    def _run(self, inputs: dict[str, Any]) -> str:
+        source = self._source(with_tools=tools is not None)
+        messages = history.link_results(messages)
+        if not _uses_tools(source):
+            messages, tools = spell_out_tools(messages, tools), None
+        messages = self.dialect.adapt(self._place_instructions(messages, source), tools)
+        variables = thinking_variables(self.dialect, think, effort) | variables
+        text = self._run(source, variables | {"messages": messages, "tools": tools})
+        if think is False and variables.get("add_generation_prompt", True):
+            text += self.dialect.skip_reasoning(text)
+        if begun:
+            text += self.dialect.prefill(text, begun.get("reasoning_content", ""), begun["content"])
+        return text
+
+    def _place_instructions(self, messages: list[Message], source: str) -> list[Message]:
+        def attempt(messages: list[Message]) -> str | None:
+            try:
+                return self._run(source, {"messages": messages, "tools": None})
+            except TenonError:
+                return None
+
+        if len(messages) == 1 and messages[0]["role"] == "user":
+            return messages
+        if source not in self._habits:
+            self._habits[source] = history.probe(attempt, knows_developer="developer" in source)
+        return history.place_instructions(messages, self._habits[source])
+
+    def _run(self, source: str, inputs: dict[str, Any]) -> str:
         from tenon.chat import sandbox  # Jinja is slow to import, and a raw prompt does not need it
 
-        source = self._source(with_tools=inputs["tools"] is not None)
-        if "developer" not in source:  # OpenAI's newer name for the system role, which older templates would drop
-            for message in inputs["messages"]:
-                if message["role"] == "developer":
-                    message["role"] = "system"
         defaults = {"add_generation_prompt": True, "documents": None, **self._tokenizer.named_tokens}
         text = sandbox.render(source, defaults | inputs)
         check_text(text, "The chat template's output")
@@ -65,6 +105,21 @@ class ChatTemplate:
                 "Jinja template."
             )
         return source.removeprefix("\ufeff")
+
+
+def _uses_tools(source: str) -> bool:
+    from tenon.chat import sandbox
+
+    return "tools" in sandbox.variables(source)
+
+
+def _pop_prefill(messages: list[Message]) -> Message:
+    if len(messages) < 2 or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+        raise TenonError(
+            "Only an assistant message that follows another message and has no tool calls can be continued. End the "
+            "messages with one, or leave continue_final_message out."
+        )
+    return messages.pop()
 
 
 class _Quoting:

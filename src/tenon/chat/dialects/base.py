@@ -1,0 +1,175 @@
+"""What every dialect offers: how to ask the model, how to read its reply, and how to constrain that reply."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, ClassVar
+
+from tenon.chat.dialects.events import Call, Content, Event, Reasoning
+from tenon.chat.dialects.json_calls import Invocation, dump
+from tenon.chat.dialects.lark import Lark
+from tenon.chat.dialects.stream import Field, Part, Scanner
+from tenon.chat.dialects.tools import Tool, Tools, read_tools
+from tenon.chat.messages import Message
+from tenon.errors import TenonError
+from tenon.formats.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What must follow the reasoning: calls of `tools`, or else the `answer`, or else any text if it is `free`."""
+
+    tools: list[Tool]
+    parallel: bool
+    answer: str | None  # a rule
+    free: bool
+    may_think: bool
+
+
+class Dialect(ABC):
+    """One family's syntax for reasoning and calls. It holds no state, so any number of threads may use one."""
+
+    name: ClassVar[str]
+    sorts_keys: ClassVar[bool] = False
+    efforts: ClassVar[Mapping[str, object]] = {}  # level -> its spelling; if empty, the template's text tells
+
+    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+        self.tokenizer, self.source = tokenizer, source
+        found = {marker for tag in self.tags() for _, marker in tokenizer.find_controls(tag)}
+        self.markers = frozenset(found)  # control tokens whose text the parser must be shown
+        self._marker_bytes = {tokenizer.controls[marker].id: marker.encode() for marker in found}
+        self._control_texts = {control.id: text for text, control in tokenizer.controls.items()}
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds to the text that the parser reads."""
+        return self._marker_bytes.get(id) or self.tokenizer.token_bytes(id)
+
+    def tail(self, prompt_ids: Sequence[int]) -> str:
+        """The end of a prompt, from where the reply's turn begins: the `prompt_tail` of `parser` and `grammar`."""
+        ids = prompt_ids[self._turn_start(prompt_ids) :]
+        pieces = [self._control_texts.get(id, "").encode() or self.tokenizer.token_bytes(id) for id in ids]
+        return b"".join(pieces).decode(errors="replace")
+
+    def parser(self, prompt_tail: str, tools: object = None) -> "Parser":
+        """For one reply. Only calls of `tools`, an OpenAI-style list, are recognised."""
+        return self._parser(prompt_tail, read_tools(tools))
+
+    def grammar(
+        self,
+        prompt_tail: str,
+        tools: object = None,
+        tool_choice: object = None,
+        parallel: bool | None = True,
+        answer_grammar: str | None = None,
+        think: bool | None = None,
+    ) -> str | None:
+        """Lark for a whole reply: free reasoning, then calls or the answer. None if nothing is constrained.
+
+        `tool_choice` is "auto" (or None), "none", "required", or names a function as OpenAI does. `answer_grammar` is
+        Lark with a `start` rule. `think=False` rules out reasoning where the end of the prompt does not show that.
+        """
+        allowed, forced = _choose(read_tools(tools), tool_choice)
+        single = parallel is False or isinstance(tool_choice, Mapping)
+        if not forced and answer_grammar is None:
+            if not any(tool.strict or single for tool in allowed):
+                return None
+            allowed = [tool if tool.strict else Tool(tool.name, {"type": "object"}) for tool in allowed]
+        lark = Lark(self.tokenizer, self.sorts_keys)
+        answer = None if forced or answer_grammar is None else lark.nested(answer_grammar)
+        demand = Demand(allowed, not single, answer, not forced and not answer, think is not False)
+        try:
+            start = self._reply_rule(lark, prompt_tail, demand)
+        except RecursionError as error:
+            raise TenonError("The parameters of a tool are nested too deeply. Flatten them.") from error
+        return answer_grammar if start == answer else lark.source(start)
+
+    def call_id(self) -> str:
+        return "call_" + secrets.token_hex(12)
+
+    def adapt(self, messages: list[Message], tools: list[Message] | None) -> list[Message]:
+        """Reshapes a history into what this family's templates can render. It may change its arguments."""
+        return messages
+
+    @abstractmethod
+    def skip_reasoning(self, prompt: str) -> str:
+        """What to add to a prompt that was rendered with thinking off, if the template has no such switch."""
+
+    @abstractmethod
+    def prefill(self, prompt: str, reasoning: str, content: str) -> str:
+        """What to add to a prompt so that the model continues a reply that has this beginning."""
+
+    @abstractmethod
+    def tags(self) -> Iterable[str]:
+        """All the fixed text that the parser looks for."""
+
+    @abstractmethod
+    def _parser(self, prompt_tail: str, tools: Tools) -> "Parser": ...
+
+    @abstractmethod
+    def _reply_rule(self, lark: Lark, prompt_tail: str, demand: Demand) -> str: ...
+
+    def _turn_start(self, ids: Sequence[int]) -> int:
+        others = self._control_texts.keys() - self._marker_bytes.keys()
+        return next((at for at in reversed(range(len(ids))) if ids[at] in others), 0)
+
+
+class Parser(ABC):
+    """Takes a reply as it arrives. The events, joined, do not depend on how it was cut into pieces."""
+
+    def __init__(self, dialect: Dialect, tools: Tools, tags: Iterable[str]) -> None:
+        self._tools, self._call_id = tools, dialect.call_id
+        self._scanner = Scanner(tags)
+        self._events: list[Event] = []
+        self._reasoning, self._content = Field(Reasoning, self._events), Field(Content, self._events)
+        self._reasoning.trim_start = True
+
+    def push(self, text: str) -> list[Event]:
+        for part in self._scanner.push(text):
+            self._take(part)
+        return self._drain()
+
+    def finish(self, cut: bool = False) -> list[Event]:
+        """The reply has ended. If a length limit `cut` it short, an unfinished call is text, and is not mended."""
+        for part in self._scanner.push("", last=True):
+            self._take(part)
+        self._finish(cut)
+        return self._drain()
+
+    @abstractmethod
+    def _take(self, part: Part) -> None: ...
+
+    @abstractmethod
+    def _finish(self, cut: bool) -> None: ...
+
+    def _calls(self, invocations: list[Invocation]) -> list[Call]:
+        return [Call(self._call_id(), tool.name, dump(arguments)) for tool, arguments in invocations]
+
+    def _drain(self) -> list[Event]:
+        events: list[Event] = []
+        for kind, group in groupby(self._events, type):
+            same: list[Any] = list(group)
+            events += same if kind is Call else [kind("".join(event.text for event in same))]
+        self._events.clear()
+        return events
+
+
+def _choose(tools: Tools, choice: object) -> tuple[list[Tool], bool]:
+    """The tools that may be called, and whether one must be."""
+    if choice in (None, "auto", "none"):
+        return ([] if choice == "none" else list(tools.values())), False
+    if choice == "required":
+        if not tools:
+            raise TenonError("tool_choice is 'required', but there are no tools. Declare one, or leave it out.")
+        return list(tools.values()), True
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if not isinstance(name, str):
+        raise TenonError(
+            "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}, "
+            f"not {choice!r:.80}."
+        )
+    if name not in tools:
+        raise TenonError(f"tool_choice names {name!r:.80}, which is not among the tools. Declare it there.")
+    return [tools[name]], True

@@ -1,0 +1,25 @@
+"""What a parser makes of a reply."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A whole call of a declared tool."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+Event = Reasoning | Content | Call

@@ -1,0 +1,31 @@
+"""Hermes, Qwen2.5 and Qwen3, and any model whose template knows no tools.
+
+<think>REASONING</think>
+<tool_call>
+{"name": "weather", "arguments": {"city": "Oslo"}}
+</tool_call>
+"""
+
+from tenon.chat.dialects.json_calls import Invocation, dump, read_calls
+from tenon.chat.dialects.lark import Lark, either, literal
+from tenon.chat.dialects.tagged import TaggedDialect
+from tenon.chat.dialects.tools import Tool, Tools
+
+
+class Hermes(TaggedDialect):
+    name = "hermes"
+    call_open, call_close = "<tool_call>", "</tool_call>"
+    beginnings = ("{", "[", "```")
+
+    def read(self, body: str, tools: Tools) -> list[Invocation]:
+        return read_calls(body, tools)
+
+    def calls_rule(self, lark: Lark, tools: list[Tool], parallel: bool) -> str:
+        call = lark.rule(rf'"\n" {json_call_rule(lark, tools, "arguments")} "\n" {lark.syntax(self.call_close)}')
+        return rf'{call} ("\n" {lark.syntax(self.call_open)} {call})*' if parallel else call
+
+
+def json_call_rule(lark: Lark, tools: list[Tool], key: str) -> str:
+    """`{"name": NAME, key: ARGUMENTS}`"""
+    heads = [literal(f'{{"name": {dump(tool.name)}, "{key}": ') for tool in tools]
+    return either(f'{head} {lark.arguments(tool)} "}}"' for head, tool in zip(heads, tools, strict=True))

@@ -1,0 +1,148 @@
+"""Reads calls that are written as JSON, and mends a model's slips where only one reading exists.
+
+Every reader raises ValueError for text that is no call.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tenon.chat.dialects.tools import Tool, Tools
+
+Invocation = tuple[Tool, dict[str, Any]]  # a tool and its arguments
+
+_LEXEME = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[][{}:,]|[^][{}:,"\s]+|\s+', re.DOTALL)
+_SEPARATOR = re.compile(r"[\s;,]*")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_MAX_MENDED_LEXEMES = 400  # each is a place to try a bracket, and each try reads the whole text
+
+
+@dataclass(frozen=True)
+class Number:
+    """A number as it was written. Python's own types would round it, or turn 1e999 into something that is not JSON."""
+
+    text: str
+
+
+def _refuse(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not JSON")
+
+
+DECODER = json.JSONDecoder(strict=False, parse_float=Number, parse_int=Number, parse_constant=_refuse)
+
+
+def load(text: str) -> Any:
+    """JSON, with raw newlines in strings, trailing commas, and Python's words for true, false and null."""
+    try:
+        return DECODER.decode(text)
+    except ValueError:
+        return DECODER.decode("".join(_lexemes(text)))
+
+
+def dump(value: Any) -> str:
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, list):
+        return "[" + ", ".join(map(dump, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{dump(key)}: {dump(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False).encode().decode()  # a lone surrogate raises a ValueError
+
+
+def find_tool(name: object, tools: Tools) -> Tool:
+    for spelling in (name, name.strip().removeprefix("functions.")) if isinstance(name, str) else ():
+        if spelling in tools:
+            return tools[spelling]
+    raise ValueError("no such tool")
+
+
+def read_arguments(text: str, tool: Tool) -> list[Invocation]:
+    """`{"city": "Oslo"}`, for a tool that was named outside the JSON."""
+    return _only_reading(text.strip() or "{}", lambda text: [(tool, _arguments(DECODER.decode(text)))])
+
+
+def read_calls(text: str, tools: Tools) -> list[Invocation]:
+    """`{"name": "weather", "arguments": {"city": "Oslo"}}`, or several of them in a row or in a list."""
+    text = text.strip().removeprefix("```json").strip("`").strip()
+    if text.startswith("{{") and text.endswith("}}"):  # an early Qwen prompt showed the braces doubled
+        with suppress(ValueError):
+            return _only_reading(text[1:-1], lambda text: _calls(text, tools))
+    return _only_reading(text, lambda text: _calls(text, tools))
+
+
+def _calls(text: str, tools: Tools) -> list[Invocation]:
+    calls, at = [], 0
+    while at < len(text):
+        value, at = DECODER.raw_decode(text, at)
+        calls += [_call(one, tools) for one in (value if isinstance(value, list) else [value])]
+        at = separator.end() if (separator := _SEPARATOR.match(text, at)) else at
+    if not calls:
+        raise ValueError("no call")
+    return calls
+
+
+def _call(value: object, tools: Tools) -> Invocation:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if not isinstance(value, dict):
+        raise ValueError("not an object")
+    keys = value.keys() - {"name", "id", "type"}
+    if len(keys) > 1 or not keys <= set(_ARGUMENT_KEYS):  # dropping a stray key could lose an argument
+        raise ValueError("not a call")
+    return find_tool(value.get("name"), tools), _arguments(value[keys.pop()] if keys else None)
+
+
+def _arguments(value: object) -> dict[str, Any]:
+    if isinstance(value, str):  # as OpenAI's API carries them
+        value = load(value.strip() or "{}")
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError("not an object")
+    return value
+
+
+def _only_reading(text: str, read: Callable[[str], list[Invocation]]) -> list[Invocation]:
+    with suppress(ValueError):
+        return read(text)
+    lexemes = _lexemes(text)
+    with suppress(ValueError):
+        return read("".join(lexemes))
+    readings = {}
+    for candidate in _one_bracket_away(lexemes):
+        with suppress(ValueError):
+            calls = read(candidate)
+            readings[tuple((tool.name, dump(arguments)) for tool, arguments in calls)] = calls
+    found = list(readings.values())
+    if len(found) > 1:
+        found = [calls for calls in found if all(tool.has_shape(given, tool.parameters) for tool, given in calls)]
+    if len(found) != 1:
+        raise ValueError("not exactly one reading")
+    return found[0]
+
+
+def _lexemes(text: str) -> list[str]:
+    """Without white space and trailing commas."""
+    lexemes: list[str] = []
+    for lexeme in _LEXEME.findall(text):
+        if lexeme in ("]", "}") and lexemes[-1:] == [","]:
+            lexemes.pop()
+        if not lexeme.isspace():
+            word = _PYTHON_WORDS.get(lexeme, lexeme)
+            lexemes.append(word if word[0] in '[]{}:,"' else word + " ")  # or "1 2" would become 12
+    return lexemes
+
+
+def _one_bracket_away(lexemes: list[str]) -> Iterator[str]:
+    if len(lexemes) > _MAX_MENDED_LEXEMES:
+        return
+    for at in range(len(lexemes) + 1):
+        before, after = "".join(lexemes[:at]), "".join(lexemes[at:])
+        if after[:1] in ("[", "]", "{", "}"):
+            yield before + after[1:]
+        if after[:1] in ("", ",", "]", "}"):
+            yield from (before + bracket + after for bracket in "]}")

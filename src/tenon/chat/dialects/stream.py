@@ -1,0 +1,107 @@
+"""The parts that parsers are made of. Each gives the same result however its input is cut into pieces."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from tenon.chat.dialects.events import Content, Event, Reasoning
+
+# How a dialect quotes a value: the tag that opens one -> the tags that close it.
+Quotes = Mapping[str, tuple[str, ...]]
+JSON_QUOTES: Quotes = {'"': ('"',)}
+JSON_ESCAPES = ('\\"', "\\\\")  # scanned as tags, so that an escaped quote is never seen alone
+
+
+class Part(NamedTuple):
+    text: str
+    tag: str | None = None  # the text again, if it is a tag
+
+
+class Scanner:
+    """Cuts a stream into tags and the text between them, holding back what may yet become a tag."""
+
+    def __init__(self, tags: Iterable[str]) -> None:
+        self._open_ended, self._final = _patterns(frozenset(tags))
+        self._held = ""
+
+    def push(self, text: str, last: bool = False) -> list[Part]:
+        text, self._held = self._held + text, ""
+        parts, done = [], 0
+        for match in (self._final if last else self._open_ended).finditer(text):
+            parts.append(Part(text[done : match.start()]))
+            done = match.end()
+            if match.lastgroup == "unfinished":
+                self._held = match[0]
+            else:
+                parts.append(Part(match[0], match[0]))
+        return [part for part in (*parts, Part(text[done:])) if part.text]
+
+
+@cache
+def _patterns(tags: frozenset[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    def any_of(texts: Iterable[str]) -> str:
+        return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+    beginnings = {tag[:n] for tag in tags for n in range(1, len(tag))}
+    return re.compile(rf"(?P<unfinished>{any_of(beginnings)})\Z|{any_of(tags)}"), re.compile(any_of(tags))
+
+
+class Body:
+    """Collects the text of a call, and knows when it is inside a quoted value, where a tag is mere text."""
+
+    def __init__(self, quotes: Quotes) -> None:
+        self.parts: list[Part] = []
+        self._quotes = quotes
+        self._closers: tuple[str, ...] = ()
+
+    @property
+    def quoted(self) -> bool:
+        return bool(self._closers)
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts)
+
+    def add(self, part: Part) -> None:
+        self.parts.append(part)
+        if part.tag in self._closers:
+            self._closers = ()
+        elif part.tag and not self._closers:
+            self._closers = self._quotes.get(part.tag, ())
+
+
+class Field:
+    """A reply's reasoning or its content. White space is held back until text follows, as a tag would swallow it."""
+
+    def __init__(self, kind: type[Reasoning | Content], events: list[Event]) -> None:
+        self.trim_start = False  # leave out white space before the first text
+        self.started = False
+        self._kind, self._events = kind, events
+        self._held: list[str] = []
+
+    def write(self, text: str) -> None:
+        visible = text.rstrip()
+        if visible:
+            self._emit("".join(self._held) + visible)
+        self._held.append(text[len(visible) :])
+
+    def hold(self, text: str) -> None:
+        """Treats `text` as white space: it is only sent if more text follows."""
+        self._held.append(text)
+
+    def release(self, trim_end: bool = False) -> None:
+        held = "".join(self._held)
+        self._emit(held.rstrip() if trim_end else held)
+
+    def drop(self) -> None:
+        self._held = []
+
+    def _emit(self, text: str) -> None:
+        self._held = []
+        if self.trim_start and not self.started:
+            text = text.lstrip()
+        if not text:
+            return
+        self.started = True
+        self._events.append(self._kind(text))

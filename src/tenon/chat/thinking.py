@@ -1,0 +1,38 @@
+"""Thinking on or off, and reasoning effort, in each template's own spelling."""
+
+import re
+
+from tenon.chat.dialects import Dialect
+from tenon.errors import TenonError
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def wants_thinking(think: object, effort: object) -> bool | None:
+    """None leaves it to the template."""
+    if think is not None and not isinstance(think, bool):
+        raise TenonError(f"think must be True, False or None, not {think!r:.40}.")
+    if effort is None:
+        return think
+    if effort not in EFFORTS:
+        raise TenonError(f"reasoning_effort is {effort!r:.40}. Choose from: {', '.join(EFFORTS)}.")
+    return think is not False and effort != "none"
+
+
+def thinking_variables(dialect: Dialect, think: bool | None, effort: str | None) -> dict[str, object]:
+    """An effort that the model does not have becomes the nearest one that it has, the higher of two."""
+    if think is None:
+        return {}
+    variables: dict[str, object] = {"enable_thinking": think, "thinking": think}
+    levels = dict(dialect.efforts)
+    if not levels and "reasoning_effort" in dialect.source:
+        # Only the statements that test the effort count: a template may also quote a level for another purpose.
+        tests = " ".join(re.findall(r"effort[^%}]*", dialect.source))
+        levels = {level: level for level in EFFORTS if re.search(f"['\"]{level}['\"]", tests)}
+    if not think:
+        return variables | ({"reasoning_effort": levels["none"]} if "none" in levels else {})
+    known = [level for level in reversed(EFFORTS[1:]) if level in levels]
+    if effort is not None and known:
+        nearest = min(known, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
+        variables["reasoning_effort"] = levels[nearest]
+    return variables
