@@ -44,7 +44,9 @@ class Fields:
 
     def __init__(self, data: object, path: str, ignored: Collection[str] = ()) -> None:
         if not isinstance(data, dict):
-            raise ApiError(f"{path or 'The body'} must be an object, not {_TYPE_NAMES[type(data)]}.", param=path or None)
+            raise ApiError(
+                f"{path or 'The body'} must be an object, not {_TYPE_NAMES[type(data)]}.", param=path or None
+            )
         self.path, self._ignored = path, ignored
         self._left = {k: v for k, v in data.items() if v is not None and self.path_of(k) not in ignored}
         self.data: Json = dict(self._left)  # as it came, whatever has been taken since

@@ -22,6 +22,8 @@ class Guard:
         self._names = {settings.host.lower(), *(urlsplit(origin).hostname for origin in settings.origins)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
             self._check_origin(headers.get("origin"), headers.get("host", "localhost"))

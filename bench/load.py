@@ -1,0 +1,250 @@
+"""Loads an OpenAI-compatible server with streamed completions, and reports its throughput and latency.
+
+    python bench/load.py --url http://127.0.0.1:8000/v1 --clients 16
+    python bench/load.py --serve MODEL --clients 16    # starts `tenon serve`, and compares it with `LLM.generate`
+
+Each client sends its next request as soon as its last has ended. Prompts are fresh random token ids, so no tokenizer
+is needed and no prefix cache helps. Throughput is generated tokens over the whole time, prefill included.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+from urllib.parse import urlsplit
+
+import httptools
+import uvloop
+from serving import serve
+
+TOKEN_IDS = range(10, 300)  # in every vocabulary
+MODEL_FLAGS = {"device": str, "quant": str, "context": int, "threads": int, "cache_bytes": int}
+REQUEST_SECONDS = 600
+
+
+class Failed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Load:
+    clients: int
+    requests: int  # from each client
+    prompt: int
+    gen: int
+    temperature: float
+
+    def new_prompt(self) -> list[int]:
+        return random.choices(TOKEN_IDS, k=self.prompt)
+
+    def warm_up(self) -> "Load":
+        return Load(self.clients, 1, self.prompt, min(self.gen, 8), self.temperature)
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    key: str | None
+    model: str
+
+
+class Stream(asyncio.Protocol):
+    """One response. It shares the server's cores, so until the clock has stopped it only notes what came and when."""
+
+    def __init__(self) -> None:
+        self.sent = time.perf_counter()
+        self.arrivals: list[tuple[float, bytes]] = []
+        self.ended = asyncio.Event()
+        self.parser = httptools.HttpResponseParser(self)
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
+
+    def on_body(self, data: bytes) -> None:
+        self.arrivals.append((time.perf_counter(), data))
+
+    def on_message_complete(self) -> None:
+        self.ended.set()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.ended.set()
+
+    def read(self) -> tuple[list[float], int]:
+        """When each chunk with a choice came, and how many tokens the server says that they held."""
+        times, tokens, unfinished = [], None, b""
+        for when, data in self.arrivals:
+            *lines, unfinished = (unfinished + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    chunk = json.loads(line[5:])
+                    if "error" in chunk:
+                        raise Failed(f"A stream failed: {chunk['error']}")
+                    times += [when] if chunk.get("choices") else []
+                    tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+        if not times or tokens is None:
+            raise Failed("A stream ended without its text or its usage.")
+        return times, tokens
+
+
+async def complete(target: Target, load: Load) -> Stream:
+    url = urlsplit(target.url)
+    request = {
+        "model": target.model, "prompt": load.new_prompt(), "max_tokens": load.gen, "temperature": load.temperature,
+        "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True},
+    }  # fmt: skip
+    body, secure = json.dumps(request), url.scheme == "https"
+    head = [f"POST {url.path}/completions HTTP/1.1", f"Host: {url.netloc}", "Content-Type: application/json"]
+    head += [f"Content-Length: {len(body)}"] + ([f"Authorization: Bearer {target.key}"] if target.key else [])
+    stream, port = Stream(), url.port or (443 if secure else 80)
+    loop = asyncio.get_running_loop()
+    transport, _ = await loop.create_connection(lambda: stream, url.hostname or "", port, ssl=secure or None)
+    try:
+        transport.write("\r\n".join([*head, "", body]).encode())
+        await asyncio.wait_for(stream.ended.wait(), REQUEST_SECONDS)
+    finally:
+        transport.close()
+    if (status := stream.parser.get_status_code()) != 200:
+        answer = b"".join(data for _, data in stream.arrivals).decode(errors="replace")
+        raise Failed(f"The server answered {status}: {answer[:500]}")
+    return stream
+
+
+async def run_clients(target: Target, load: Load) -> tuple[float, list[Stream]]:
+    async def client() -> list[Stream]:
+        return [await complete(target, load) for _ in range(load.requests)]
+
+    start = time.perf_counter()
+    streams = await asyncio.gather(*(client() for _ in range(load.clients)))
+    return time.perf_counter() - start, [stream for own in streams for stream in own]
+
+
+def over_http(target: Target, load: Load, runs: int) -> dict[str, Any]:
+    uvloop.run(run_clients(target, load.warm_up()))
+    rates, first, per_token, gaps = [], [], [], []
+    for _ in range(runs):
+        seconds, streams = uvloop.run(run_clients(target, load))
+        for stream in streams:
+            times, tokens = stream.read()
+            if tokens != load.gen:
+                raise Failed(
+                    f"A reply had {tokens} tokens, not {load.gen}. Is the context too small, or ignore_eos unknown?"
+                )
+            first.append(times[0] - stream.sent)
+            per_token.append((times[-1] - times[0]) / (tokens - 1))
+            gaps += [later - earlier for earlier, later in pairwise(times)]
+        rates.append(len(streams) * load.gen / seconds)
+    latencies = {"first_token_ms": first, "per_token_ms": per_token, "chunk_gap_ms": gaps or [0.0]}
+    figures = {name: percentiles(seconds) for name, seconds in latencies.items()}
+    return {"http_tok_s": statistics.median(rates), "http_runs_tok_s": rates, **figures}
+
+
+def percentiles(seconds: list[float]) -> dict[str, float]:
+    """By nearest rank."""
+    ranked = sorted(seconds)
+    return {f"p{percent}": 1000 * ranked[-(-percent * len(ranked) // 100) - 1] for percent in (50, 99)}
+
+
+def in_process(model: str, arguments: dict[str, Any], load: Load, runs: int) -> list[float]:
+    """The same work as whole batches, one after another: the best that the engine can do with this many at once."""
+    import tenon
+
+    with tenon.LLM(model, **arguments) as llm:
+
+        def rate(load: Load) -> float:
+            batches = [[load.new_prompt() for _ in range(load.clients)] for _ in range(load.requests)]
+            start = time.perf_counter()
+            replies = [llm.generate(batch, load.gen, load.temperature, ignore_eos=True) for batch in batches]
+            return sum(len(reply.token_ids) for batch in replies for reply in batch) / (time.perf_counter() - start)
+
+        rate(load.warm_up())
+        return [rate(load) for _ in range(runs)]
+
+
+def compare(model: str, arguments: dict[str, Any], load: Load, runs: int) -> dict[str, Any]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items()]
+    with serve(model, *flags, f"--queue={load.clients}") as server:
+        result = over_http(Target(f"{server.url}/v1", server.key, model), load, runs)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:  # as the server's was
+        rates = fresh_process.submit(in_process, model, arguments, load, runs).result()
+    share = result["http_tok_s"] / statistics.median(rates)
+    return result | {"in_process_tok_s": statistics.median(rates), "in_process_runs_tok_s": rates, "http_share": share}
+
+
+def first_model(url: str, key: str | None) -> str:
+    request = urllib.request.Request(f"{url}/models", headers={"Authorization": f"Bearer {key}"} if key else {})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # as the load itself is
+    with direct.open(request, timeout=30) as response:
+        return str(json.load(response)["data"][0]["id"])
+
+
+def show(load: Load, result: dict[str, Any]) -> None:
+    print(f"{load.clients} clients, {load.requests} requests each, {load.prompt} tokens in and {load.gen} out")
+    for label, key in ("over HTTP", "http"), ("in process", "in_process"):
+        if runs := result.get(f"{key}_runs_tok_s"):
+            print(f"{label:15}{result[f'{key}_tok_s']:,.1f} tokens/s (from {min(runs):,.1f} to {max(runs):,.1f})")
+    if "http_share" in result:
+        print(f"{'HTTP keeps':15}{result['http_share']:.1%}")
+    for label, key in (
+        ("first token", "first_token_ms"),
+        ("per token", "per_token_ms"),
+        ("between chunks", "chunk_gap_ms"),
+    ):
+        print(f"{label:15}p50 {result[key]['p50']:,.1f} ms, p99 {result[key]['p99']:,.1f} ms")
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < low:
+            raise argparse.ArgumentTypeError(f"must be at least {low}")
+        return int(text)
+
+    return count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--url", help="a server's base URL, with its /v1; the key, if any, is read from TENON_API_KEY")
+    where.add_argument("--serve", metavar="MODEL", help="start a server, and compare with the same work in process")
+    parser.add_argument("--model", help="with --url: the model's name (default: the first that the server lists)")
+    parser.add_argument("--clients", type=at_least(1), default=16)
+    parser.add_argument("--requests", type=at_least(1), default=2, help="from each client, in each run")
+    parser.add_argument("--prompt", type=at_least(1), default=64, help="tokens in each prompt")
+    parser.add_argument("--gen", type=at_least(2), default=128, help="tokens in each reply")
+    parser.add_argument("--temperature", type=float, default=1.0)
+    parser.add_argument("--runs", type=at_least(1), default=3, help="after a warm-up; the median throughput counts")
+    parser.add_argument("--json", action="store_true")
+    for name, kind in MODEL_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="with --serve: as for tenon.LLM")
+    args = parser.parse_args()
+    load = Load(args.clients, args.requests, args.prompt, args.gen, args.temperature)
+    arguments = {name: value for name in MODEL_FLAGS if (value := getattr(args, name)) is not None}
+    if args.url and arguments:
+        parser.error(f"--{min(arguments).replace('_', '-')} goes only with --serve")
+    try:
+        if args.serve:
+            result = compare(args.serve, arguments, load, args.runs)
+        else:
+            url, key = args.url.rstrip("/"), os.environ.get("TENON_API_KEY")
+            result = over_http(Target(url, key, args.model or first_model(url, key)), load, args.runs)
+    except (Failed, OSError) as error:
+        sys.exit(f"error: {error or type(error).__name__}")
+    if args.json:
+        print(json.dumps(vars(load) | result, indent=2))
+    else:
+        show(load, result)
+
+
+if __name__ == "__main__":
+    main()

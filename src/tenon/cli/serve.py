@@ -1,0 +1,45 @@
+"""`tenon serve`: the flags of `tenon.serve`."""
+
+import gc
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tenon.cli import terminal
+from tenon.cli.options import ModelFlags, ModelName
+
+GIL_TURN_SECONDS = 0.001  # how long the engine may wait while a thread prepares a request; Python's own is 5 ms
+
+
+def serve(
+    model: ModelName,
+    flags: ModelFlags,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Clients must send it. Also read from TENON_API_KEY.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable.")
+    ] = None,
+    queue: Annotated[int, typer.Option(metavar="N", help="The most replies running or waiting; then 429.")] = 512,
+    ignore_field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Drop this request field, not refuse it. Repeatable.")
+    ] = None,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs, and a chat page."""
+    from tenon.serve.apis.call import Served
+    from tenon.serve.server import Server, bind, public_name
+    from tenon.serve.settings import Settings
+
+    # Read here, since Typer would take an empty variable for no key and serve everyone.
+    key = os.environ.get("TENON_API_KEY") if api_key is None else api_key
+    settings = Settings(host, port, key, tuple(allow_origin or ()), queue, tuple(ignore_field or ()))
+    with bind(settings) as listener, flags.open(model) as llm:
+        served = Served(llm, public_name(model))
+        server = Server(served, settings, lambda url: terminal.err(f"Serving {served.name} at {url}\n"))
+        sys.setswitchinterval(GIL_TURN_SECONDS)
+        gc.freeze()  # or every full collection would pause the engine to walk through all that has been loaded
+        server.run([listener])

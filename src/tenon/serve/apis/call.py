@@ -1,0 +1,108 @@
+"""What every API has in common: the model that is served, and a request to it."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from tenon.completion import Completion, Piece
+from tenon.job import Job
+from tenon.llm import LLM
+from tenon.serve import limits
+from tenon.serve.errors import ApiError, Json
+from tenon.serve.fields import Fields
+
+
+@dataclass(frozen=True)
+class Served:
+    llm: LLM
+    name: str
+    since: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.llm._loaded.tokenizer is not None
+
+
+class Call(ABC):
+    """One request that needs the engine. Making it checks the request and prepares its jobs, in a worker thread.
+
+    Then either `whole` is called, or the methods that return the bytes of server-sent events.
+    """
+
+    jobs: list[Job]
+
+    def __init__(self, body: Fields, served: Served) -> None:
+        self.served = served
+        self.streamed = bool(body.take("stream", bool))
+        body.take("model", str)  # any name will do: agents ask for their makers' models, for side tasks too
+
+    @abstractmethod
+    def whole(self, pieces: list[Piece]) -> Json:
+        """The reply, given one piece for each job that holds all of it."""
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def events(self, index: int, piece: Piece) -> bytes:
+        """For the next piece of `jobs[index]`."""
+
+    def closing(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def ping(self) -> bytes:
+        """Says only that the server is still there."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """Ends a stream in such a way that the API's clients raise an error."""
+
+
+def event(data: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(data)
+
+
+def named_event(kind: str, **data: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), orjson.dumps({"type": kind, **data}))
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def completion_of(last: Piece) -> Completion:
+    assert last.completion
+    return last.completion
+
+
+def read_sampling(body: Fields) -> Json:
+    """The settings that every API takes, whether or not its maker's has them all. The model checks their ranges."""
+    numbers = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+    top_k = body.take("top_k", int)
+    return {name: body.take(name, float) for name in numbers} | {
+        "top_k": 0 if top_k == -1 else top_k,  # other servers write "no limit" so
+        "seed": body.take("seed", int),
+        "ignore_eos": body.take("ignore_eos", bool),
+    }
+
+
+def read_stops(body: Fields, name: str) -> list[str]:
+    given = body.take(name, str, list)
+    stops = [given] if isinstance(given, str) else given or []
+    if len(stops) > limits.STOP_STRINGS:
+        body.refuse(name, f"has {len(stops)} strings, but the limit is {limits.STOP_STRINGS}. Send fewer.")
+    if not all(isinstance(stop, str) and 0 < len(stop) <= limits.STOP_CHARACTERS for stop in stops):
+        body.refuse(name, f"must hold only strings, each of 1 to {limits.STOP_CHARACTERS} characters.")
+    return stops
+
+
+def read_effort(fields: Fields, name: str) -> Json:
+    effort = fields.choice(name, "none", "minimal", "low", "medium", "high", "xhigh", "max")
+    if effort is None:
+        return {}
+    return {"think": False} if effort == "none" else {"reasoning_effort": effort}

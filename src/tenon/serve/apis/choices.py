@@ -1,0 +1,109 @@
+"""What OpenAI's two completion APIs share: several choices in one reply, most options, and the shape of usage."""
+
+import time
+from abc import abstractmethod
+
+from tenon.completion import Completion, Piece
+from tenon.serve import limits
+from tenon.serve.apis.call import Call, Served, completion_of, event, new_id, read_sampling, read_stops
+from tenon.serve.errors import ApiError, Json
+from tenon.serve.fields import Fields
+
+# Labels, and hints for OpenAI's own caches and billing.
+NO_BEARING = (
+    "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "promptCacheKey",
+    "safety_identifier", "service_tier", "store", "user",
+)  # fmt: skip
+
+
+class ChoicesCall(Call):
+    """`jobs` holds `n` choices for the first prompt, then `n` for the next."""
+
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, body: Fields, served: Served) -> None:
+        super().__init__(body, served)
+        body.skip(*NO_BEARING)
+        self.n = body.count("n", 1, limits.CHOICES) or 1
+        self.options = read_sampling(body) | {
+            "stop": read_stops(body, "stop"),
+            "logit_bias": _read_bias(body),
+            "json_schema": _read_schema(body.section("response_format")),
+            "regex": body.take("regex", str),
+            "grammar": body.take("grammar", str),
+        }
+        streaming = body.section("stream_options")
+        streaming.skip("include_obfuscation")
+        self._usage_at_end = streaming.take("include_usage", bool)
+        self.usage_in_every_chunk = streaming.take("continuous_usage_stats", bool)
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": served.name}
+        self._completions: list[Completion] = []
+        self._tokens_sent = 0
+
+    @abstractmethod
+    def whole_choice(self, index: int, piece: Piece) -> Json: ...
+
+    @abstractmethod
+    def chunk_choice(self, index: int, piece: Piece) -> Json | None:
+        """None if the piece has nothing to show."""
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        self._completions = [completion_of(piece) for piece in pieces]
+        self._tokens_sent = sum(len(piece.token_ids) for piece in pieces)
+        choices = [self.whole_choice(index, piece) for index, piece in enumerate(pieces)]
+        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._final_usage()}
+
+    def events(self, index: int, piece: Piece) -> bytes:
+        self._tokens_sent += len(piece.token_ids)
+        if piece.completion:
+            self._completions.append(piece.completion)
+        choice = self.chunk_choice(index, piece)
+        return b"" if choice is None else self.chunk([choice], self._usage() if self.usage_in_every_chunk else None)
+
+    def closing(self) -> bytes:
+        return (self.chunk([], self._final_usage()) if self._usage_at_end else b"") + b"data: [DONE]\n\n"
+
+    def ping(self) -> bytes:
+        return b": ping\n\n"
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.for_openai())
+
+    def chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
+        return event({**self._head, "object": self.chunk_kind, "choices": choices, "usage": usage})
+
+    def _usage(self) -> Json:
+        firsts = self.jobs[:: self.n]  # a prompt counts once, however many choices it has
+        prompt_tokens = sum(len(job.prompt_ids) for job in firsts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._tokens_sent,
+            "total_tokens": prompt_tokens + self._tokens_sent,
+            "prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in firsts)},
+        }
+
+    def _final_usage(self) -> Json:
+        reasoning_tokens = sum(completion.reasoning_tokens for completion in self._completions)
+        return self._usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
+
+
+def _read_bias(body: Fields) -> dict[int, float] | None:
+    given = body.take("logit_bias", dict)
+    if given and not all(token.isascii() and token.isdigit() and len(token) < 10 for token in given):
+        body.refuse("logit_bias", 'must have token ids as its keys, like {"1234": -100}.')
+    return {int(token): bias for token, bias in given.items()} if given else None
+
+
+def _read_schema(format: Fields) -> Json | None:
+    kind = format.choice("type", "text", "json_object", "json_schema", required=bool(format.data))
+    return schema_of(kind, format.section("json_schema") if kind == "json_schema" else format)
+
+
+def schema_of(kind: str | None, holder: Fields) -> Json | None:
+    """A schema is enforced whether or not it is marked strict."""
+    if kind != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    holder.skip("name", "description", "strict")
+    return holder.need("schema", dict)

@@ -1,0 +1,161 @@
+"""OpenAI's /v1/responses, without stored conversations."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tenon.completion import Completion, Piece
+from tenon.serve.apis.call import Call, Served, named_event, new_id, read_sampling
+from tenon.serve.apis.choices import NO_BEARING
+from tenon.serve.apis.responses_input import read_prompt
+from tenon.serve.apis.responses_tools import Toolbox
+from tenon.serve.errors import ApiError, Json
+from tenon.serve.fields import Fields
+
+NO_LOGPROBS = "Use /v1/chat/completions for logprobs."
+# A reply repeats these fields of its request. The values are for a request that left them out.
+ECHOED: Json = {
+    "instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True, "reasoning": None,
+    "temperature": None, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": [], "top_p": None,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Prose:
+    """One of the two kinds of item whose text is streamed, and what it has besides text at each level."""
+
+    id_prefix: str
+    item: Json
+    part: Json
+    event: Json
+
+
+REASONING = _Prose("rs_", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"}, {})
+MESSAGE = _Prose(
+    "msg_", {"type": "message", "role": "assistant"}, {"type": "output_text", "annotations": []}, {"logprobs": []}
+)
+
+
+class ResponsesCall(Call):
+    """A stream ends with the whole response, so an unstreamed one is made the same way, and its events dropped."""
+
+    def __init__(self, body: Fields, served: Served) -> None:
+        super().__init__(body, served)
+        self._toolbox = Toolbox()
+        messages, tools, options = read_prompt(body, self._toolbox)
+        options |= read_sampling(body) | {"max_tokens": body.count("max_output_tokens", 0)}
+        # max_tool_calls counts only hosted tools.
+        body.skip(
+            *NO_BEARING, "access_programs", "client_metadata", "max_tool_calls", "storage_routing", "stream_options"
+        )
+        if "message.output_text.logprobs" in (body.take("include", list) or []):  # the rest is for hosted features
+            body.refuse("include", f"asks for logprobs, which is not supported. {NO_LOGPROBS}")
+        body.only("top_logprobs", 0, remedy=NO_LOGPROBS)
+        body.only("background", False)
+        body.only("truncation", "disabled", remedy="A prompt is never cut.")
+        body.finish()
+        self.jobs = [served.llm._job(messages, tools, **options)]
+        self._output: list[Json] = []  # the items that are done
+        self._response: Json = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": served.name,
+            "status": "in_progress",
+            "output": self._output,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+        } | {name: body.data.get(name, default) for name, default in ECHOED.items()}
+        self._sequence = itertools.count()
+        self._prose: _Prose | None = None  # the kind of the item that is being written
+        self._item_id = ""
+        self._texts: list[str] = []
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        self.events(0, pieces[0])
+        return self._response
+
+    def opening(self) -> bytes:
+        return self._event("created", response=self._response) + self.ping()
+
+    def events(self, index: int, piece: Piece) -> bytes:
+        events = self._write(REASONING, piece.reasoning) if piece.reasoning else b""
+        if piece:
+            events += self._write(MESSAGE, piece.text)
+        for call in piece.tool_calls:
+            events += self._end_prose("completed") + self._call(self._toolbox.item_of(call))
+        if piece.completion:
+            events += self._finish(piece.completion)
+        return events
+
+    def ping(self) -> bytes:
+        """A real event, since Codex does not count a comment as a sign of life."""
+        return self._event("in_progress", response=self._response)
+
+    def failure(self, error: ApiError) -> bytes:
+        code = "invalid_prompt" if error.status < 500 else "server_error"
+        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+        # Agents look for the first. The official clients raise only at an event with `error` in it.
+        failed = self._event("failed", response=self._response)
+        details = {"code": code, "message": error.message, "param": None, **error.for_openai()}
+        return failed + named_event("error", sequence_number=next(self._sequence), **details)
+
+    def _write(self, prose: _Prose, text: str) -> bytes:
+        events = b""
+        if self._prose is not prose:
+            events = self._end_prose("completed")
+            self._prose, self._item_id, self._texts = prose, new_id(prose.id_prefix), []
+            events += self._item_event(
+                "added", {**prose.item, "id": self._item_id, "status": "in_progress", "content": []}
+            )
+            events += self._part_event("content_part.added", part={**prose.part, "text": ""})
+        self._texts.append(text)
+        return events + self._part_event(f"{prose.part['type']}.delta", delta=text, **prose.event)
+
+    def _end_prose(self, status: str) -> bytes:
+        prose, self._prose = self._prose, None
+        if prose is None:
+            return b""
+        part = {**prose.part, "text": "".join(self._texts)}
+        events = self._part_event(f"{part['type']}.done", text=part["text"], **prose.event)
+        events += self._part_event("content_part.done", part=part)
+        return events + self._add({**prose.item, "id": self._item_id, "status": status, "content": [part]})
+
+    def _call(self, item: Json) -> bytes:
+        key = "arguments" if "arguments" in item else "input"
+        place = {"item_id": item["id"], "output_index": len(self._output)}
+        events = self._item_event("added", item | {key: "", "status": "in_progress"})
+        events += self._event(f"{item['type']}_{key}.delta", **place, delta=item[key])
+        events += self._event(f"{item['type']}_{key}.done", **place, name=item["name"], **{key: item[key]})
+        return events + self._add(item | {"status": "completed"})
+
+    def _finish(self, reply: Completion) -> bytes:
+        status = "incomplete" if reply.finish_reason == "length" else "completed"
+        events = self._end_prose(status)
+        self._response["status"] = status
+        self._response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        self._response["usage"] = {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": len(reply.token_ids),
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+            "total_tokens": reply.prompt_tokens + len(reply.token_ids),
+        }
+        return events + self._event(status, response=self._response)
+
+    def _add(self, item: Json) -> bytes:
+        done = self._item_event("done", item)
+        self._output.append(item)
+        return done
+
+    def _item_event(self, stage: str, item: Json) -> bytes:
+        return self._event(f"output_item.{stage}", output_index=len(self._output), item=item)
+
+    def _part_event(self, kind: str, **data: Any) -> bytes:
+        return self._event(kind, item_id=self._item_id, output_index=len(self._output), content_index=0, **data)
+
+    def _event(self, kind: str, **data: Any) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._sequence), **data)

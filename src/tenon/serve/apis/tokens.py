@@ -1,0 +1,35 @@
+"""/tokenize and /detokenize."""
+
+from tenon.core.sampling import require
+from tenon.serve.apis.call import Served
+from tenon.serve.apis.chat import read_chat
+from tenon.serve.apis.spelling import Spelling
+from tenon.serve.errors import Json
+from tenon.serve.fields import Fields
+
+
+def tokenize(body: Fields, served: Served) -> Json:
+    """The very ids that a completion of `prompt`, or a chat completion of `messages`, would start from."""
+    llm = served.llm
+    body.take("model", str)
+    if "messages" in body:
+        messages, tools, options = read_chat(body)
+        body.finish()
+        tokens = llm._job(messages, tools, max_tokens=0, **options).prompt_ids
+    else:
+        text, plain = body.need("prompt", str), body.take("add_special_tokens", bool) is False
+        body.finish()
+        tokens = llm.tokenizer.encode_parts(*llm.tokenizer.split(text)) if plain else llm.tokenizer.encode_prompt(text)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": llm.context}
+
+
+def detokenize(body: Fields, served: Served) -> Json:
+    body.take("model", str)
+    tokens, tokenizer = body.need("tokens", list), served.llm.tokenizer
+    body.finish()
+    vocab = served.llm._loaded.model.vocab
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocab:
+            require("A token id", token, 0, vocab - 1, whole=True)
+    text = Spelling(served).text_of(tokens)
+    return {"prompt": text.removeprefix(" ") if tokenizer.strips_first_space else text}

@@ -1,0 +1,110 @@
+"""The routes."""
+
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from importlib import resources
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from tenon.serve.apis import models, tokens
+from tenon.serve.apis.call import Call, Served
+from tenon.serve.apis.chat import ChatCall
+from tenon.serve.apis.completions import CompletionsCall
+from tenon.serve.apis.messages import MessagesCall, count_tokens
+from tenon.serve.apis.responses import ResponsesCall
+from tenon.serve.driver import Driver
+from tenon.serve.errors import ApiError, Json, from_anthropic_client, json_response
+from tenon.serve.exchange import Endpoint
+from tenon.serve.fields import Fields
+from tenon.serve.guard import Guard
+from tenon.serve.metrics import Metrics
+from tenon.serve.settings import Settings
+
+POST_ROUTES: dict[str, Callable[[Fields, Served], Call | Json]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionsCall,
+    "/v1/responses": ResponsesCall,
+    "/v1/messages": MessagesCall,
+    "/v1/messages/count_tokens": count_tokens,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+}
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/chat.js": ("chat.js", "text/javascript"),
+    "/page/markdown.js": ("markdown.js", "text/javascript"),
+    "/page/style.css": ("style.css", "text/css"),
+    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+# The browser itself then refuses outside assets, inline scripts, and any use of a string as HTML.
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+WORKERS = 8  # requests that can be prepared at once, so that a slow template or grammar does not hold up the rest
+SHUTTING_DOWN = "The server is shutting down. Send the request again when it is back."
+
+
+def make_app(served: Served, settings: Settings) -> tuple[FastAPI, Driver]:
+    engine = served.llm._engine
+    metrics = Metrics(engine, settings.queue)
+    driver = Driver(engine, settings.queue, metrics)
+    workers = ThreadPoolExecutor(WORKERS, "tenon-prepare")
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        driver.start()
+        yield
+        driver.stop(ApiError(SHUTTING_DOWN, 503))
+        workers.shutdown(wait=False, cancel_futures=True)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    for path, read in POST_ROUTES.items():
+        endpoint = Endpoint(path, read, served, driver, metrics, workers, frozenset(settings.ignored_fields))
+        app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]  # it takes an ASGI app too
+    for path, (name, media_type) in PAGE_FILES.items():
+        content = (resources.files("tenon.serve") / "page" / name).read_bytes()
+        app.router.add_route(path, Response(content, 200, PAGE_HEADERS, media_type), ["GET"])  # type: ignore[arg-type]
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        return json_response(models.listing(served, from_anthropic_client(request.scope)))
+
+    @app.get("/v1/models/{name:path}")
+    async def show_model(request: Request) -> Response:
+        """Every name leads to the one model, as it does in a request's `model` field."""
+        return json_response(models.entry(served, from_anthropic_client(request.scope)))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if driver.failure:
+            return json_response({"status": "failed", "message": driver.failure.message}, 503)
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def show_metrics() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"There is no route {request.method} {request.scope['path']:.100}. These take POST: "
+        response = ApiError(f"{message}{', '.join(POST_ROUTES)}.", error.status_code).response(request.scope)
+        response.headers.update(error.headers or {})
+        return response
+
+    app.add_middleware(Guard, settings=settings, keyless_paths={"/health", *PAGE_FILES})
+    if settings.origins:  # outermost: a browser's preflight carries no key, and a page should see a 401 too
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
+    return app, driver

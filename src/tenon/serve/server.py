@@ -1,0 +1,107 @@
+"""Listening, and stopping: the app on uvicorn."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from tenon.errors import TenonError
+from tenon.report import notice
+from tenon.serve.apis.call import Served
+from tenon.serve.app import SHUTTING_DOWN, make_app
+from tenon.serve.errors import ApiError
+from tenon.serve.settings import Settings
+
+DRAIN_SECONDS = 60.0  # after a signal, open requests have this long to finish
+LAST_WORDS_SECONDS = 1.0  # and then this long to be told that they will not
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is closed just as it is reused
+
+
+def bind(settings: Settings) -> socket.socket:
+    """Takes the port without listening yet, so that a bad address is refused before a model is loaded."""
+    try:
+        choices = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(choices, key=lambda choice: choice[0])  # IPv4, if the name has both
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(settings, error) from None
+    if not settings.on_loopback and settings.api_key is None:
+        notice(
+            f"Anyone who can reach this machine at {settings.host} can use the model, since there is no API key. "
+            "Set one with --api-key or TENON_API_KEY."
+        )
+    return listener
+
+
+def _cannot_listen(settings: Settings, error: Exception) -> TenonError:
+    cause = getattr(error, "strerror", None) or error
+    return TenonError(
+        f"Cannot listen on {settings.host} port {settings.port}: {cause}. Choose another --host or --port."
+    )
+
+
+class Server(uvicorn.Server):
+    """The first SIGTERM or Ctrl-C closes the port and lets open requests finish. A second fails them at once."""
+
+    def __init__(self, served: Served, settings: Settings, on_ready: Callable[[str], None]) -> None:
+        app, self.driver = make_app(served, settings)
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="on",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            )
+        )
+        self._settings, self._on_ready = settings, on_ready
+        self._hurried = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        try:
+            sockets[0].listen(self.config.backlog)  # another server may have got there while the model was loading
+        except OSError as error:
+            raise _cannot_listen(self._settings, error) from None
+        host, port, *_ = sockets[0].getsockname()
+        await super().startup(sockets)
+        self._on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._hurried, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if open_requests := len(self.server_state.tasks):
+            notice(f"Stopping once the open requests ({open_requests}) have finished. Ctrl-C stops them now.")
+        deadline = asyncio.create_task(self._end_the_drain())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_the_drain(self) -> None:
+        loop = asyncio.get_running_loop()
+        end = loop.time() + DRAIN_SECONDS
+        while loop.time() < end and not self._hurried:  # polled, since a signal handler may not touch the loop
+            await asyncio.sleep(0.1)
+        self.driver.stop(ApiError(SHUTTING_DOWN, 503))
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):  # these clients have stopped reading or sending
+            connection.transport.abort()
+
+
+def public_name(model: str) -> str:
+    """A local model goes by its file's name: clients have no business with the folders above it."""
+    path = os.path.expanduser(model)
+    name = os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
+    return name.encode(errors="replace").decode()
