@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from tenon.llm import LLM
     from tenon.options import ChatOptions
 
-SWITCH_TOKENS = 16  # what a switch such as --no-think may add to a prompt
-
 
 @dataclass
 class Conversation:
@@ -38,7 +36,7 @@ class Conversation:
         All that follows a forgotten turn must be read again. So that this is rare, half of the context is freed.
         """
         context = self.llm.context
-        reserve = min((self.options.get("max_tokens") or context) + SWITCH_TOKENS, context // 4)
+        reserve = min(self.options.get("max_tokens") or context, context // 4)
         if self._tokens(self.turns, message) + reserve <= context:
             return
         if (alone := self._tokens([], message)) >= context:
@@ -55,7 +53,8 @@ class Conversation:
     def _tokens(self, turns: list[tuple[str, str]], message: str) -> int:
         template = self.llm._preparer._template
         assert template
-        return len(template.encode(self._messages(turns, message)))
+        switches = {name: self.options.get(name) for name in ("think", "reasoning_effort")}
+        return len(template.encode(self._messages(turns, message), **switches))
 
     def _messages(self, turns: list[tuple[str, str]], message: str) -> list[dict[str, str]]:
         messages = [] if self.system is None else [{"role": "system", "content": self.system}]
