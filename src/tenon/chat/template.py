@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tenon.chat import history
-from tenon.chat.dialects import Dialect, detect
+from tenon.chat.dialects import Dialect, detect, templates_of
 from tenon.chat.messages import Message, clean_messages, clean_tools, plain_data
 from tenon.chat.thinking import thinking_variables, wants_thinking
 from tenon.chat.tool_prompt import spell_out_tools
@@ -22,7 +22,7 @@ class ChatTemplate:
         if source is not None:
             check_text(source, "chat_template")
         self._tokenizer = tokenizer
-        self._sources = tokenizer.chat_templates if source is None else {"default": source}
+        self._sources = templates_of(tokenizer, source)
         self._quoting = _Quoting(tokenizer)
         self._habits: dict[str, history.Habits] = {}
 

@@ -1,13 +1,44 @@
 """How each family of models writes its reasoning and its tool calls."""
 
+from tenon.chat.dialects import deepseek, inkling
 from tenon.chat.dialects.base import Dialect, Parser
 from tenon.chat.dialects.events import Call, Content, Event, Reasoning
+from tenon.chat.dialects.gemma import Gemma
+from tenon.chat.dialects.harmony import Harmony
 from tenon.chat.dialects.hermes import Hermes
+from tenon.chat.dialects.llama import Llama
+from tenon.chat.dialects.mistral import Mistral
+from tenon.chat.dialects.qwen_xml import QwenXml
 from tenon.formats.tokenizer import Tokenizer
 
-__all__ = ["Call", "Content", "Dialect", "Event", "Parser", "Reasoning", "detect"]
+__all__ = ["Call", "Content", "Dialect", "Event", "Parser", "Reasoning", "detect", "templates_of"]
+
+# A template speaks the first dialect whose signs it holds, all of them.
+_SIGNS: list[tuple[type[Dialect], tuple[str, ...]]] = [
+    (Harmony, ("<|channel|>", "<|message|>")),
+    (inkling.Inkling, ("<|message_model|>",)),
+    (Gemma, ("<|tool_call>",)),
+    (deepseek.DeepSeek, (deepseek.DSML,)),
+    (QwenXml, ("<tool_call>", "<function=", "<parameter=")),
+    (Hermes, ("<tool_call>",)),
+    (Mistral, ("[TOOL_CALLS]",)),
+    (Llama, ("<|start_header_id|>", "ipython", "tools")),
+]
 
 
 def detect(tokenizer: Tokenizer, source: str) -> Dialect:
-    """The dialect that the chat template `source` writes."""
-    return Hermes(tokenizer, source)
+    """The dialect of the chat template `source`. Hermes, which Tenon's own tool prompt teaches, if it shows none."""
+    if source == deepseek.TEMPLATE:
+        return deepseek.DeepSeek(tokenizer, source)
+    kind = next((kind for kind, signs in _SIGNS if all(sign in source for sign in signs)), Hermes)
+    return kind(tokenizer, source)
+
+
+def templates_of(tokenizer: Tokenizer, given: str | None) -> dict[str, str]:
+    """By name: the template that was given, or else the checkpoint's, or else Tenon's own for this vocabulary."""
+    sources = tokenizer.chat_templates if given is None else {"default": given}
+    if not sources and deepseek.has_vocabulary(tokenizer):
+        return {"default": deepseek.TEMPLATE}
+    if inkling.XML_ALIAS in tokenizer.controls and inkling.XML not in tokenizer.controls:
+        return {name: source.replace(inkling.XML, inkling.XML_ALIAS) for name, source in sources.items()}
+    return sources

@@ -36,7 +36,8 @@ class Tool:
 
     def alternatives(self, schema: object) -> list[Schema]:
         """`schema` taken apart at each `anyOf` and each list of types."""
-        found, pending = [], [schema]
+        found: list[Schema] = []
+        pending = [schema]
         for _ in range(_MAX_ALTERNATIVES):
             if not pending:
                 return found

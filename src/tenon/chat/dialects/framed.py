@@ -1,0 +1,124 @@
+"""Dialects whose reply is a series of messages, each with a header that says what kind of message it is."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+from tenon.chat.dialects.base import Dialect, Parser
+from tenon.chat.dialects.events import Call, Content, Reasoning
+from tenon.chat.dialects.json_calls import Invocation
+from tenon.chat.dialects.stream import JSON_ESCAPES, JSON_QUOTES, Body, Field, Part, Quotes, Scanner
+from tenon.chat.dialects.tools import Tools
+
+Kind = type[Reasoning | Content | Call]
+
+
+class FramedDialect(Dialect):
+    start: ClassVar[str]  # opens a header
+    header_tags: ClassVar[tuple[str, ...]] = ()  # belong inside one
+    body_tags: ClassVar[tuple[str, ...]]  # close one
+    end_tags: ClassVar[tuple[str, ...]]  # close a message
+
+    @abstractmethod
+    def kind(self, header: str) -> Kind:
+        """`header` includes its tags."""
+
+    @abstractmethod
+    def read(self, header: str, body: str, tools: Tools) -> list[Invocation]:
+        """Raises ValueError if the message is no call after all."""
+
+    @abstractmethod
+    def split_header(self, header: str) -> tuple[str, str]:
+        """For a header that nothing closed: the header proper, and the body that the model ran on with."""
+
+    def tags(self) -> Iterable[str]:
+        return (self.start, *self.header_tags, *self.body_tags, *self.end_tags)
+
+    def open_header(self, prompt_tail: str) -> tuple[str, bool]:
+        """The header of the message in which the prompt ends, and whether its body has begun."""
+        header = ""
+        for part in Scanner(self.tags()).push(prompt_tail.rpartition(self.start)[2], last=True):
+            header += part.text
+            if part.tag in self.body_tags:
+                return (header, True) if self.in_message(prompt_tail) else ("", False)
+        return (header if self.start in prompt_tail else ""), False
+
+    def in_message(self, prompt_tail: str) -> bool:
+        return not prompt_tail.endswith(self.end_tags)
+
+    def _parser(self, prompt_tail: str, tools: Tools) -> Parser:
+        return _FramedParser(self, tools, *self.open_header(prompt_tail))
+
+
+class _FramedParser(Parser):
+    def __init__(self, dialect: FramedDialect, tools: Tools, header: str, in_body: bool) -> None:
+        super().__init__(dialect, tools, [*dialect.tags(), *JSON_QUOTES, *JSON_ESCAPES])
+        self._dialect, self._frame = dialect, frozenset(dialect.tags())
+        self._quotes: Quotes = JSON_QUOTES
+        self._header = [header]
+        self._body: Field | Body | None = None  # None while the header is arriving
+        if in_body:
+            self._open_body()
+
+    def _take(self, part: Part) -> None:
+        dialect, body = self._dialect, self._body
+        if isinstance(body, Body) and (body.quoted or part.tag not in self._frame):
+            body.add(part)
+        elif part.tag not in self._frame:
+            self._write(part.text)
+        elif part.tag in dialect.end_tags or part.tag == dialect.start:
+            self._end_message()
+        else:
+            if body is not None:  # the model began a header without ending its message
+                self._end_message()
+            self._header.append(part.text)
+            if part.tag in dialect.body_tags:
+                self._open_body()
+
+    def _write(self, text: str) -> None:
+        if not isinstance(self._body, Field):
+            self._header.append(text)
+            return
+        self._body.write(text)
+        if self._body is self._content and text:
+            self._content.release()
+
+    def _open_body(self) -> None:
+        kind = self._dialect.kind("".join(self._header))
+        if kind is Call:
+            self._body = Body(self._quotes)
+        else:
+            self._body = self._next_paragraph(self._reasoning if kind is Reasoning else self._content)
+
+    def _next_paragraph(self, field: Field) -> Field:
+        field.drop()
+        field.hold("\n\n" if field.started else "")
+        return field
+
+    def _end_message(self, cut: bool = False) -> None:
+        if self._body is None:
+            header, text = self._dialect.split_header("".join(self._header))
+            if text.strip():
+                self._header = [header]
+                self._open_body()
+                self._take(Part(text))
+        if isinstance(self._body, Body):
+            self._end_call(self._body.text, cut)
+        self._header, self._body = [], None
+
+    def _end_call(self, body: str, cut: bool) -> None:
+        try:
+            calls = [] if cut else self._calls(self._dialect.read("".join(self._header), body, self._tools))
+        except (ValueError, RecursionError):
+            calls = []
+        self._events += calls
+        if not calls:
+            self._next_paragraph(self._content).write(body)
+
+    def _finish(self, cut: bool) -> None:
+        if isinstance(body := self._body, Body) and body.quoted:
+            # A quote was never closed, and hid the tags after it. Read them again, this time minding no quotes.
+            self._quotes, self._body = {}, Body({})
+            for part in body.parts:
+                self._take(part)
+        self._end_message(cut)

@@ -1,0 +1,71 @@
+"""Mistral, in its older form and its newer one.
+
+[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]
+[THINK]REASONING[/THINK][TOOL_CALLS]weather[ARGS]{"city": "Oslo"}
+"""
+
+import hashlib
+import re
+import secrets
+from contextlib import suppress
+
+from tenon.chat.dialects.hermes import json_call_rule
+from tenon.chat.dialects.json_calls import DECODER, Invocation, find_tool, read_arguments, read_calls
+from tenon.chat.dialects.lark import Lark, either, literal, plain_name
+from tenon.chat.dialects.stream import JSON_ESCAPES
+from tenon.chat.dialects.tagged import TaggedDialect
+from tenon.chat.dialects.tools import Tool, Tools
+from tenon.chat.messages import Message
+
+_HEAD = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
+
+
+class Mistral(TaggedDialect):
+    name = "mistral"
+    think_open, think_close = ("[THINK]",), "[/THINK]"
+    think_padding = ("", "", "")
+    call_open, call_close = "[TOOL_CALLS]", None
+    beginnings = ("",)
+    other_tags = (*JSON_ESCAPES, "[ARGS]", "[CALL_ID]")
+
+    def call_id(self) -> str:
+        return _nine_characters(secrets.token_hex(16))
+
+    def adapt(self, messages: list[Message], tools: list[Message] | None) -> list[Message]:
+        for message in messages:
+            for call in message.get("tool_calls", []):
+                call["id"] = _nine_characters(call["id"])
+            if "tool_call_id" in message:
+                message["tool_call_id"] = _nine_characters(message["tool_call_id"])
+        # Nemo's template puts the system text into the last message, and loses it if that is a tool's result.
+        users = [message for message in messages if message["role"] == "user"]
+        if "loop.last and system_message" in self.source and messages[0]["role"] == "system" and users:
+            users[-1]["content"] = messages.pop(0)["content"] + "\n\n" + users[-1]["content"]
+        return messages
+
+    def read(self, body: str, tools: Tools) -> list[Invocation]:
+        if head := _HEAD.match(body):
+            return read_arguments(body[head.end() :], find_tool(head[1], tools))
+        return read_calls(body, tools)
+
+    def split_prose(self, body: str) -> tuple[str, str]:
+        head = _HEAD.match(body)
+        with suppress(ValueError, RecursionError):
+            _, end = DECODER.raw_decode(body, head.end() if head else len(body) - len(body.lstrip()))
+            if not body[end:].lstrip().startswith(("]", "}", ",", "{")):  # or it is JSON that needs mending
+                return body[:end], body[end:]
+        return body, ""
+
+    def calls_rule(self, lark: Lark, tools: list[Tool], parallel: bool) -> str:
+        if "[ARGS]" not in self.source:
+            call = lark.rule(json_call_rule(lark, tools, "arguments"))
+            return f'/ ?\\[/ {call} (", " {call})* "]"' if parallel else f'/ ?\\[/ {call} "]"'
+        id = f"{lark.syntax('[CALL_ID]')} /[A-Za-z0-9]{{9}}/" if "[CALL_ID]" in self.source else ""
+        options = [f"{literal(plain_name(tool))} {id} {lark.syntax('[ARGS]')} {lark.arguments(tool)}" for tool in tools]
+        call = lark.rule(either(options))
+        return f"{call} ({lark.syntax(self.call_open)} {call})*" if parallel else call
+
+
+def _nine_characters(id: str) -> str:
+    """The only shape of id that these models know. The same id always gives the same one, which keeps the cache."""
+    return id if re.fullmatch("[A-Za-z0-9]{9}", id) else hashlib.sha256(id.encode()).hexdigest()[:9]

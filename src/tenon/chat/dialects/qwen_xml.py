@@ -1,0 +1,111 @@
+"""Qwen3.5 and later, and Qwen3-Coder. Values carry no type, so the tool's schema decides it.
+
+<tool_call>
+<function=weather>
+<parameter=city>
+Oslo
+</parameter>
+</function>
+</tool_call>
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from tenon.chat.dialects.json_calls import Invocation, Number, find_tool, load, read_calls
+from tenon.chat.dialects.lark import Lark, either, literal, plain_name
+from tenon.chat.dialects.schema_rules import is_plain_string, key_rule, parameters_rule, string_shape
+from tenon.chat.dialects.stream import Quotes
+from tenon.chat.dialects.tagged import TaggedDialect
+from tenon.chat.dialects.tools import Tool, Tools, keywords, type_of
+
+_FUNCTION = re.compile(r"\s*<function=([^<>\n]*)>")
+_FUNCTION_END = re.compile(r"\s*(?:</function>\s*|\Z)")
+_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]*)>(\n?)")
+# A value on its own lines ends at a tag that starts a line, so it may hold XML. The closing tag is often forgotten.
+_END_OF_LINES = re.compile(
+    r"\n</parameter>|(?=\n<parameter=|\n</function>)|</parameter>(?=\n<parameter=|\n</function>)"
+)
+_END_OF_VALUE = re.compile(r"\n?</parameter>|(?=\n?<parameter=|\n?</function>)")
+_STRUCTURE = ("\n<parameter=", "\n</function>")
+
+
+class QwenXml(TaggedDialect):
+    name = "qwen-xml"
+    call_open, call_close = "<tool_call>", "</tool_call>"
+    beginnings = ("<function=", "{")
+    quotes: ClassVar[Quotes] = {"\n<parameter=": ("\n</parameter>", "\n</function>")}
+    other_tags = ()
+
+    def read(self, body: str, tools: Tools) -> list[Invocation]:
+        if body.lstrip().startswith("{"):  # now and then it falls back on its forerunners' JSON
+            return read_calls(body, tools)
+        return list(_functions(body, tools))
+
+    def calls_rule(self, lark: Lark, tools: list[Tool], parallel: bool) -> str:
+        function = either(_function_rule(lark, tool) for tool in tools)
+        call = lark.rule(rf'{function} "</function>\n" {lark.syntax(self.call_close)}')
+        return rf'{call} ("\n" {lark.syntax(self.call_open)} {call})*' if parallel else call
+
+
+def _functions(body: str, tools: Tools) -> Iterator[Invocation]:
+    at, last_line_end = 0, body.rfind("\n</parameter>")
+    while function := _FUNCTION.match(body, at):
+        tool, arguments, at = find_tool(function[1].strip('"'), tools), {}, function.end()
+        while parameter := _PARAMETER.match(body, at):
+            on_lines = parameter[2] and parameter.start(2) <= last_line_end
+            end = (_END_OF_LINES if on_lines else _END_OF_VALUE).search(body, parameter.start(2))
+            if end is None:
+                raise ValueError("a value has no end")
+            key, at = parameter[1], end.end()
+            arguments[key] = _typed(body[parameter.end() : end.start()], tool.parameter(key), tool)
+        if not (end := _FUNCTION_END.match(body, at)):
+            break
+        yield tool, arguments
+        if (at := end.end()) == len(body):
+            return
+    raise ValueError("not a function")
+
+
+def _typed(text: str, schema: object, tool: Tool) -> Any:
+    """A value that does not convert to a declared type stays a string."""
+    types, word = tool.types(schema), text.strip()
+    with suppress(ValueError, RecursionError):
+        value = load(word.lower() if word.lower() in ("true", "false", "null") else word)
+        if isinstance(value, Number):
+            whole = re.fullmatch(r"-?\d+(\.0+)?([eE]\+?\d+)?", value.text)
+            if not types or "number" in types or ("integer" in types and whole):
+                return value
+        elif isinstance(value, str):
+            if _is_quoted(schema, tool):
+                return value
+        elif not types or type_of(value) in types or (value is None and "string" not in types):
+            return value
+    if "string" not in types and types & {"integer", "number"} and re.fullmatch(r"\+?[0-9]{1,100}", word):
+        return Number(str(int(word)))  # 007 is not JSON
+    return text
+
+
+def _is_quoted(schema: object, tool: Tool) -> bool:
+    """The grammar holds a string to a `format`, and to other hard keywords, by having it written as JSON."""
+    return any(
+        keywords(one) and not is_plain_string(one) and "string" in (tool.types(one) or {"string"})
+        for one in tool.alternatives(schema)
+    )
+
+
+def _function_rule(lark: Lark, tool: Tool) -> str:
+    def parameter(key: str, schema: object) -> str:
+        values = [
+            lark.text("\n</parameter>", _STRUCTURE, string_shape(one))
+            if is_plain_string(one) or not keywords(one)
+            else rf'{lark.value(one, tool)} "\n</parameter>"'
+            for one in tool.alternatives(schema)
+        ]
+        name = key_rule(lark, key, ">\n")
+        return rf'"<parameter=" {name} {either(values)} "\n"'
+
+    head = literal(f"\n<function={plain_name(tool)}>\n")
+    return head + " " + parameters_rule(lark, tool, r"[<>\n]", parameter)
