@@ -21,6 +21,7 @@ import pytest
 from command import Terminal
 from huggingface_hub import constants
 
+from tenon import LLM
 from tenon.errors import TenonError
 from tenon.formats import hub as hub_module
 from tenon.formats.checkpoint import open_checkpoint
@@ -57,6 +58,8 @@ class MockHub(ThreadingHTTPServer):
 
     def publish(self, names):
         self.files = {name: f"the contents of {name}".encode() for name in names}
+        if "config.json" in names:
+            self.files["config.json"] = b'{"model_type": "llama"}'
         if INDEX in names:
             self.files[INDEX] = json.dumps({"weight_map": {shard[:11]: shard for shard in SHARDS}}).encode()
         self.commit = hashlib.sha1(repr(sorted(names)).encode()).hexdigest()
@@ -430,6 +433,16 @@ def test_a_repository_that_cannot_serve_is_refused_before_any_download(hub, name
     with pytest.raises(TenonError, match=message):
         locate(REPOSITORY + suffix)
     assert hub.downloads == []
+
+
+@pytest.mark.parametrize("weights", [{SINGLE}, {INDEX, *SHARDS}])
+def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub, weights):
+    hub.publish(SMALL | weights)
+    hub.files["config.json"] = b'{"model_type": "bert"}'
+    for _ in range(2):
+        with pytest.raises(TenonError, match="'bert' is not supported"):
+            LLM(REPOSITORY)
+    assert not hub.take_downloads() & {SINGLE, *SHARDS}
 
 
 def test_a_missing_repository_may_be_a_mistyped_folder():

@@ -38,7 +38,7 @@ def load(name: str | os.PathLike[str], quant: str | None) -> Loaded:
         config = Config(shapes.config_of(name.removeprefix(SHAPE_PREFIX)))
         model = models.build(config, shapes.RandomTensors(quant))
         return Loaded(f"{name} (random weights)", config.settings["model_type"], model, None, Sampling(), frozenset())
-    checkpoint = open_checkpoint(locate(name))
+    checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings))))
     config, tensors = models.sources(checkpoint, quant)
     model = models.build(config, tensors)
     tokenizer = tokenizer_of(checkpoint)

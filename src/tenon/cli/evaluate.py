@@ -21,7 +21,7 @@ def evaluate(
     model: ModelName,
     flags: ModelFlags,
     text: Annotated[Path, typer.Option(metavar="FILE", help="The plain text to score.", readable=False)],
-    against: Annotated[str | None, typer.Option(metavar="MODEL", help="Compare with this model, unquantised.")] = None,
+    against: Annotated[str | None, typer.Option(metavar="MODEL", help="The baseline; it ignores --quant.")] = None,
     against_device: Annotated[str | None, typer.Option(metavar="NAME", help="Its device, if not --device.")] = None,
     window: Annotated[int, typer.Option(metavar="N", help="Tokens read together, from an empty context.")] = 512,
     skip: Annotated[int, typer.Option(metavar="N", help="Predictions left out at each window's start.")] = 0,

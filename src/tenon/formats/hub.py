@@ -12,9 +12,11 @@ import re
 import shutil
 import sys
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
@@ -32,6 +34,8 @@ WEIGHTS = (".safetensors", ".gguf")
 SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
 OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")  # tokenizer.json replaces them
+
+Check = Callable[[dict[str, Any]], object]  # sees config.json before any weights are downloaded, and may refuse
 
 
 @dataclass(frozen=True)
@@ -88,15 +92,15 @@ class Snapshot:
         return self.folder / gguf_names.choose(self.repository, self.sizes, tag) if tag else self.folder
 
 
-def fetch(repository: str, tag: str | None, weights: bool) -> Path:
+def fetch(repository: str, tag: str | None, weights: bool, check: Check | None) -> Path:
     """The folder or first GGUF file of a hub model, from the cache if all of it is there."""
     try:
-        return _fetch(repository, tag, weights).path(tag)
+        return _fetch(repository, tag, weights, check).path(tag)
     except OSError as error:
         raise _explain(repository, error) from error
 
 
-def _fetch(repository: str, tag: str | None, weights: bool) -> Snapshot:
+def _fetch(repository: str, tag: str | None, weights: bool, check: Check | None) -> Snapshot:
     listed = _listed_snapshots(repository)
     for snapshot in listed:
         if snapshot.is_complete(tag, weights):
@@ -114,7 +118,7 @@ def _fetch(repository: str, tag: str | None, weights: bool) -> Snapshot:
         if listed and (missing := listed[0].missing(tag, weights)):
             raise TenonError(f"{error} The cached copy is incomplete: it lacks {some(missing)}.") from error
         raise
-    _complete(snapshot, tag, weights)
+    _complete(snapshot, tag, weights, check)
     return snapshot
 
 
@@ -208,7 +212,7 @@ def _list_on_hub(repository: str) -> Snapshot:
     return Snapshot(repository, info.sha, sizes)
 
 
-def _complete(snapshot: Snapshot, tag: str | None, weights: bool) -> None:
+def _complete(snapshot: Snapshot, tag: str | None, weights: bool, check: Check | None) -> None:
     """Download what is missing, all from one commit. Files come one by one in this thread, where Ctrl-C stops them."""
     _remember(snapshot)
     for _ in range(2):  # the first round may bring the index, which names the shards
@@ -217,6 +221,8 @@ def _complete(snapshot: Snapshot, tag: str | None, weights: bool) -> None:
             raise TenonError(f"{snapshot.repository} lacks {some(absent)} on the hub. Use another upload of it.")
         _check_room(snapshot, missing)
         for name in missing:
+            if check and name.endswith(".safetensors"):
+                check(read_json(snapshot.folder / "config.json"))
             _download(snapshot, name)
     # Other programs find the model by this, and `hf cache prune` deletes a commit that no branch names.
     _write(_home(snapshot.repository) / "refs" / "main", snapshot.commit)

@@ -11,7 +11,7 @@ from tenon.formats.safetensors_file import INDEX, SINGLE
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
+def locate(model: str | os.PathLike[str], weights: bool = True, check: hub.Check | None = None) -> Path:
     """Find a folder, a .gguf file, `hub/id` or `hub/id:TAG`, and download it if need be.
 
     What is on this machine wins over a hub id of the same spelling. With `weights=False`, only what the tokenizer
@@ -30,7 +30,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
             f"There is no file or folder {text}, and it is not a hub id. "
             "Check the path, or give a hub id in the form owner/name or owner/name:Q4_K_M."
         )
-    return hub.fetch(source, tag or None, weights)
+    return hub.fetch(source, tag or None, weights, check)
 
 
 def _local(path: Path, tag: str | None) -> Path:

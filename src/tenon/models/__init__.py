@@ -23,7 +23,8 @@ def sources(checkpoint: Checkpoint, quant: str | None) -> tuple[Config, Tensors]
     return Config(config), Tensors(weights, quant)
 
 
-def build(config: Config, tensors: Tensors) -> Model:
+def family_of(config: Config) -> Callable[[Config, Tensors], Model]:
+    """Refuses what the configuration alone shows that we cannot run."""
     kind = config.settings.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise TenonError(f"The architecture {kind!r:.80} is not supported. Tenon runs: {', '.join(FAMILIES)}.")
@@ -31,6 +32,10 @@ def build(config: Config, tensors: Tensors) -> Model:
     if "quantization_config" in config:
         method = config.section("quantization_config").settings.get("quant_method")
         raise TenonError(f"Checkpoints quantised by {method!r:.80} are not supported. Use the original, or a GGUF.")
-    model = FAMILIES[kind](config, tensors)
+    return FAMILIES[kind]
+
+
+def build(config: Config, tensors: Tensors) -> Model:
+    model = family_of(config)(config, tensors)
     tensors.finish()
     return model
