@@ -1,0 +1,117 @@
+"""Puts the CPU back end together: lower the model, compile its kernels, pack its weights, and run steps."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from tenon import machine
+from tenon.backends.cpu import compiler, packing, pool
+from tenon.backends.cpu import target as targets
+from tenon.backends.cpu.ceiling import read_ceiling
+from tenon.backends.cpu.lowering import SEGMENT_TOKENS, STEP_OUTPUTS, STEP_TOKENS, Operand, Rows, SplitRoom, lower
+from tenon.backends.cpu.memory import Region, round_up
+from tenon.backends.cpu.packing import Matrix, Vector
+from tenon.backends.passes import plan_buffers
+from tenon.core.graph import Model
+from tenon.core.state import PAGE_TOKENS, Paged
+from tenon.core.step import Backend, Chunk, Result
+from tenon.report import notice, size_text
+
+
+class CpuBackend(Backend):
+    step_tokens, step_outputs, usual_tokens = STEP_TOKENS, STEP_OUTPUTS, 32768
+
+    def __init__(self, model: Model, threads: int | None) -> None:
+        self._target, self._vocab = targets.choose(), model.vocab
+        if len(targets.supported()) == 1:
+            notice("Tenon has no kernels for this processor's vector instructions, and uses slower, portable ones.")
+        threads = threads or min(machine.cores(), 256)
+        self._phases = phases = lower(model, self._target)
+
+        operands = dict.fromkeys(operand for phase in phases for operand in phase.operands)
+        stored = [operand for operand in operands if isinstance(operand, Matrix | Vector)]
+        matrices = [operand for operand in stored if isinstance(operand, Matrix)]
+        arena_bytes = plan_buffers([[x.buffer for x in phase.operands if isinstance(x, Rows)] for phase in phases])
+        self._weight_bytes = sum(item.size for item in stored)
+        packing.announce_decoded(matrices)
+        machine.require_memory(self._weight_bytes + arena_bytes)
+
+        kernels = dict.fromkeys(phase.source for phase in phases)
+        self._libraries = compiler.load([*kernels, *(matrix.packer for matrix in matrices), pool.SOURCE], self._target)
+        weights, self._addresses = packing.load_weights(stored, self._libraries, threads)
+        self._regions = {"weights": weights, "arena": Region(arena_bytes)}
+        self._pool = pool.Pool(
+            self._libraries[pool.SOURCE], [self._libraries[text] for text in kernels], threads, STEP_OUTPUTS
+        )
+
+        # A page holds all layers, so that a short conversation touches one small stretch of memory. Its size is an odd
+        # multiple of 4 KiB, or one layer's pages would all fall on the same sets of the cache.
+        lanes = self._target.lanes
+        sizes = [2 * PAGE_TOKENS * cache.heads * (cache.dim + round_up(cache.dim, lanes)) for cache in model.states]
+        self._layer_offsets = dict(zip(model.states, itertools.accumulate(sizes, initial=0), strict=False))
+        self.page_bytes = round_up(sum(sizes), 4096) | 4096
+
+    def spare_bytes(self) -> int:
+        return machine.spare_memory()
+
+    def allocate(self, pages: int, context: int) -> None:
+        rooms = [x.segment_bytes for phase in self._phases for x in phase.operands if isinstance(x, SplitRoom)]
+        self._regions["state"] = Region(pages * self.page_bytes)
+        self._regions["splits"] = Region(max(rooms, default=0) * (context // SEGMENT_TOKENS + 1))
+
+        next_weights = []  # for each phase, the first matrix that is streamed after it
+        following = (0, 0, 0)
+        for phase in reversed(self._phases):
+            next_weights.append(following)
+            if matrix := phase.streams:
+                following = (self._addresses[matrix], matrix.panels, matrix.size // matrix.panels)
+        self._table = pool.Table()
+        for phase, weights in zip(self._phases, reversed(next_weights), strict=True):
+            self._table.add(self._libraries[phase.source], [self._address(x) for x in phase.operands], weights)
+
+    def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+        self._pool.run(self._table, self.page_bytes, chunks)
+        results: list[Result] = []
+        samples = outputs = 0
+        for chunk in chunks:
+            if chunk.sampler:
+                results.append(self._pool.choice(samples, chunk.sampler.settings.logprobs))
+                samples += 1
+            else:
+                results.append(self._logits(outputs, chunk.outputs) if chunk.outputs else None)
+            outputs += chunk.outputs
+        return lambda: results
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "device": "cpu",
+            **targets.describe(),
+            "kernels": f"{self._target.title}, {len({phase.source for phase in self._phases})} for this model",
+            "threads": str(self._pool.threads),
+            "weights": size_text(self._weight_bytes),
+        }
+
+    def read_ceiling(self) -> float:
+        return read_ceiling(self._target, self._pool.threads)
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._table = pool.Table()
+        self._regions, self._phases, self._addresses, self._layer_offsets = {}, [], {}, {}
+
+    def _address(self, operand: Operand) -> int:
+        match operand:
+            case Rows(buffer, offset):
+                return self._regions["arena"].address + buffer.offset + offset
+            case Paged():
+                return self._regions["state"].address + self._layer_offsets[operand]
+            case SplitRoom():
+                return self._regions["splits"].address
+        return self._addresses[operand]
+
+    def _logits(self, first: int, count: int) -> Result:
+        place = self._phases[-1].operands[0]
+        assert isinstance(place, Rows)
+        rows = self._regions["arena"].bytes[place.buffer.offset + first * place.stride :][: count * place.stride]
+        return rows.view(np.float32).reshape(count, -1)[:, : self._vocab].copy()

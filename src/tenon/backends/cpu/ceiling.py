@@ -1,0 +1,37 @@
+"""Measures how fast this machine's threads can read memory, which is what limits decoding."""
+
+import time
+
+from tenon import machine
+from tenon.backends.cpu import compiler, pool
+from tenon.backends.cpu.memory import Region
+from tenon.backends.cpu.target import Target
+
+TASK_BYTES = 1 << 20
+MOST_BYTES = 2 << 30  # far more than any cache holds
+PATTERNS = (1, 0), (1, 2048), (4, 0), (4, 1024)  # (streams a thread, prefetch distance): machines differ in the best
+RUNS = 5
+
+
+def read_ceiling(target: Target, threads: int) -> float:
+    """Bytes a second, in the best run of the best pattern."""
+    tasks = max(min(MOST_BYTES, machine.free_memory() // 4) // TASK_BYTES, 1)
+    sources = [
+        compiler.source("read.c", TASKS=tasks, TASK_BYTES=TASK_BYTES, STREAMS=streams, PREFETCH_BYTES=distance)
+        for streams, distance in PATTERNS
+    ]
+    libraries = compiler.load([pool.SOURCE, *sources], target)
+    kernels = [libraries[text] for text in sources]
+    region = Region(tasks * TASK_BYTES)
+    region.bytes[:] = 1  # untouched pages are all the same page
+    readers, seconds = pool.Pool(libraries[pool.SOURCE], kernels, threads, samples=0), []
+    try:
+        for kernel in kernels * RUNS:
+            table = pool.Table()
+            table.add(kernel, [region.address])
+            started = time.perf_counter()
+            readers.run(table, 0, [])
+            seconds.append(time.perf_counter() - started)
+    finally:
+        readers.stop()
+    return tasks * TASK_BYTES / min(seconds)

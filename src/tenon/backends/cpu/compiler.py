@@ -1,0 +1,145 @@
+"""From a kernel's source to a loaded library, through the cache."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tenon import cache, machine
+from tenon.backends.cpu.target import Target
+from tenon.core.state import PAGE_TOKENS
+from tenon.errors import TenonError
+from tenon.report import progress
+
+KERNELS = Path(__file__).parent / "kernels"
+CACHE_KIND = "cpu-kernels"
+FLAGS = "-std=gnu11 -O3 -shared -fPIC -ffreestanding -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fwrapv"
+
+
+def source(file: str, **constants: int | float | tuple[int, ...]) -> str:
+    """A file of `kernels/` with its constants. They can only be numbers, so no text of a model's becomes code."""
+    return "".join(f"#define {name} {literal(value)}\n" for name, value in constants.items()) + f'#include "{file}"\n'
+
+
+def literal(value: int | float | tuple[int, ...]) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(literal, value))
+    return f"{value.hex()}f" if isinstance(value, float) else f"{value:d}"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    is_zig: bool = False
+
+    @property
+    def title(self) -> str:
+        return "clang, from ziglang" if self.is_zig else shlex.join(self.command)
+
+    def flags(self, target: Target) -> list[str]:
+        flags = [*FLAGS.split(), f"-DTARGET_{target.name.upper()}=1", f"-DLANES={target.lanes}"]
+        flags += [f"-DPAGE_TOKENS={PAGE_TOKENS}", *["-mprefer-vector-width=512"] * (target.lanes == 16)]
+        if not self.is_zig:
+            return flags + [f"-m{feature}" for feature in target.features]
+        flags += [
+            "-g0",
+            "-fno-sanitize=all",
+            "-fno-stack-protector",
+            "-mcpu=" + "+".join(["baseline", *target.features]),
+        ]
+        if sys.platform == "linux":  # zig would spend seconds on building a libc, and the process already has one
+            flags += ["-nostdlib", "-target", f"{platform.machine()}-linux-none"]
+        return flags
+
+
+def find_compiler() -> Compiler:
+    if named := os.environ.get("CC", "").strip():
+        try:
+            program, *arguments = shlex.split(named)
+        except ValueError:
+            program, arguments = named, []
+        if not (path := shutil.which(program)):
+            raise TenonError(f"CC is {named!r}, but there is no such program. Correct it, or unset it.")
+        return Compiler((path, *arguments))
+    package = importlib.util.find_spec("ziglang")
+    if package and package.origin and (zig := Path(package.origin).with_name("zig")).exists():
+        return Compiler((str(zig), "cc"), is_zig=True)
+    if path := shutil.which("cc") or shutil.which("clang") or shutil.which("gcc"):
+        return Compiler((path,))
+    raise TenonError("Tenon found no C compiler for its kernels. Run `pip install ziglang`, or set CC to one.")
+
+
+def load(sources: Iterable[str], target: Target) -> dict[str, ctypes.CDLL]:
+    """A library for each distinct source. Those that the cache lacks are compiled side by side."""
+    compiler = find_compiler()
+    command, program = [*compiler.command, *compiler.flags(target)], os.stat(compiler.command[0])
+    setting = f"{command} {program.st_size} {program.st_mtime} {platform.machine()} {sys.platform} {_kernels_digest()}"
+    keys = {text: cache.digest(f"{setting} {text}".encode()) for text in sources}
+    libraries = {text: library for text, key in keys.items() if (library := _cached(key))}
+    if missing := [text for text in keys if text not in libraries]:
+        with (
+            tempfile.TemporaryDirectory(prefix="tenon-") as folder,
+            ThreadPoolExecutor(machine.cores()) as workers,
+            progress("Compiling kernels for this model", len(missing)) as advance,
+        ):
+            binaries = workers.map(lambda text: _compile(command, text, Path(folder, keys[text])), missing)
+            try:
+                for text, binary in zip(missing, binaries, strict=True):
+                    libraries[text] = _open(cache.store(CACHE_KIND, keys[text], binary.read_bytes()), binary)
+                    advance(1)
+            finally:
+                workers.shutdown(cancel_futures=True)
+        cache.trim()
+    return libraries
+
+
+@functools.cache
+def _kernels_digest() -> str:
+    return cache.digest(b"".join(path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]"))))
+
+
+def _cached(key: str) -> ctypes.CDLL | None:
+    path = cache.find(CACHE_KIND, key)
+    try:
+        return ctypes.CDLL(str(path)) if path else None
+    except OSError:  # another process has just cleared the cache; if it is anything else, `_open` will say so
+        return None
+
+
+def _open(stored: Path, fresh: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(stored))
+    except OSError as error:
+        if not stored.exists():
+            return ctypes.CDLL(str(fresh))
+        raise TenonError(
+            f"Cannot load a compiled kernel: {error}. Set TENON_CACHE to a folder in which programs may run."
+        ) from None
+
+
+def _compile(command: list[str], text: str, stem: Path) -> Path:
+    code, binary = stem.with_suffix(".c"), stem.with_suffix(".so")
+    zig_cache = dict.fromkeys(["ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"], str(stem.parent / "zig"))
+    try:
+        code.write_text(text)
+        arguments = [*command, "-I", str(KERNELS), str(code), "-o", str(binary)]
+        run = subprocess.run(arguments, capture_output=True, text=True, errors="replace", env=os.environ | zig_cache)
+        problem = "" if run.returncode == 0 and binary.exists() else run.stderr.strip() or "it wrote no library"
+    except OSError as error:
+        problem = str(error)
+    if problem:
+        raise TenonError(
+            f"{command[0]} could not compile a kernel: {problem[:2000]}\n"
+            "Set CC to GCC 12 or later or to a recent clang, or unset it to use the compiler that comes with Tenon."
+        )
+    return binary

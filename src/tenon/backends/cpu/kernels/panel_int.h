@@ -1,0 +1,93 @@
+// The layout in memory of every quantised format. `layouts.py` has each format's parameters, and explains them.
+//
+// A panel is WIDE * LANES rows of a matrix. Each row keeps to one lane, so a product needs no sum across lanes. A
+// "quad" is a vector of four bytes for each of LANES rows: the codes of four columns, or the scales of four groups.
+// Quads of fewer than 8 bits share vectors, their low and their high bits apart.
+#pragma once
+#include "vector.h"
+
+#define PANEL_ROWS (WIDE * LANES)
+#define SPANS (COLUMNS / SPAN)
+#define GROUPS (SPAN / GROUP)
+#define UNIT 32  // columns
+
+#define LOW_BITS(bits) ((bits) == 8 ? 8 : (bits) >= 4 ? 4 : 2)
+#define LOW_VECTORS(quads, bits) CEIL_DIV((quads) * LOW_BITS(bits), 8)
+#define VECTORS(quads, bits) (LOW_VECTORS(quads, bits) + CEIL_DIV((quads) * ((bits) - LOW_BITS(bits)), 8))
+#define SCALE_QUADS (GROUPS / 4 * (1 + MINIMUM))  // the groups' scales, then their minimums
+
+typedef struct {
+#if POWER_SCALE
+  vbyte scale[WIDE];
+#else
+  vhalf scale[WIDE];
+#endif
+#if MINIMUM
+  vhalf minimum[WIDE];
+#endif
+#if GROUPS > 1
+  vu group_scales[WIDE][VECTORS(SCALE_QUADS, SCALE_BITS)];
+#endif
+  vu codes[SPAN / UNIT][WIDE][VECTORS(UNIT / 4, BITS)];
+} Span;
+
+// The `index`th field of `width` bits in each byte, moved to bit `to`.
+INLINE vu field(const vu *vectors, int index, int width, int to) {
+  int from = index * width % 8;
+  vu bits = vectors[index * width / 8];
+  return (from > to ? bits >> (from - to) : bits << (to - from)) & (((1u << width) - 1) << to) * 0x01010101u;
+}
+
+INLINE vi quad(const vu *vectors, int index, int quads, int bits) {
+  int low = LOW_BITS(bits);
+  vu bytes = field(vectors, index, low, 0);
+  return (vi)(bits == low ? bytes : bytes | field(vectors + LOW_VECTORS(quads, bits), index, bits - low, low));
+}
+
+// Four columns' integers, each plus ZERO.
+INLINE vi code_quad(const vu *unit, int index) {
+  vi codes = quad(unit, index, UNIT / 4, BITS);
+#ifdef TABLE
+  static const u8 table[64] = {TABLE, TABLE, TABLE, TABLE};
+  codes = look_up(table, codes);
+#endif
+  return codes;
+}
+
+INLINE vf span_scale(const Span *span, int w) {
+#if POWER_SCALE  // 2^(byte - 128), of which the two smallest are subnormal
+  vu power = __builtin_convertvector(span->scale[w], vu) & 255;
+  return choose(power < 2, (vf)((power + 1) << 21), (vf)((power - 1) << 23));
+#else
+  return from_f16(span->scale[w]);
+#endif
+}
+
+#if GROUPS > 1
+INLINE vi scale_quad(const Span *span, int w, int index) {
+  return quad(span->group_scales[w], index, SCALE_QUADS, SCALE_BITS);
+}
+#endif
+
+// One row of the matrix, as floats.
+#ifdef COLUMNS
+INLINE void unpack_row(const char *weights, i64 row, float *out) {
+  const Span *span = (const Span *)weights + row / PANEL_ROWS * SPANS;
+  int w = row % PANEL_ROWS / LANES, lane = row % LANES;
+  for (int s = 0; s < SPANS; s++, span++)
+    for (int group = 0; group < GROUPS; group++) {
+      float scale = span_scale(span, w)[lane], minimum = 0;
+#if MINIMUM
+      minimum = from_f16(span->minimum[w])[lane];
+#endif
+#if GROUPS > 1
+      scale *= (scale_quad(span, w, group / 4)[lane] >> group % 4 * 8 & 255) - SCALE_ZERO;
+      if (MINIMUM) minimum *= scale_quad(span, w, (GROUPS + group) / 4)[lane] >> group % 4 * 8 & 255;
+#endif
+      for (int column = group * GROUP; column < (group + 1) * GROUP; column += 4) {
+        i32 codes = code_quad(span->codes[column / UNIT][w], column % UNIT / 4)[lane];
+        for (int i = 0; i < 4; i++) *out++ = scale * ((codes >> 8 * i & 255) - ZERO) + minimum;
+      }
+    }
+}
+#endif

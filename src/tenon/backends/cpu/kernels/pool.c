@@ -1,0 +1,205 @@
+// The threads that walk a step's phases.
+//
+// Each thread has a queue of tasks, and steals from the others' when its own is empty. A phase ends when its tasks are
+// done, not when every thread has checked in, so a thread that the system has put aside holds nobody up unless it is in
+// the middle of a task. Whoever finishes the last task starts the next phase.
+#include "step.h"
+
+#define MAX_THREADS 256
+#define SPIN_NS 30000     // a wait spins this long, as most end sooner than a sleeping thread could be woken,
+#define YIELD_NS 400000   // then offers its core to others, and after this long sleeps
+#define AHEAD_BYTES 65536 // how much of its next weights a waiting thread fetches
+
+typedef struct { _Alignas(64) char opaque[128]; } Opaque;
+typedef struct { long seconds, nanoseconds; } Time;
+int pthread_create(void **, const void *, void *(*)(void *), void *), pthread_join(void *, void **);
+int pthread_mutex_init(Opaque *, const void *), pthread_mutex_lock(Opaque *), pthread_mutex_unlock(Opaque *);
+int pthread_cond_init(Opaque *, const void *), pthread_cond_wait(Opaque *, Opaque *), pthread_cond_broadcast(Opaque *);
+int pthread_mutex_destroy(Opaque *), pthread_cond_destroy(Opaque *), sched_yield(void), clock_gettime(int, Time *);
+
+#define LOAD(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
+#define STORE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
+#define ADD(x, amount) __atomic_add_fetch(&(x), amount, __ATOMIC_SEQ_CST)
+
+// `pool.py` writes these.
+typedef struct {
+  int (*count_tasks)(const Step *);
+  void (*run_task)(const Step *, char *const *, int, void *);
+  char *const *arg;
+  const char *next_weights;  // those of the next product, which has a task for each panel
+  i64 next_panels, next_panel_bytes;
+} Phase;
+
+// One word, so that a single compare-and-swap claims a task and tells which phase it is of.
+typedef union {
+  u64 word;
+  struct { u64 front : 24, back : 24, phase : 16; };
+} Queue;
+
+typedef struct {
+  _Alignas(128) u64 queue;
+  _Alignas(128) struct Pool *pool;
+  void *handle, *scratch;
+  const char *ahead, *ahead_end;
+} Thread;
+
+typedef struct Pool {
+  _Alignas(128) i32 unfinished;  // tasks of the current phase
+  _Alignas(128) i32 step_done, stopping, sleepers;
+  _Alignas(128) const Phase *phase;
+  i32 phases, started;
+  Opaque mutex, wake_up;
+  Thread thread[MAX_THREADS];  // the first is the caller
+  Step step;
+} Pool;
+
+const i64 pool_bytes = sizeof(Pool);
+
+static i64 now(void) {
+  Time time;
+  clock_gettime(MONOTONIC_CLOCK, &time);
+  return time.seconds * 1000000000 + time.nanoseconds;
+}
+
+static void wake_sleepers(Pool *pool) {
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);  // a sleeper counts itself and then looks for news; we do the reverse
+  if (!LOAD(pool->sleepers)) return;
+  pthread_mutex_lock(&pool->mutex);
+  STORE(pool->sleepers, 0);
+  pthread_mutex_unlock(&pool->mutex);
+  pthread_cond_broadcast(&pool->wake_up);
+}
+
+// Runs phases from `index` on until one has work to share, and deals that out.
+static void start_phase(Pool *pool, Thread *me, int index) {
+  const Step *step = &pool->step;
+  for (; index < pool->phases; index++) {
+    const Phase *phase = &pool->phase[index];
+    i64 tasks = phase->count_tasks(step);
+    if (tasks == 1) phase->run_task(step, phase->arg, 0, me->scratch);
+    if (tasks <= 1) continue;
+    STORE(pool->unfinished, tasks);
+    for (int t = 0; t < step->threads; t++) {
+      Queue share = {.front = tasks * t / step->threads, .back = tasks * (t + 1) / step->threads, .phase = index};
+      STORE(pool->thread[t].queue, share.word);
+    }
+    break;
+  }
+  if (index == pool->phases) STORE(pool->step_done, 1);
+  wake_sleepers(pool);
+}
+
+// An owner takes from the front and a thief from the back, so that the owner reads its weights in one stream.
+static int claim(Thread *owner, int stealing, int *phase) {
+  Queue seen = {LOAD(owner->queue)};
+  while (seen.front < seen.back) {
+    Queue rest = seen;
+    int task = stealing ? --rest.back : rest.front++;
+    if (__atomic_compare_exchange_n(&owner->queue, &seen.word, rest.word, 0, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
+      *phase = rest.phase;
+      return task;
+    }
+  }
+  return -1;
+}
+
+static void work(Pool *pool, Thread *me) {
+  int threads = pool->step.threads, own = me - pool->thread;
+  for (;;) {
+    int done = 0, index = 0;
+    for (int other = 0; other < threads; other++)
+      for (int task; (task = claim(&pool->thread[(own + other) % threads], other, &index)) >= 0; done++)
+        pool->phase[index].run_task(&pool->step, pool->phase[index].arg, task, me->scratch);
+    if (!done) return;
+    const Phase *phase = &pool->phase[index];
+    me->ahead = phase->next_weights + phase->next_panels * own / threads * phase->next_panel_bytes;
+    me->ahead_end = me->ahead + MIN(AHEAD_BYTES, phase->next_panels / threads * phase->next_panel_bytes);
+    if (ADD(pool->unfinished, -done)) return;
+    start_phase(pool, me, index + 1);
+  }
+}
+
+static int has_news(Pool *pool, Thread *me) {
+  Queue queue = {LOAD(me->queue)};
+  return queue.front < queue.back || (me == pool->thread ? LOAD(pool->step_done) : LOAD(pool->stopping));
+}
+
+static void await_news(Pool *pool, Thread *me) {
+  for (i64 spins = 1, since = 0, waited = 0; !has_news(pool, me); spins++) {
+    if (me->ahead < me->ahead_end) {
+      prefetch(me->ahead, 512);
+      me->ahead += 512;
+    } else if (waited < SPIN_NS) {
+#if __x86_64__
+      __builtin_ia32_pause();
+#endif
+      if (spins % 64 == 0) waited = since ? now() - since : (since = now(), 0);
+    } else if (waited < YIELD_NS) {
+      sched_yield();
+      waited = now() - since;
+    } else {
+      pthread_mutex_lock(&pool->mutex);
+      ADD(pool->sleepers, 1);
+      if (!has_news(pool, me)) pthread_cond_wait(&pool->wake_up, &pool->mutex);
+      pthread_mutex_unlock(&pool->mutex);
+      since = waited = 0;
+    }
+  }
+}
+
+static void *serve(void *thread) {
+  Thread *me = thread;
+  for (Pool *pool = me->pool; !LOAD(pool->stopping); await_news(pool, me)) work(pool, me);
+  return 0;
+}
+
+// `pool` is zeroed memory. Returns an error number, after which the pool must still be stopped.
+int start_pool(Pool *pool, int threads, char *scratch, i64 scratch_stride) {
+  pool->step.threads = threads;
+  pthread_mutex_init(&pool->mutex, 0);
+  pthread_cond_init(&pool->wake_up, 0);
+  for (int t = 0; t < threads; t++) {
+    Thread *thread = &pool->thread[t];
+    thread->pool = pool, thread->scratch = scratch + t * scratch_stride;
+    int error = t ? pthread_create(&thread->handle, 0, serve, thread) : 0;
+    if (error) return error;
+    pool->started++;
+  }
+  return 0;
+}
+
+void stop_pool(Pool *pool) {
+  STORE(pool->stopping, 1);
+  wake_sleepers(pool);
+  for (int t = 1; t < pool->started; t++) pthread_join(pool->thread[t].handle, 0);
+  pthread_cond_destroy(&pool->wake_up);
+  pthread_mutex_destroy(&pool->mutex);
+}
+
+// `message` is the number of chunks, and then for each: start, rows, outputs, page count, its tokens, its pages.
+static void read_chunks(Step *step, const i32 *message) {
+  step->rows = step->outputs = step->runs = step->longest = 0;
+  for (int chunks = *message++; chunks--;) {
+    i32 start = message[0], rows = message[1], outputs = message[2];
+    const i32 *tokens = message + 4, *pages = tokens + rows;
+    message = pages + message[3];
+    step->longest = MAX(step->longest, start + rows);
+    for (int i = 0; i < rows; i++) {
+      int row = step->rows++;
+      step->token[row] = tokens[i], step->position[row] = start + i, step->page[row] = pages[(start + i) / PAGE_TOKENS];
+      if (i >= rows - outputs) step->taken[step->outputs++] = row;
+      if (i % RUN_ROWS == 0) step->run[step->runs++] = (Run){row, MIN(RUN_ROWS, rows - i), start + i, pages};
+    }
+  }
+}
+
+void run_step(Pool *pool, const Phase *phase, int phases, i64 page_bytes, const i32 *chunks, const Sampler *sampler,
+              int samples, Choice *choice) {
+  Step *step = &pool->step;
+  read_chunks(step, chunks);
+  step->page_bytes = page_bytes, step->sampler = sampler, step->samples = samples, step->choice = choice;
+  pool->phase = phase, pool->phases = phases;
+  STORE(pool->step_done, 0);
+  start_phase(pool, pool->thread, 0);
+  for (; !LOAD(pool->step_done); await_news(pool, pool->thread)) work(pool, pool->thread);
+}

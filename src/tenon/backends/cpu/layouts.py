@@ -1,0 +1,112 @@
+"""Every weight format as parameters of two layouts in memory, so that two kernels multiply them all."""
+
+from dataclasses import dataclass, replace
+
+from tenon.backends.cpu.target import Target
+from tenon.formats import blocks
+
+Constants = dict[str, int | float | tuple[int, ...]]
+ROW_MULTIPLE = 64  # a matrix is padded to this many rows, which is whole panels on every target
+
+
+@dataclass(frozen=True)
+class Floats:
+    """See kernels/panel_float.h."""
+
+    format: str
+    kind = "float"
+
+    def row_bytes(self, columns: int) -> int:
+        return columns * blocks.SIZES[self.format][1]
+
+    def tile(self, target: Target) -> tuple[int, int]:
+        return target.float_tile
+
+    def constants(self, target: Target) -> Constants:
+        return {f"FORMAT_{self.format.upper()}": 1, "WIDE": target.float_tile[0]}
+
+
+@dataclass(frozen=True)
+class Integers:
+    """weight = span's scale * group's scale * (code - zero) + span's minimum * group's minimum. See panel_int.h."""
+
+    format: str
+    bits: int  # of a code
+    zero: int = 0
+    minimum: bool = False
+    span: int = 32  # columns that share an f16 scale. Inputs are rounded in the same spans.
+    group: int = 32  # columns that share a small integer scale, where there are several in a span
+    scale_bits: int = 0
+    scale_zero: int = 0  # what is stored for a group's scale of 0
+    table: tuple[int, ...] = ()  # if given, a code stands for its entry here
+    power_scale: bool = False  # the span's scale is a power of two, in one byte
+    kind = "int"
+
+    def row_bytes(self, columns: int) -> int:
+        scale_quads = self.span // self.group // 4 * (1 + self.minimum)
+        low_bits = 8 if self.scale_bits == 8 else 4
+        scale_words = sum(-(-scale_quads * bits // 8) for bits in (low_bits, self.scale_bits - low_bits))
+        span_bytes = 2 - self.power_scale + 2 * self.minimum + 4 * scale_words + self.span * self.bits // 8
+        return columns // self.span * span_bytes
+
+    def input_bytes(self, columns: int) -> int:
+        """Of a row that was rounded for this layout: `Input` in kernels/linear_int.c."""
+        return columns // self.span * (self.span + 4 + max(4, self.span // self.group * 2))
+
+    def tile(self, target: Target) -> tuple[int, int]:
+        return target.int_tile
+
+    def constants(self, target: Target) -> Constants:
+        table = tuple((value + self.zero) % 256 for value in self.table)
+        is_signed = self.zero == 0 and not self.minimum
+        return {
+            f"FORMAT_{self.format.upper()}": 1,
+            "BLOCK_BYTES": blocks.SIZES[self.format][1],
+            "SPAN_BYTES": self.row_bytes(self.span),
+            "WIDE": target.int_tile[0],
+            "BITS": self.bits,
+            "ZERO": self.zero,
+            "MINIMUM": self.minimum,
+            "SPAN": self.span,
+            "GROUP": self.group,
+            "SCALE_BITS": self.scale_bits,
+            "SCALE_ZERO": self.scale_zero,
+            "POWER_SCALE": self.power_scale,
+            "LARGEST_CODE": 0 if is_signed else max(table, default=2**self.bits - 1),
+            **({"TABLE": table} if table else {}),
+        }
+
+
+Layout = Floats | Integers
+
+NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+LAYOUTS: dict[str, Layout] = {
+    layout.format: layout
+    for layout in (
+        Floats("f32"),
+        Floats("f16"),
+        Floats("bf16"),
+        Integers("q8_0", 8, zero=128),
+        Integers("q4_0", 4, zero=8),
+        Integers("q5_0", 5, zero=16),
+        Integers("q4_1", 4, minimum=True),
+        Integers("q5_1", 5, minimum=True),
+        Integers("iq4_nl", 4, zero=128, table=NON_LINEAR),
+        Integers("mxfp4", 4, zero=12, table=DOUBLED_FP4, power_scale=True),
+        Integers("q2_k", 2, minimum=True, span=256, group=16, scale_bits=4),
+        Integers("q3_k", 3, zero=4, span=256, group=16, scale_bits=6, scale_zero=32),
+        Integers("q4_k", 4, minimum=True, span=256, scale_bits=6),
+        Integers("q5_k", 5, minimum=True, span=256, scale_bits=6),
+        Integers("q6_k", 6, zero=32, span=256, group=16, scale_bits=8, scale_zero=128),
+        Integers("iq4_xs", 4, zero=128, span=256, scale_bits=6, scale_zero=32, table=NON_LINEAR),
+    )
+}
+
+
+def layout_of(format: str, target: Target) -> Layout:
+    """A format with no kernel of its own is decoded at loading."""
+    layout = LAYOUTS.get(format, LAYOUTS["f32" if format in blocks.PLAIN else "f16"])
+    if isinstance(layout, Integers) and layout.zero == 128 and target.name == "avx2":
+        return replace(layout, zero=0)  # AVX2 cannot multiply by unsigned codes this large, so they stay signed
+    return layout

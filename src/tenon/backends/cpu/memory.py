@@ -1,0 +1,33 @@
+"""Memory for kernels: zeroed, aligned, and taken from the system only as it is touched."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from tenon import machine
+from tenon.errors import TenonError
+from tenon.report import size_text
+
+HUGE_PAGE = 2 << 20
+SLACK = 4096  # kernels may read a vector past the end of a row
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class Region:
+    """Goes back to the system when the last reference to it, or to a view of `bytes`, is dropped."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            mapping = mmap.mmap(-1, size + SLACK + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError):
+            raise TenonError(f"The system refused {size_text(size)} of memory. {machine.SMALLER_MODEL}") from None
+        if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # the system may have none
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(mapping, np.uint8)
+        self.bytes = whole[-whole.ctypes.data % HUGE_PAGE :][:size]
+        self.address: int = whole.ctypes.data + -whole.ctypes.data % HUGE_PAGE

@@ -1,0 +1,116 @@
+"""Loads weights into the layouts that the kernels read, a few rows at a time, so that none is in memory twice."""
+
+import ctypes
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tenon.backends.cpu.compiler import source
+from tenon.backends.cpu.layouts import ROW_MULTIPLE, Layout, layout_of
+from tenon.backends.cpu.memory import Region, round_up
+from tenon.backends.cpu.target import Target
+from tenon.formats.weight import Weight
+from tenon.report import notice, progress, size_text
+
+PIECE_BYTES = 1 << 19  # read and packed while it is in the core's own cache
+PIECES_A_JOB = 16
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights of one format and width, packed one below the other."""
+
+    weights: tuple[Weight, ...]
+    target: Target = field(compare=False)
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.weights[0].format, self.target)
+
+    @property
+    def columns(self) -> int:
+        return self.weights[0].columns
+
+    @property
+    def rows(self) -> int:
+        return sum(round_up(weight.rows, ROW_MULTIPLE) for weight in self.weights)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.layout.row_bytes(self.columns)
+
+    @property
+    def panels(self) -> int:
+        return self.rows // (self.layout.tile(self.target)[0] * self.target.lanes)
+
+    @property
+    def packer(self) -> str:
+        return source(f"pack_{self.layout.kind}.c", **self.layout.constants(self.target))
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A weight that is kept as plain floats."""
+
+    weight: Weight
+
+    @property
+    def size(self) -> int:
+        return round_up(4 * self.weight.columns, 64)
+
+
+def announce_decoded(matrices: Iterable[Matrix]) -> None:
+    if decoded := [matrix for matrix in matrices if matrix.layout.format != matrix.weights[0].format]:
+        formats = ", ".join(sorted({matrix.weights[0].format.upper() for matrix in decoded}))
+        stored = sum(weight.nbytes for matrix in decoded for weight in matrix.weights)
+        notice(
+            f"There is no CPU kernel for {formats}, so those weights are decoded: they take "
+            f"{size_text(sum(matrix.size for matrix in decoded))} of memory instead of {size_text(stored)}. "
+            "A file in a common type, such as Q4_K_M, is smaller in memory and faster."
+        )
+
+
+def load_weights(
+    stored: list[Matrix | Vector], libraries: dict[str, ctypes.CDLL], threads: int
+) -> tuple[Region, dict[Matrix | Vector, int]]:
+    """One region with all of `stored`, in that order, and the address of each."""
+    region = Region(sum(item.size for item in stored))
+    addresses: dict[Matrix | Vector, int] = {}
+    jobs: list[tuple[ctypes.CDLL, Layout, Weight, range, int]] = []
+    offset = 0
+    for item in stored:
+        addresses[item] = address = region.address + offset
+        if isinstance(item, Vector):
+            region.bytes[offset:][: 4 * item.weight.columns].view(np.float32)[:] = item.weight.values()[0]
+        else:
+            row_bytes, packer = item.layout.row_bytes(item.columns), libraries[item.packer]
+            piece_rows = round_up(PIECE_BYTES // row_bytes + 1, ROW_MULTIPLE)
+            for weight in item.weights:
+                starts = range(0, weight.rows, piece_rows)
+                for first in range(0, len(starts), PIECES_A_JOB):
+                    jobs.append((packer, item.layout, weight, starts[first : first + PIECES_A_JOB], address))
+                address += round_up(weight.rows, ROW_MULTIPLE) * row_bytes
+        offset += item.size
+
+    with ThreadPoolExecutor(threads) as workers, progress("Loading weights", len(jobs)) as advance:
+        try:
+            for _ in workers.map(lambda job: _pack(*job), jobs):
+                advance(1)
+        finally:
+            workers.shutdown(cancel_futures=True)
+    return region, addresses
+
+
+def _pack(packer: ctypes.CDLL, layout: Layout, weight: Weight, starts: range, address: int) -> None:
+    for start in starts:
+        stop = min(start + starts.step, weight.rows)
+        if layout.format == weight.format:
+            rows = np.ascontiguousarray(weight.read(start, stop))
+        else:
+            rows = (
+                weight.values(start, stop).astype(np.float16 if layout.format == "f16" else np.float32).view(np.uint8)
+            )
+        destination = address + start * layout.row_bytes(weight.columns)
+        packer.pack(*map(ctypes.c_void_p, (rows.ctypes.data, stop - start, weight.columns, destination)))

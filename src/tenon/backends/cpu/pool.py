@@ -1,0 +1,118 @@
+"""The Python side of kernels/pool.c: its threads, its table of phases, and a step's message and results."""
+
+import ctypes
+import os
+import struct
+import time
+from array import array
+from collections.abc import Sequence
+from ctypes import c_int, c_int64, c_void_p
+
+from tenon.backends.cpu.compiler import source
+from tenon.backends.cpu.memory import Region, round_up
+from tenon.core.sampling import MAX_LOGPROBS
+from tenon.core.step import Chunk, Logprob
+from tenon.errors import TenonError
+
+SOURCE = source("pool.c", MONOTONIC_CLOCK=int(time.CLOCK_MONOTONIC))
+# As in kernels/step.h.
+SAMPLER = struct.Struct("QPP5i3f")
+ADJUSTMENT = struct.Struct("iff")
+CHOICE = struct.Struct("if" * (1 + MAX_LOGPROBS))
+
+
+class Table:
+    """The phases of a step, as the pool reads them."""
+
+    def __init__(self) -> None:
+        self.words, self.length = array("Q"), 0
+        self._operands: list[array[int]] = []
+
+    def add(self, kernel: ctypes.CDLL, operands: Sequence[int], next_weights: tuple[int, int, int] = (0, 0, 0)) -> None:
+        """`next_weights` is the address, panel count and panel size of what threads should fetch as they wait."""
+        self._operands.append(array("Q", operands))
+        functions = [ctypes.cast(function, c_void_p).value or 0 for function in (kernel.count_tasks, kernel.run_task)]
+        self.words.extend([*functions, _address(self._operands[-1]), *next_weights])
+        self.length += 1
+
+
+class Pool:
+    def __init__(self, library: ctypes.CDLL, kernels: Sequence[ctypes.CDLL], threads: int, samples: int) -> None:
+        self.threads, self._library = threads, library
+        self._scratch_bytes = round_up(max(c_int64.in_dll(one, "scratch_bytes").value for one in kernels) + 64, 4096)
+        self._scratch = Region(threads * self._scratch_bytes)
+        self._choices = array("i", bytes(samples * CHOICE.size))
+        library.start_pool.argtypes = c_void_p, c_int, c_void_p, c_int64
+        library.stop_pool.argtypes = (c_void_p,)
+        library.run_step.argtypes = c_void_p, c_void_p, c_int, c_int64, c_void_p, c_void_p, c_int, c_void_p
+        self._process = 0
+
+    def run(self, table: Table, page_bytes: int, chunks: list[Chunk]) -> None:
+        """One native call, during which other Python threads run."""
+        if self._process != os.getpid():  # the first step, or the first after a fork, which threads do not survive
+            self._start()
+        message, samplers, outputs = [len(chunks)], b"", 0
+        buffers: list[object] = []  # what the samplers point to
+        for chunk in chunks:
+            message += (chunk.start, len(chunk.tokens), chunk.outputs, len(chunk.pages), *chunk.tokens, *chunk.pages)
+            if chunk.sampler:
+                samplers += _sampler_record(chunk, outputs, buffers)
+            outputs += chunk.outputs
+        words = array("i", message)
+        self._library.run_step(
+            self._state.address, _address(table.words), table.length, page_bytes,
+            _address(words), samplers, len(samplers) // SAMPLER.size, _address(self._choices),
+        )  # fmt: skip
+
+    def choice(self, index: int, logprobs: int | None) -> tuple[int, Logprob | None]:
+        """What the last step's `index`th sampler chose."""
+        if logprobs is None:
+            return self._choices[index * CHOICE.size // 4], None
+        token, logprob, *best = CHOICE.unpack_from(self._choices, index * CHOICE.size)
+        return token, Logprob(token, logprob, list(zip(best[::2], best[1::2], strict=True))[:logprobs])
+
+    def stop(self) -> None:
+        process, self._process = self._process, 0
+        if process == os.getpid():
+            self._library.stop_pool(self._state.address)
+
+    def _start(self) -> None:
+        self._state = Region(c_int64.in_dll(self._library, "pool_bytes").value)
+        try:
+            error = self._library.start_pool(
+                self._state.address, self.threads, self._scratch.address, self._scratch_bytes
+            )
+        finally:  # even if Ctrl-C arrives here, the threads are running and must be stopped one day
+            self._process = os.getpid()
+        if error:
+            self.stop()
+            raise TenonError(f"Cannot start {self.threads} threads: {os.strerror(error)}. Ask for fewer.")
+
+    def __del__(self) -> None:
+        """Threads must not outlive the memory that they wait on."""
+        if getattr(self, "_process", 0):
+            self.stop()
+
+
+def _sampler_record(chunk: Chunk, output: int, buffers: list[object]) -> bytes:
+    sampler = chunk.sampler
+    assert sampler
+    settings, adjustments_at, allowed_at = sampler.settings, 0, 0
+    if sampler.adjustments:
+        packed = array(
+            "i", b"".join([ADJUSTMENT.pack(token, *change) for token, change in sampler.adjustments.items()])
+        )
+        buffers.append(packed)
+        adjustments_at = _address(packed)
+    if (allowed := sampler.allowed) is not None:
+        buffers.append(allowed)
+        allowed_at = allowed.ctypes.data
+    return SAMPLER.pack(
+        sampler.seed, adjustments_at, allowed_at, len(sampler.adjustments), output, chunk.start + len(chunk.tokens),
+        sampler.top_k, -1 if settings.logprobs is None else settings.logprobs,
+        sampler.temperature, settings.top_p, settings.min_p,
+    )  # fmt: skip
+
+
+def _address(words: "array[int]") -> int:
+    return words.buffer_info()[0]
