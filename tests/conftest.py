@@ -20,3 +20,10 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session", params=["reference", "cpu"])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def talker_folder(tmp_path_factory):
+    import talker
+
+    return talker.write(tmp_path_factory.mktemp("talker"))

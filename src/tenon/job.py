@@ -9,7 +9,7 @@
 `llm._jobs(n, ...)` makes n choices of one request, and `llm._engine.figures()` says how the engine is doing.
 """
 
-from tenon.chat.reasoning import ReasoningSplitter
+from tenon.chat.dialects import Call, Content, Event, Parser, Reasoning
 from tenon.completion import Completion, Piece, ToolCall
 from tenon.core.engine import Engine
 from tenon.core.request import Request
@@ -24,7 +24,7 @@ class Job:
         self,
         engine: Engine,
         request: Request,
-        parser: ReasoningSplitter | None = None,
+        parser: Parser | None = None,
         wants_logprobs: bool = False,
         prompt_logprobs: list[Logprob] | None = None,
     ) -> None:
@@ -92,6 +92,10 @@ class Job:
             piece.completion = self._completion(reason)
         return piece
 
+    @property
+    def _stop_string(self) -> str | None:
+        return self._request.text.stop_string if self._request.text else None
+
     def _read_text(self, end: int | None) -> None:
         """Token by token, so that the count of reasoning tokens does not depend on how often the job is polled."""
         for text in self._request.text.pieces[self._texts_read : end] if self._request.text else ():
@@ -101,13 +105,20 @@ class Job:
             elif text:
                 self._take(self._parser.push(text))
         if self.done and self._parser:
-            self._take(self._parser.finish())
+            self._take(self._parser.finish(cut=self._request.finish_reason != "stop" or bool(self._stop_string)))
 
-    def _take(self, events: tuple[str, str]) -> None:
-        if events[0]:
-            self._reasoning.append(events[0])
-            self._reasoning_tokens = self._texts_read
-        self._content.append(events[1])
+    def _take(self, events: list[Event]) -> None:
+        for event in events:
+            match event:
+                case Content(text):
+                    self._content.append(text)
+                case Reasoning(text):
+                    self._reasoning.append(text)
+                    self._reasoning_tokens = self._texts_read
+                case Call(id, name, arguments):
+                    self._calls.append(
+                        {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                    )
 
     def _completion(self, reason: str) -> Completion:
         request = self._request
@@ -122,5 +133,5 @@ class Job:
             reasoning="".join(self._reasoning) or None,
             reasoning_tokens=min(self._reasoning_tokens, self._tokens_read),
             tool_calls=self._calls,
-            stop_string=request.text.stop_string if request.text else None,
+            stop_string=self._stop_string,
         )

@@ -45,6 +45,8 @@ class LLM:
             raise TenonError(f"Speculative decoding (draft={draft!r}) is not supported. Leave draft out.")
         if tp != 1:
             raise TenonError(f"Tensor parallelism (tp={tp!r}) is not supported. Leave tp out.")
+        if not isinstance(prefix_cache, bool):
+            raise TenonError(f"prefix_cache must be True or False, not {prefix_cache!r:.60}.")
         if threads is not None:
             require("threads", threads, 1, 256, whole=True)
         if cache_bytes is not None:
@@ -53,6 +55,8 @@ class LLM:
         self._loaded = loaded = load(model, quant)
         if context is not None:
             require("context", context, 1, loaded.model.context, whole=True)
+        if chat_template is not None and loaded.tokenizer is None:
+            raise TenonError(f"{loaded.name} has no tokenizer, so it cannot chat. Leave chat_template out.")
         template = ChatTemplate(loaded.tokenizer, chat_template) if loaded.tokenizer else None
         backend = open_backend(device, loaded.model, threads)
         try:

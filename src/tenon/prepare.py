@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tenon.chat.reasoning import ReasoningSplitter
+from tenon.chat.dialects import Parser
+from tenon.chat.messages import clean_tools, plain_data
 from tenon.chat.template import ChatTemplate
+from tenon.chat.thinking import wants_thinking
 from tenon.core.engine import Engine
 from tenon.core.request import Request
 from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling, require
@@ -31,8 +33,7 @@ if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
 
 SAMPLING = frozenset(field.name for field in dataclasses.fields(Sampling))
 STRUCTURES = "json_schema", "regex", "grammar"
-FLAGS = "ignore_eos", "think", "parallel_tool_calls"
-TAIL_TOKENS = 16  # enough of a prompt's end to see how the reply's turn was opened
+FLAGS = "ignore_eos", "parallel_tool_calls"
 
 
 class Preparer:
@@ -51,18 +52,21 @@ class Preparer:
         given = _given(options)
         if misplaced := given.keys() - RawOptions.__annotations__.keys():
             raise TenonError(f"{min(misplaced)} is for the chat template. Pass messages instead of a raw prompt.")
-        ids, structure = self.ids(prompt), _structure(given)
-        return self._jobs(ids, given, choices, self._compile(*structure) if structure else None)
+        ids, answer = self.ids(prompt), _answer_grammar(given)
+        return self._jobs(ids, given, choices, self._compile(answer, given) if answer else None)
 
     def chat(self, messages: object, tools: object, options: Mapping[str, Any], choices: int = 1) -> list[Job]:
-        given, tokenizer = _given(options), self.tokenizer
-        assert self._template
-        ids = self.ids(self._template.encode(messages, tools, **_template_variables(given)))
-        tail, structure = tokenizer.decode(ids[-TAIL_TOKENS:]), _structure(given)
-        if given.get("tool_choice", "auto") != "auto":
-            raise TenonError("tool_choice must be 'auto'.")
-        matcher = self._compile(*structure) if structure else None
-        return self._jobs(ids, given, choices, matcher, lambda: ReasoningSplitter(tail))
+        given, template = _given(options), self._template
+        if template is None:
+            raise TenonError(f"{self._loaded.name} has no tokenizer, so it cannot chat. Give it token ids.")
+        ids, dialect = self.ids(template.encode(messages, tools, **_template_options(given))), template.dialect
+        tail, choice = dialect.tail(ids), given.get("tool_choice")
+        think = wants_thinking(given.get("think"), given.get("reasoning_effort"))
+        lark = dialect.grammar(tail, tools, choice, given.get("parallel_tool_calls"), _answer_grammar(given), think)
+        matcher = self._compile(lark, given, tools) if lark else None
+        return self._jobs(
+            ids, given, choices, matcher, lambda: dialect.parser(tail, None if choice == "none" else tools)
+        )
 
     def ids(self, prompt: object) -> list[int]:
         """The only way in for token ids, so none that is out of range reaches a kernel."""
@@ -83,13 +87,17 @@ class Preparer:
                 require("A token id", token, 0, vocab - 1, whole=True)
         return [int(token) for token in ids]
 
-    def _compile(self, subject: str, lark: str) -> "Matcher":
+    def _compile(self, lark: str, given: dict[str, Any], tools: object = None) -> "Matcher":
         from tenon.grammar import Compiler
 
         with self._making_compiler:
             if self._compiler is None:
                 self._compiler = Compiler(self.tokenizer, self._loaded.model.vocab, self._loaded.end_ids)
-        return self._compiler.compile(lark, subject)
+        schemas = {"json_schema": plain_data(given.get("json_schema"), "json_schema")}
+        for tool in clean_tools(tools) or []:
+            schemas[f"The tool {tool['function']['name']}: parameters"] = tool["function"].get("parameters")
+        subject = next((kind for kind in STRUCTURES if kind in given), "The grammar of the tools")
+        return self._compiler.compile(lark, subject, schemas)
 
     def _jobs(
         self,
@@ -97,7 +105,7 @@ class Preparer:
         given: dict[str, Any],
         choices: int,
         matcher: "Matcher | None",
-        make_parser: Callable[[], ReasoningSplitter] | None = None,
+        make_parser: Callable[[], Parser] | None = None,
     ) -> list[Job]:
         loaded, vocab = self._loaded, self._loaded.model.vocab
         max_tokens, top, stops = given.get("max_tokens", self._context), given.get("prompt_logprobs"), _stops(given)
@@ -107,7 +115,8 @@ class Preparer:
             require("prompt_logprobs", top, 0, min(MAX_LOGPROBS, vocab), whole=True)
         if matcher and given.get("ignore_eos"):
             raise TenonError("A structured reply ends where its grammar ends. Leave ignore_eos out.")
-        settings = {"seed": secrets.randbits(64)} | {name: given[name] for name in given.keys() & SAMPLING}
+        settings = {name: given[name] for name in given.keys() & SAMPLING}
+        settings.setdefault("seed", secrets.randbits(64))
         sampling = dataclasses.replace(loaded.sampling, **settings)
         sampling.check(vocab)
         limit = min(len(ids) + int(max_tokens), self._context)
@@ -117,9 +126,11 @@ class Preparer:
             if limit > len(ids):
                 own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
                 request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)
-            if loaded.tokenizer or stops:
-                strip_space = bool(make_parser) and not matcher and self.tokenizer.strips_first_space
-                request.text = TextStream(self.tokenizer.token_bytes, stops, strip_space)
+            if make_parser and self._template:  # a reply begins a text, whereas a raw prompt's continues one
+                strip_space = self.tokenizer.strips_first_space and not matcher
+                request.text = TextStream(self._template.dialect.token_bytes, stops, strip_space)
+            elif loaded.tokenizer or stops:
+                request.text = TextStream(self.tokenizer.token_bytes, stops)
             scores = None if top is None else PromptScores(ids, top)
             if scores:
                 request.rows_to_score, request.score = len(ids) - 1, scores.add
@@ -136,7 +147,7 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
         raise TenonError(f"There is no option {min(unknown)}. Choose from: {', '.join(ChatOptions.__annotations__)}.")
     given = {name: value for name, value in options.items() if value is not None}
     for name in FLAGS:
-        if not isinstance(given.get(name, False), bool | np.bool_):
+        if not isinstance(given.get(name, False), bool):
             raise TenonError(f"{name} must be True or False, not {given[name]!r:.60}.")
     return given
 
@@ -149,8 +160,8 @@ def _stops(given: dict[str, Any]) -> list[str]:
     return stops
 
 
-def _structure(given: dict[str, Any]) -> tuple[str, str] | None:
-    """The option that gives the answer a structure, and that structure as Lark text."""
+def _answer_grammar(given: dict[str, Any]) -> str | None:
+    """The structure that the answer must have, as Lark text."""
     kinds = [kind for kind in STRUCTURES if kind in given]
     if not kinds:
         return None
@@ -158,19 +169,16 @@ def _structure(given: dict[str, Any]) -> tuple[str, str] | None:
         raise TenonError(f"A reply can have only one structure. Choose between {' and '.join(kinds)}.")
     from tenon.grammar import lark_of
 
-    return kinds[0], lark_of(kinds[0], given[kinds[0]])
+    return lark_of(kinds[0], given[kinds[0]])
 
 
-def _template_variables(given: dict[str, Any]) -> dict[str, Any]:
+def _template_options(given: dict[str, Any]) -> dict[str, Any]:
     variables = given.get("template_options", {})
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise TenonError("template_options must be a dict from the names of a template's variables to their values.")
     if taken := variables.keys() & {"self", "messages", "tools"}:
         raise TenonError(f"template_options cannot set {min(taken)}. Remove it.")
-    if not isinstance(given.get("reasoning_effort", ""), str):
-        raise TenonError("reasoning_effort must be a word such as 'low', 'medium' or 'high'.")
-    named = {"enable_thinking": "think", "reasoning_effort": "reasoning_effort"}
-    return {**variables, **{variable: given[option] for variable, option in named.items() if option in given}}
+    return {**variables, **{name: given[name] for name in ("think", "reasoning_effort") if name in given}}
 
 
 def _seed_of_choice(seed: int, choice: int) -> int:

@@ -139,7 +139,8 @@ def attend(queries: Array, keys: Array, values: Array, positions: Array, scale: 
 
 def log_softmax(x: Array) -> Array:
     shifted: Array = x - x.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
 def sample(logits: Array, sampler: Sampler, position: int) -> tuple[int, Logprob | None]:
@@ -174,7 +175,8 @@ def gumbel_noise(seed: int, position: int, vocab: int) -> Array:
     def mix(x: Array) -> Array:  # the 32-bit finaliser of MurmurHash3
         x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
         x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-        return x ^ x >> 16
+        x ^= x >> 16
+        return x
 
     low, high, at = (np.array([word], np.uint32) for word in (seed & 0xFFFFFFFF, seed >> 32, position))
     first = mix(mix(low + np.uint32(0x9E3779B9)) + at)

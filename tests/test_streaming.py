@@ -1,0 +1,139 @@
+"""How a reply becomes text: whole characters, stop strings, the reasons to end, and pieces that add up."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from talker import HELLO, Puppet
+
+import tenon
+from tenon.core.text import TextStream
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "overlapping"])
+def puppet(talker_folder, monkeypatch, request):
+    return Puppet(talker_folder, monkeypatch, overlaps=request.param)
+
+
+def streamed(llm, prompt="Go", **options):
+    """The pieces, which must add up to the completion on the last of them, and that to the same call unstreamed."""
+    pieces = list(llm.stream(prompt, logprobs=1, **options))
+    out = pieces[-1].completion
+    assert [piece.finish_reason for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
+    assert "".join(pieces) == out.text
+    assert [token for piece in pieces for token in piece.token_ids] == out.token_ids
+    assert [entry for piece in pieces for entry in piece.logprobs] == out.logprobs
+    assert [entry.token_id for entry in out.logprobs] == out.token_ids
+    assert llm.generate(prompt, logprobs=1, **options) == out
+    return pieces, out
+
+
+def test_a_character_whose_bytes_are_in_different_tokens_comes_whole(puppet):
+    pieces, _ = streamed(puppet.will_say(puppet.bytewise("a🦙日".encode())))
+    assert pieces == ["a", "", "", "", "🦙", "", "", "日", ""]
+
+
+def test_a_reply_that_is_cut_inside_a_character_ends_in_a_replacement(puppet):
+    _, out = streamed(puppet.will_say(puppet.bytewise("a🦙".encode())), max_tokens=3)
+    assert (out.text, out.finish_reason) == ("a\ufffd", "length")
+
+
+@pytest.mark.parametrize(
+    ("parts", "stop", "text", "stop_string"),
+    [
+        (["three ", "four", " ", "five", " six"], "four five", "three ", "four five"),
+        (["Hello", "?!\n", "world"], ["x", "\n"], "Hello?!", "\n"),
+        (["three ", "four", " fi"], "four five", "three four fi", None),
+        (["a", "a", "a", "b", "c"], "aab", "a", "aab"),
+        (["Hello"], ["Hello", "el"], "H", "el"),
+        (["Hello"], "H", "", "H"),
+    ],
+)
+def test_stop_strings(puppet, parts, stop, text, stop_string):
+    _, out = streamed(puppet.will_say(*parts), stop=stop)
+    assert (out.text, out.finish_reason, out.stop_string) == (text, "stop", stop_string)
+
+
+@given(st.text("ab🦙", max_size=12), st.lists(st.text("ab🦙", min_size=1, max_size=4), max_size=3), st.data())
+def test_text_does_not_depend_on_how_it_is_cut_into_tokens(text, stops, data):
+    raw = text.encode()
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(raw)), max_size=10)))
+    tokens = [raw[start:end] for start, end in zip([0, *cuts], [*cuts, len(raw)], strict=True)]
+    stream = TextStream(tokens.__getitem__, stops)
+    stopped = any(stream.push(token) for token in range(len(tokens)))
+    stream.flush()
+    ends = (text[:end] for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
+    head = next(ends, None)
+    assert stopped == (head is not None)
+    assert "".join(stream.pieces) == (min((head.removesuffix(stop) for stop in stops), key=len) if stopped else text)
+
+
+@pytest.mark.parametrize("end", ["</s>", "<|im_end|>"], ids=["of the config", "of the tokenizer"])
+def test_every_end_token_ends_a_reply_and_is_not_text(puppet, end):
+    llm = puppet.will_say("Hello", end, "world")
+    _, out = streamed(llm)
+    assert (out.text, out.finish_reason, out.token_ids) == ("Hello", "stop", llm.tokenizer.encode_prompt("Hello" + end))
+    _, out = streamed(llm, ignore_eos=True, max_tokens=9)
+    assert (out.text, out.finish_reason, len(out.token_ids)) == ("Helloworld", "length", 9)
+
+
+def test_no_room_and_no_tokens(talker_folder, device):
+    with tenon.LLM(talker_folder, device, context=40) as llm:
+        for prompt_tokens, max_tokens, made in (35, 100, 5), (35, None, 5), (39, 1, 1), (40, 1, 0), (3, 0, 0):
+            out = llm.generate([7] * prompt_tokens, max_tokens, ignore_eos=True)
+            assert (len(out.token_ids), out.finish_reason, out.prompt_tokens) == (made, "length", prompt_tokens)
+        assert [piece.finish_reason for piece in llm.stream(HELLO[0]["content"], max_tokens=0)] == ["length"]
+
+
+def test_sampling_defaults_and_end_tokens_come_from_the_checkpoint(talker_folder, tmp_path):
+    def reply(generation, **options):
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+        with tenon.LLM(folder, "reference") as llm:
+            return llm.generate("Hello", max_tokens=12, seed=1, **options).token_ids
+
+    folder = shutil.copytree(talker_folder, tmp_path / "model")
+    settings = {"temperature": 0.6, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.5}
+    greedy, sampled = reply({}), reply({}, **settings)
+    assert reply({"temperature": 0.6}) == reply({"do_sample": True}, temperature=0) == greedy
+    assert reply({"do_sample": True, **settings}) == sampled != greedy
+    assert reply({"eos_token_id": [0, greedy[1]]}) == greedy[:2]
+
+
+def test_a_job_can_be_polled_at_any_pace(puppet):
+    llm = puppet.will_say("<think>", "Hello world", "</think>", "it's 7")
+    wanted, job = llm.chat(HELLO), llm._job(HELLO)
+    assert job.poll() is None
+    job.submit()
+    while llm._engine.busy:
+        llm._engine.advance()
+    assert job.ended and not job.done and job.generated_tokens == len(wanted.token_ids)
+    piece = job.poll()
+    assert (piece.reasoning, piece.text, piece.completion) == ("Hello world", "it's 7", wanted)
+    assert job.done and job.poll() is None
+
+
+def test_a_cancelled_job_gives_what_it_had(puppet):
+    llm = puppet.will_say(puppet.bytewise(b"abcdefgh"))
+    job = llm._job("Go")
+    job.submit()
+    while job.generated_tokens < 3:
+        llm._engine.advance()
+    job.cancel()
+    piece = job.poll()
+    assert (piece.text, piece.finish_reason) == ("abc", "cancelled")
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_leaving_a_stream_frees_its_state(puppet, how):
+    llm = puppet.will_say([7] * 100)
+    stream = llm.stream("Go")
+    next(stream)
+    assert llm._engine.figures().held_pages == 1
+    if how == "close":
+        stream.close()
+    del stream
+    steps = len(puppet.backend.steps)
+    llm._engine.advance()
+    assert llm._engine.figures().held_pages == 0 and len(puppet.backend.steps) == steps
