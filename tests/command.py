@@ -24,7 +24,6 @@ from tenon.report import log
 
 # Started from a background job, a process would inherit Ctrl-C ignored.
 MAIN = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); runpy.run_module('tenon')"
-DEVICE = ["--device", "reference"]
 PATIENCE_SECONDS = 120  # only ever spent by a test that fails
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>assistant:"
 # Each is one token, so that a logit bias makes the model say it.
@@ -79,7 +78,13 @@ def run(capsys, *arguments, piped=b""):
         capsys.readouterr()
         with pytest.raises(SystemExit) as end:
             cli.main()
-    return Outcome(end.value.code or 0, *capsys.readouterr())
+    out, err = capsys.readouterr()
+    return Outcome(end.value.code or 0, out, without_progress(err))
+
+
+def without_progress(err):
+    """Whether those lines are shown depends on the kernel cache and on the machine's speed."""
+    return re.sub(r"(?m)^.* \.\.\.\n", "", err if isinstance(err, str) else err.decode())
 
 
 def assert_refused(outcome, message):

@@ -1,7 +1,7 @@
 """The chat, through a real terminal. The prompt's size in the figures shows what the model was told."""
 
 import pytest
-from command import DEVICE, TEMPLATE, THOUGHT, Terminal, forcing, prompt_tokens, write_model
+from command import TEMPLATE, THOUGHT, Terminal, forcing, prompt_tokens, write_model
 
 from tenon import LLM, TenonError, load_tokenizer
 from tenon.chat.template import ChatTemplate
@@ -29,7 +29,7 @@ def size(model):
 
 @pytest.fixture(scope="module")
 def shared_chat(model):
-    with Terminal("run", model, *forcing(model, "Hello"), "--max-tokens", 2, "--context", 256, *DEVICE) as terminal:
+    with Terminal("run", model, *forcing(model, "Hello"), "--max-tokens", 2, "--context", 256) as terminal:
         assert "/help" in terminal.until(">>> ")
         yield terminal
 
@@ -88,7 +88,7 @@ def test_a_full_context_forgets_the_oldest_turns(chat):
 
 def test_the_system_message_and_the_newest_turns_are_what_is_kept(model, size):
     turns = [(f"message {n}", "reply") for n in range(20)]
-    with LLM(model, *DEVICE[1:], context=256) as llm:
+    with LLM(model, context=256) as llm:
         conversation = Conversation(llm, "rules", {"max_tokens": 1}, turns.copy())
         with pytest.raises(TenonError, match="Even by itself"):
             conversation.stream("x" * 300)
@@ -100,7 +100,7 @@ def test_the_system_message_and_the_newest_turns_are_what_is_kept(model, size):
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_what_was_said(model):
-    with Terminal("run", model, *forcing(model, "Hello"), *DEVICE) as terminal:
+    with Terminal("run", model, *forcing(model, "Hello")) as terminal:
         terminal.until(">>> ")
         terminal.type("one\r")
         terminal.until("HelloHello")
@@ -127,7 +127,7 @@ def test_ctrl_c_stops_a_reply_and_keeps_what_was_said(model):
 def test_reasoning_is_dim_and_not_remembered_and_settings_change(model, size):
     template = TEMPLATE + "{{ '</s>' if enable_thinking is false }}"
     flags = *forcing(model, THOUGHT), "--max-tokens", 1, "--chat-template", template
-    with Terminal("run", model, *flags, *DEVICE) as terminal:
+    with Terminal("run", model, *flags) as terminal:
         terminal.until(">>> ")
         assert "\x1b[2mhmm\x1b[0m\r\n\r\nYes\r\n" in terminal.say("one")
         terminal.say("/system Be Brief")
@@ -141,7 +141,7 @@ def test_reasoning_is_dim_and_not_remembered_and_settings_change(model, size):
 
 
 def test_a_redirected_chat_saves_only_the_replies(model, tmp_path):
-    flags = *forcing(model, "Hello"), "--max-tokens", 1, *DEVICE
+    flags = *forcing(model, "Hello"), "--max-tokens", 1
     with open(tmp_path / "log", "w") as log, Terminal("run", model, *flags, stdout=log) as terminal:
         terminal.until(">>> ")
         terminal.type(b"caf\xe9\r")
@@ -153,6 +153,6 @@ def test_a_redirected_chat_saves_only_the_replies(model, tmp_path):
 
 
 def test_a_bad_flag_is_refused_before_the_chat_starts(model):
-    with Terminal("run", model, "--top-p", 2, *DEVICE) as terminal:
+    with Terminal("run", model, "--top-p", 2) as terminal:
         outcome = terminal.finish()
     assert outcome.status == 1 and "top_p must be" in outcome.out and ">>>" not in outcome.out

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from command import DEVICE, assert_refused, run, write_model
+from command import assert_refused, run, write_model
 from safetensors.numpy import load_file
 
 from tenon import LLM, benchmark, cache, machine
@@ -24,12 +24,13 @@ def test_info_on_the_machine(capsys):
 
 
 def test_info_on_a_model(model, capsys):
-    arguments = "info", model, "--quant", "q8_0", "--context", 100, "--cache-bytes", "1MiB", *DEVICE
+    arguments = "info", model, "--quant", "q8_0", "--context", 100, "--cache-bytes", "1MiB"
     sections = json.loads(run(capsys, *arguments, "--json").out)
     parameters = sum(tensor.size for tensor in load_file(model / "model.safetensors").values())
     assert sections["model"]["parameters"] == f"{parameters:,}"
     assert sections["memory"]["weights"] == "236 kB (q8_0 235 kB, f32 768 bytes)"
-    assert sections["memory"]["state"].startswith("up to 1.05 MB")
+    with LLM(model, quant="q8_0", context=100, cache_bytes=1 << 20) as llm:
+        assert sections["memory"]["state"].endswith(f"MB, for {llm._engine.scheduler.pool.size * 32:,} tokens")
     assert sections["memory"]["context"] == "100 tokens, of the model's 65,536"
     table = run(capsys, *arguments).out
     assert str(model) in table and sections["kernels"]["device"] in table
@@ -51,7 +52,7 @@ def test_bench(model, capsys):
 def test_bench_counts_the_tokens_that_were_computed(model, monkeypatch):
     """With a clock that ticks once for each token in a step, every rate is 1."""
     ticks = []
-    with LLM(model, *DEVICE[1:]) as llm:
+    with LLM(model) as llm:
         backend = llm._engine.backend
         launch = backend.launch
         monkeypatch.setattr(backend, "launch", lambda chunks: ticks.extend(c.tokens for c in chunks) or launch(chunks))
@@ -74,7 +75,7 @@ def test_bench_counts_the_tokens_that_were_computed(model, monkeypatch):
     ],
 )
 def test_bench_refuses_what_it_could_not_time(model, capsys, flags, message):
-    assert_refused(run(capsys, "bench", model, *flags, *DEVICE), message)
+    assert_refused(run(capsys, "bench", model, *flags), message)
 
 
 def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):

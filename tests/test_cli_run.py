@@ -9,14 +9,14 @@ import subprocess
 import sys
 
 import pytest
-from command import DEVICE, HOSTILE, THOUGHT, Terminal, assert_refused, forcing, run, start, write_model
+from command import HOSTILE, THOUGHT, Terminal, assert_refused, forcing, run, start, without_progress, write_model
 
 from tenon import LLM
 from tenon.cli import run as run_module
 from tenon.cli.options import ModelFlags, SamplingFlags, parse_size
 from tenon.options import RawOptions
 
-SHORT = [*DEVICE, "--max-tokens", 6]
+SHORT = ["--max-tokens", 6]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(model):
-    with LLM(model, *DEVICE[1:]) as llm:
+    with LLM(model) as llm:
         yield llm
 
 
@@ -48,7 +48,7 @@ def test_the_reply_is_on_stdout_and_the_figures_on_stderr(model, llm, capsys):
 
 
 def test_a_reply_that_fills_the_context_says_so(model, capsys):
-    outcome = run(capsys, "run", model, "Hello", "--context", 40, "--ignore-eos", *DEVICE)
+    outcome = run(capsys, "run", model, "Hello", "--context", 40, "--ignore-eos")
     assert outcome.status == 0 and outcome.err.endswith("the context of 40 is full\n")
 
 
@@ -65,7 +65,7 @@ def test_sampling_flags_reach_the_sampler(model, llm, capsys):
     }  # fmt: skip
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     biases = ["--logit-bias", "5=3", "--logit-bias", "6=-inf"]
-    reply = reply_of(run(capsys, "run", model, "Hello", "--json", *flags, *biases, *DEVICE))
+    reply = reply_of(run(capsys, "run", model, "Hello", "--json", *flags, *biases))
     expected = llm.chat(user("Hello"), logit_bias={5: 3, 6: -float("inf")}, **options)
     assert reply["token_ids"] == expected.token_ids and reply["text"] == expected.text
     assert [one["logprob"] for one in reply["logprobs"]] == [one.logprob for one in expected.logprobs]
@@ -85,7 +85,7 @@ def test_structured_replies(model, capsys, tmp_path):
         ("--regex", r"\[1\]"),
         ("--grammar", tmp_path / "grammar"),
     ]:
-        assert json.loads(run(capsys, "run", model, "Hi", flag, value, *DEVICE).out) == [1]
+        assert json.loads(run(capsys, "run", model, "Hi", flag, value).out) == [1]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_raw_prompts_and_base_models(model, llm, capsys, tmp_path):
 def test_a_template_from_a_file_or_the_flag_sees_the_switches(model, capsys, tmp_path, flags, options):
     template = "{{ messages[0].content }}{{ enable_thinking }}{{ reasoning_effort }}"
     (tmp_path / "template").write_text(template, encoding="utf-8-sig")
-    with LLM(model, *DEVICE[1:], chat_template=template) as llm:
+    with LLM(model, chat_template=template) as llm:
         plain, expected = (llm.chat(user("Hi"), max_tokens=6, **given).token_ids for given in ({}, options))
     for given in template, tmp_path / "template":
         reply = reply_of(run(capsys, "run", model, "Hi", "--chat-template", given, "--json", *flags, *SHORT))
@@ -138,17 +138,17 @@ def test_a_template_from_a_file_or_the_flag_sees_the_switches(model, capsys, tmp
 
 
 def test_reasoning_is_kept_off_stdout(model, capsys):
-    outcome = run(capsys, "run", model, "Hi", *forcing(model, THOUGHT), "--max-tokens", 1, *DEVICE)
+    outcome = run(capsys, "run", model, "Hi", *forcing(model, THOUGHT), "--max-tokens", 1)
     assert outcome.out == "Yes\n" and outcome.err.startswith("hmm\n\nprompt ")
 
 
 def test_a_pipe_gets_the_exact_text_and_a_terminal_no_escape_codes(model, capsys):
-    arguments = "run", model, "Hi", *forcing(model, HOSTILE), "--max-tokens", 1, *DEVICE
+    arguments = "run", model, "Hi", *forcing(model, HOSTILE), "--max-tokens", 1
     assert run(capsys, *arguments).out == HOSTILE + "\n"
     with Terminal(*arguments) as terminal:
         outcome = terminal.finish()
     assert outcome.status == 0
-    assert outcome.out.startswith("\\x1b[2J\\x1b]0;title\\x07\\x9b31m[red]x[/red]\r\n\x1b[2mprompt ")
+    assert "\\x1b[2J\\x1b]0;title\\x07\\x9b31m[red]x[/red]\r\n\x1b[2mprompt " in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_pipe_gets_the_exact_text_and_a_terminal_no_escape_codes(model, capsys
     ],
 )
 def test_a_refusal_is_one_line(model, capsys, arguments, message):
-    assert_refused(run(capsys, "run", model, *DEVICE, *arguments), message)
+    assert_refused(run(capsys, "run", model, *arguments), message)
 
 
 def test_an_absent_model_and_a_malformed_flag(capsys):
@@ -189,7 +189,7 @@ def test_sizes():
 
 
 def endless(model):
-    return start("run", model, "Hi", *forcing(model, "Hello"), *DEVICE)
+    return start("run", model, "Hi", *forcing(model, "Hello"))
 
 
 def test_ctrl_c_ends_quietly(model):
@@ -197,26 +197,27 @@ def test_ctrl_c_ends_quietly(model):
         assert process.stdout.read(5) == b"Hello"
         process.send_signal(signal.SIGINT)
         _, err = process.communicate()
-    assert (process.returncode, err) == (130, b"")
+    assert (process.returncode, without_progress(err)) == (130, "")
 
 
 def test_a_closed_pipe_ends_quietly(model):
     with endless(model) as process:
         assert process.stdout.read(5) == b"Hello"
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 141)
+        assert (without_progress(process.stderr.read()), process.wait()) == ("", 141)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="this system has no /dev/full")
 def test_a_full_disk_is_an_error(model):
     with open("/dev/full", "w") as full, start("run", model, "Hi", *SHORT, stdout=full) as process:
-        assert process.stderr.read().startswith(b"error: Cannot write the output") and process.wait() == 1
+        assert without_progress(process.stderr.read()).startswith("error: Cannot write the output")
+        assert process.wait() == 1
 
 
 def test_closed_streams_are_no_error(model):
     command = [sys.executable, "-m", "tenon", "run", model, "Hi", *map(str, SHORT)]
     done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *command], capture_output=True)
-    assert done.returncode == 0 and done.stderr.startswith(b"prompt ")
+    assert done.returncode == 0 and without_progress(done.stderr).startswith("prompt ")
 
 
 def imported_by(*arguments):

@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from command import DEVICE, assert_refused, run, write_model
+from command import assert_refused, run, write_model
 from safetensors.numpy import load_file, save_file
 from tiny_vocab import awkward_texts, gguf_tokenizer
 
@@ -35,9 +35,9 @@ def test_the_figures_are_those_of_torch(tmp_path, text, capsys, adds_bos, skip):
 
     model = write_model(tmp_path / "model", adds_bos=adds_bos)
     flags = "--quant", "q4_0", "--against", model, "--window", 50, "--skip", skip, "--json"
-    result = json.loads(run(capsys, "eval", model, "--text", text, *flags, *DEVICE).out)
+    result = json.loads(run(capsys, "eval", model, "--text", text, *flags).out)
 
-    with LLM(model, *DEVICE[1:], quant="q4_0") as rounded, LLM(model, *DEVICE[1:]) as exact:
+    with LLM(model, quant="q4_0") as rounded, LLM(model) as exact:
         ids, step = exact.tokenizer.encode(TEXT), 50 - adds_bos
         windows = [[exact.tokenizer.bos_id] * adds_bos + ids[at : at + step] for at in range(0, len(ids), step)]
         q, p = (torch.cat([torch.tensor(x.logits(w)[skip:-1]) for w in windows]).double() for x in (rounded, exact))
@@ -53,7 +53,7 @@ def test_the_figures_are_those_of_torch(tmp_path, text, capsys, adds_bos, skip):
 
 def test_a_model_agrees_with_itself_and_a_small_context_narrows_the_window(model, text, capsys):
     flags = "--against", model, "--max-tokens", 100, "--context", 64
-    outcome = run(capsys, "eval", model, "--text", text, *flags, *DEVICE)
+    outcome = run(capsys, "eval", model, "--text", text, *flags)
     assert "98 of 100 tokens, in windows of 64" in outcome.out and "A window is 64 tokens" in outcome.err
     assert "mean 0, largest 0" in outcome.out and "100.00%" in outcome.out
 
@@ -66,7 +66,7 @@ def test_memory_does_not_grow_with_the_text(model):
         tracemalloc.stop()
         return most
 
-    with LLM(model, *DEVICE[1:]) as llm:
+    with LLM(model) as llm:
         assert peak(64 * 20) < 1.2 * peak(64)
 
 
@@ -115,7 +115,7 @@ def test_a_text_reads_the_same_however_it_was_saved(monkeypatch, encoding, line_
 )
 def test_what_is_not_a_text_is_refused(model, text, capsys, data, message):
     text.write_bytes(data)
-    assert_refused(run(capsys, "eval", model, "--text", text, *DEVICE), message)
+    assert_refused(run(capsys, "eval", model, "--text", text), message)
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,9 @@ def test_models_with_other_vocabularies_are_not_compared(model, tmp_path):
     ids = saved["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     (shuffled / "tokenizer.json").write_text(json.dumps(saved))
-    with LLM(model, *DEVICE[1:]) as llm:
+    with LLM(model) as llm:
         for other, message in (larger, "one has 1,504 tokens and the other 1,505"), (shuffled, "different text"):
-            with LLM(other, *DEVICE[1:]) as against, pytest.raises(TenonError, match=message):
+            with LLM(other) as against, pytest.raises(TenonError, match=message):
                 evaluation.evaluate(llm, llm.tokenizer.encode("a\nb"), against)
 
 
@@ -150,4 +150,4 @@ def test_damaged_weights_give_an_error_and_no_figure(tmp_path, text, capsys):
     tensors = load_file(model / "model.safetensors")
     tensors["lm_head.weight"][7] = np.nan
     save_file(tensors, model / "model.safetensors")
-    assert_refused(run(capsys, "eval", model, "--text", text, *DEVICE), "damaged")
+    assert_refused(run(capsys, "eval", model, "--text", text), "damaged")
