@@ -175,8 +175,8 @@ def gumbel_noise(seed: int, position: int, vocab: int) -> Array:
     def mix(x: Array) -> Array:  # the 32-bit finaliser of MurmurHash3
         x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
         x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-        x ^= x >> 16
-        return x
+        mixed: Array = x ^ x >> 16
+        return mixed
 
     low, high, at = (np.array([word], np.uint32) for word in (seed & 0xFFFFFFFF, seed >> 32, position))
     first = mix(mix(low + np.uint32(0x9E3779B9)) + at)
