@@ -1,0 +1,37 @@
+import contextlib
+
+import harness
+import pytest
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return harness.write_model(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="session")
+def shared_site(model_folder):
+    with harness.serving(harness.puppet_llm(model_folder)) as site:
+        yield site
+
+
+@pytest.fixture
+def site(shared_site, monkeypatch):
+    """A server with the default settings. Its streams are woken at every step, and no test may leave anything in it."""
+    monkeypatch.setattr("tenon.serve.driver.STREAM_SECONDS", 0)
+    shared_site.says("Fine, thanks.")
+    shared_site.prompts.clear()
+    yield shared_site
+    shared_site.model.release()
+    shared_site.assert_all_returned()
+
+
+@pytest.fixture
+def start(model_folder):
+    """Starts a server of the test's own."""
+    with contextlib.ExitStack() as stack:
+
+        def start(llm=None, **settings):
+            return stack.enter_context(harness.serving(llm or harness.puppet_llm(model_folder), **settings))
+
+        yield start
