@@ -58,7 +58,6 @@ class Integers:
 
     def constants(self, target: Target) -> Constants:
         table = tuple((value + self.zero) % 256 for value in self.table)
-        is_signed = self.zero == 0 and not self.minimum
         return {
             f"FORMAT_{self.format.upper()}": 1,
             "BLOCK_BYTES": blocks.SIZES[self.format][1],
@@ -72,7 +71,7 @@ class Integers:
             "SCALE_BITS": self.scale_bits,
             "SCALE_ZERO": self.scale_zero,
             "POWER_SCALE": self.power_scale,
-            "LARGEST_CODE": 0 if is_signed else max(table, default=2**self.bits - 1),
+            "LARGEST_CODE": max(table, default=2**self.bits - 1),
             **({"TABLE": table} if table else {}),
         }
 

@@ -25,7 +25,7 @@ typedef struct {
 // Products gather in a `part` for QUADS_A_PART quads, which is then scaled and added to a 32-bit total.
 #if TARGET_AVX2  // A part is two 16-bit sums, and must end before they can overflow.
 
-#define SIGNED (LARGEST_CODE == 0)  // 8-bit codes would overflow at once, unless the inputs take their signs
+// Unsigned 8-bit codes would overflow at once. So they are signed, and the inputs take their signs.
 #define QUADS_A_PART MIN(GROUP / 4, SIGNED ? 1 : LARGEST_CODE < 16 ? 8 : LARGEST_CODE < 32 ? 4 : 2)
 
 INLINE vi add_products(vi part, vi codes, vi x, int first) {

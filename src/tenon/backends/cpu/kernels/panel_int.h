@@ -9,7 +9,8 @@
 #define PANEL_ROWS (WIDE * LANES)
 #define SPANS (COLUMNS / SPAN)
 #define GROUPS (SPAN / GROUP)
-#define UNIT 32  // columns
+#define UNIT 32                    // columns
+#define SIGNED (!ZERO && !MINIMUM)  // the codes are in two's complement
 
 #define LOW_BITS(bits) ((bits) == 8 ? 8 : (bits) >= 4 ? 4 : 2)
 #define LOW_VECTORS(quads, bits) CEIL_DIV((quads) * LOW_BITS(bits), 8)
@@ -86,7 +87,7 @@ INLINE void unpack_row(const char *weights, i64 row, float *out) {
 #endif
       for (int column = group * GROUP; column < (group + 1) * GROUP; column += 4) {
         i32 codes = code_quad(span->codes[column / UNIT][w], column % UNIT / 4)[lane];
-        for (int i = 0; i < 4; i++) *out++ = scale * ((codes >> 8 * i & 255) - ZERO) + minimum;
+        for (int i = 0; i < 4; i++, codes >>= 8) *out++ = scale * (SIGNED ? (i8)codes : (u8)codes - ZERO) + minimum;
       }
     }
 }

@@ -1,0 +1,189 @@
+"""The CPU figures of docs/performance.md. Run it on an idle machine: python bench/cpu.py PART [MODEL ...]
+
+Needs `pip install llama-cpp-python==0.3.36`. A MODEL is like 135M-Q8_0 or 1.7B-safetensors, and is made on first use.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import smol_files
+from llama_peer import Peer
+
+import tenon
+from tenon import benchmark, machine
+from tenon.backends.cpu import target
+from tenon.backends.reference import log_softmax
+from tenon.loading import load
+
+Row = dict[str, str]
+QUESTION = "What is the capital of France?"
+WINDOW, WINDOWS = 512, 8
+
+
+def speed(model: str, options: argparse.Namespace) -> Row:
+    """Both engines in turn, several times. llama.cpp gets the better of flash attention on and off, for each phase."""
+    prompt, gen, depth, batch = options.prompt, options.gen, options.depth, options.batch
+    peer = Peer(Path(model), options.threads, depth + max(prompt, gen), batch)
+    rates = defaultdict(list)
+    with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
+        for flash in False, True:
+            peer.prefill(flash, 0, depth or 8, keep=depth > 0)
+            peer.decode(flash, depth, 4)
+        for _ in range(options.rounds):
+            ours = benchmark.measure(llm, prompt, gen, depth, batch, runs=1)
+            rates["prefill"].append(ours.prefill_tok_s)
+            rates["decode"].append(ours.decode_tok_s)
+            rates["share"].append(ours.ceiling_share)
+            for flash in False, True:
+                rates["prefill", flash].append(peer.prefill(flash, depth, prompt))
+                rates["decode", flash].append(peer.decode(flash, depth, gen))
+    peer.close()
+    median = {key: statistics.median(values) for key, values in rates.items()}
+    row = {}
+    for phase in "decode", "prefill":
+        theirs = max(median[phase, False], median[phase, True])
+        row[phase], row[f"llama.cpp {phase}"] = f"{median[phase]:,.1f}", f"{theirs:,.1f}"
+        row[f"{phase} ratio"] = f"{median[phase] / theirs:.2f}x"
+    return row | {"decode, of the read ceiling": f"{median['share']:.0%}"}
+
+
+def formats(model: str, options: argparse.Namespace) -> Row:
+    with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
+        result = benchmark.measure(llm, options.prompt, options.gen, options.depth, options.batch, options.rounds)
+    return {
+        "prefill": f"{result.prefill_tok_s:,.0f}" if options.prompt else "",
+        "decode": f"{result.decode_tok_s:,.1f}",
+        "GB/s": f"{result.decode_gb_s:.1f}",
+        "read ceiling, GB/s": f"{result.ceiling_gb_s:.1f}",
+        "share": f"{result.ceiling_share:.0%}",
+    }
+
+
+def accuracy(model: str, options: argparse.Namespace) -> Row:
+    """Mean KL from the unquantised model in float32, on Python's language reference. llama.cpp gets its better mode."""
+    size = Path(model).name.split("-")[0]
+    with tenon.LLM(smol_files.hub_id(size), device="reference", context=WINDOW) as exact:
+        ids = exact.tokenizer.encode("\n".join(topics[name][:1500] for name in sorted(topics)))
+        windows = [ids[start : start + WINDOW] for start in range(0, WINDOWS * WINDOW, WINDOW)]
+        truths = [log_softmax(exact.logits(window)) for window in windows]
+
+    def mean_kl(all_logits: Iterator[np.ndarray]) -> float:
+        pairs = zip(truths, all_logits, strict=True)
+        return statistics.mean(float((np.exp(p) * (p - log_softmax(x))).sum(axis=1).mean()) for p, x in pairs)
+
+    with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
+        ours = mean_kl(map(llm.logits, windows))
+    peer = Peer(Path(model), options.threads, WINDOW)
+    theirs = min(mean_kl(peer.logits(flash, window) for window in windows) for flash in (False, True))
+    peer.close()
+    return {"KL": f"{ours:.5f}", "llama.cpp KL": f"{theirs:.5f}", "ratio": f"{ours / theirs:.2f}"}
+
+
+def start(model: str, options: argparse.Namespace) -> Row:
+    """From starting `tenon run` to its first output, and its peak memory over a short reply."""
+    # A child's peak would count the copy of this process that it starts as, so it reports its own program's.
+    program = (
+        "import atexit, sys, tenon.cli\n"
+        "atexit.register(lambda: print(open('/proc/self/status').read(), file=sys.stderr))\n"
+        "tenon.cli.main()"
+    )
+
+    def run(cache: str) -> tuple[float, int]:
+        command = [sys.executable, "-c", program, "run", model, QUESTION, "--max-tokens", "20", "--device", "cpu"]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started = time.perf_counter()
+        with subprocess.Popen(command, env=os.environ | {"TENON_CACHE": cache}, bufsize=0, **pipes) as child:
+            child.stdout.read(1)
+            seconds = time.perf_counter() - started
+            report = child.communicate()[1].decode()
+        if child.returncode:
+            raise RuntimeError(report)
+        return seconds, int(report.split("VmHWM:")[1].split()[0]) * 1024
+
+    with tempfile.TemporaryDirectory() as cache:
+        (first, _), *warm = [run(cache) for _ in range(1 + options.rounds)]
+    return {
+        "first start, s": f"{first:.1f}",
+        "later starts, s": f"{statistics.median(seconds for seconds, _ in warm):.2f}",
+        "tensors, MB": f"{sum(weight.nbytes for weight in load(model, None).model.weights) / 1e6:,.0f}",
+        "peak memory, MB": f"{max(peak for _, peak in warm) / 1e6:,.0f}",
+    }
+
+
+def python(model: str, options: argparse.Namespace) -> Row:
+    """The share of a streamed reply's time that is spent outside the native call."""
+    with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
+        library, native_seconds = llm._engine.backend._pool._library, []
+        stream = llm.stream(QUESTION, max_tokens=8 * options.gen, temperature=1, ignore_eos=True)
+        next(stream)
+        run_step = library.run_step
+
+        def timed(*arguments: object) -> None:
+            started = time.perf_counter()
+            run_step(*arguments)
+            native_seconds.append(time.perf_counter() - started)
+
+        library.run_step, started = timed, time.perf_counter()
+        steps = sum(1 for _ in stream)
+        seconds = time.perf_counter() - started
+    outside = seconds - sum(native_seconds)
+    return {"Python, us a step": f"{outside / steps * 1e6:.0f}", "share": f"{outside / seconds:.1%}"}
+
+
+def busy(model: str, options: argparse.Namespace) -> Row:
+    """Beside one process that never sleeps. A fair share of n cores is n / (n + 1) of the speed."""
+    with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
+        alone = benchmark.measure(llm, options.prompt, options.gen, runs=options.rounds)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+            try:
+                beside = benchmark.measure(llm, options.prompt, options.gen, runs=options.rounds)
+            finally:
+                rival.kill()
+    return {
+        "decode, of its speed alone": f"{beside.decode_tok_s / alone.decode_tok_s:.0%}",
+        "prefill, of its speed alone": f"{beside.prefill_tok_s / alone.prefill_tok_s:.0%}",
+    }
+
+
+KINDS = "safetensors F16 BF16 Q8_0 Q6_K Q5_K_M Q5_1 Q5_0 Q4_K_M Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K_M Q2_K"
+PARTS = {
+    speed: ["135M-Q8_0", "1.7B-Q8_0", "1.7B-Q4_K_M"],
+    formats: [f"1.7B-{kind}" for kind in KINDS.split()],
+    accuracy: ["135M-Q8_0", "135M-Q4_K_M", "135M-Q4_0", "1.7B-Q8_0", "1.7B-Q4_K_M"],
+    start: ["135M-safetensors", "135M-Q8_0", "1.7B-Q4_K_M", "1.7B-safetensors"],
+    python: ["135M-Q8_0"],
+    busy: ["135M-Q8_0"],
+}
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in PARTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("models", nargs="*", metavar="MODEL")
+    parser.add_argument("--files", type=Path, default=Path("bench/files"), help="where the GGUF files are kept")
+    defaults = {"threads": machine.cores(), "rounds": 3, "prompt": 512, "gen": 128, "depth": 0, "batch": 1}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    part = parts[options.part]
+    models = {name: smol_files.model(options.files, name) for name in options.models or PARTS[part]}
+    print(*target.describe().values(), f"{options.threads} threads\n", sep="; ")
+    for index, (name, model) in enumerate(models.items()):
+        row = {"SmolLM2": name.replace("-", " "), **part(model, options)}
+        for cells in [row, ["---"] * len(row)] * (index == 0) + [row.values()]:
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,256 @@
+"""Each CPU kernel against its plain twin, on every instruction set that this processor has."""
+
+import shutil
+import zlib
+
+import numpy as np
+import pytest
+import tiny_gguf
+
+from tenon.backends import reference
+from tenon.backends.cpu import target
+from tenon.backends.cpu.backend import CpuBackend
+from tenon.backends.cpu.layouts import LAYOUTS, Integers
+from tenon.core import formula, ops
+from tenon.core.graph import Model
+from tenon.core.sampling import Sampler, Sampling
+from tenon.core.state import Paged, pages_for
+from tenon.core.step import NO_TOKEN, Chunk
+from tenon.formats.weight import Weight
+
+TARGETS = [one.name for one in target.supported()]
+
+
+@pytest.fixture(
+    autouse=True,
+    params=[
+        *(pytest.param((name, None), id=name) for name in TARGETS),
+        *(pytest.param((name, "gcc"), id=f"{name}-gcc", marks=pytest.mark.slow) for name in TARGETS),
+    ],
+)
+def toolchain(request, monkeypatch):
+    name, compiler = request.param
+    monkeypatch.setenv("TENON_CPU", name)
+    if compiler:
+        if not shutil.which(compiler):
+            pytest.skip(f"{compiler} is not installed")
+        monkeypatch.setenv("CC", compiler)
+
+
+class Probe:
+    """Runs `fn` on the rows of a table. Token i is row i."""
+
+    def __init__(self, table, fn, width, states=(), threads=2):
+        table = table if isinstance(table, Weight) else Weight.of("inputs", table)
+        model = Model(lambda tokens: ops.take_rows(fn(ops.embed(tokens, table))), list(states), [], width, 4096)
+        self.backend, self.rows = CpuBackend(model, threads), table.rows
+        self.pages = np.random.default_rng(0).permutation(pages_for(table.rows)).tolist()
+        self.backend.allocate(len(self.pages), 4096)
+
+    def run(self, sizes=(64,), start=0, stop=None):
+        """Rows `start` to `stop`, in steps of `sizes` rows in turn."""
+        outputs, stop = [], stop or self.rows
+        while start < stop:
+            tokens = list(range(start, min(start + sizes[len(outputs) % len(sizes)], stop)))
+            outputs += self.backend.launch([Chunk(tokens, start, self.pages, len(tokens), None)])()
+            start += len(tokens)
+        return np.concatenate(outputs)
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def random_weight(format, rows, columns, seed=0):
+    raw = tiny_gguf.random_blocks(format, rows, columns, seed)
+    return Weight(format, (rows, columns), format, lambda start, stop: raw[start:stop])
+
+
+def rounded(x, span):
+    spans = x.reshape(-1, span)
+    limit = np.maximum(np.abs(spans).max(axis=1, keepdims=True), np.float32(1e-30))
+    return (np.rint(spans * (127 / limit)) * (limit.astype(np.float64) / 127)).reshape(x.shape)
+
+
+@pytest.mark.parametrize("format", LAYOUTS)
+def test_packing_loses_nothing(format):
+    weight = random_weight(format, 77, 512)
+    np.testing.assert_array_equal(Probe(weight, lambda x: x, 512).run(), weight.values())
+
+
+@pytest.mark.parametrize("format", LAYOUTS)
+def test_product(format):
+    weight, x, layout = random_weight(format, 77, 512), random(28, 512), LAYOUTS[format]
+    x[0], x[1], x[2], x[3, 5] = 1, -1, 0, 300  # every input at the limit is what overflows a 16-bit sum
+    probe = Probe(x, lambda x: ops.linear(x, weight), 77)
+    y = probe.run()
+    inputs = rounded(x, layout.span) if isinstance(layout, Integers) else x.astype(np.float64)
+    size = np.abs(inputs) @ np.abs(weight.values().T)
+    assert (np.abs(y - inputs @ weight.values().T) <= 2e-6 * size).all()
+    np.testing.assert_array_equal(probe.run(sizes=range(1, 8)), y)
+
+
+@pytest.mark.parametrize("format", [name for name, layout in LAYOUTS.items() if isinstance(layout, Integers)])
+def test_largest_codes_do_not_overflow(format):
+    raw = tiny_gguf.random_blocks(format, 77, 512)
+    blocks = raw.reshape(77, 512 // LAYOUTS[format].span, -1)
+    floats = slice(0, 1) if format == "mxfp4" else slice(at := tiny_gguf.SCALE_AT.get(format, 0), at + 2 + 2 * (format in tiny_gguf.MINIMUM))  # fmt: skip
+    scales = blocks[..., floats].copy()
+    for row, byte in enumerate([0xFF, 0x00, 0x80, 0x7F, 0x77]):
+        blocks[row] = byte
+    blocks[..., floats] = scales
+    weight, x = Weight(format, (77, 512), format, lambda start, stop: raw[start:stop]), np.ones((2, 512), np.float32)
+    x[1] = -1
+    values = weight.values().astype(np.float64)
+    error = np.abs(Probe(x, lambda x: ops.linear(x, weight), 77).run() - x @ values.T)
+    assert (error <= 1e-5 * np.abs(values).sum(axis=1)).all()
+
+
+def test_smallest_power_scales():
+    raw = tiny_gguf.random_blocks("mxfp4", 77, 512)
+    raw[:4, ::17] = np.arange(4)[:, None]
+    weight = Weight("mxfp4", (77, 512), "mxfp4", lambda start, stop: raw[start:stop])
+    np.testing.assert_array_equal(Probe(weight, lambda x: x, 512).run(), weight.values())
+
+
+def test_every_finite_f16():
+    halves = np.arange(1 << 16, dtype=np.uint16)
+    raw = halves[np.isfinite(halves.view(np.float16))].view(np.uint8).reshape(-1, 1024)
+    weight = Weight("f16", (len(raw), 512), "f16", lambda start, stop: raw[start:stop])
+    np.testing.assert_array_equal(Probe(weight, lambda x: x, 512).run(), weight.values())
+
+
+def test_a_format_with_no_kernel_is_decoded_with_a_notice(caplog):
+    weight = random_weight("iq3_s", 77, 512)
+    np.testing.assert_array_equal(Probe(weight, lambda x: x, 512).run(), weight.values().astype(np.float16))
+    assert "IQ3_S" in caplog.text and "131 kB" in caplog.text
+
+
+def test_siblings_of_different_formats_and_odd_sizes():
+    a, b, c = (random_weight(format, 75, 256, seed) for seed, format in enumerate(["q4_k", "f16", "q4_k"]))
+    x = random(9, 256)
+
+    def fn(x):
+        return ops.rowwise(lambda a, b, c: a * b - c, *(ops.linear(x, weight) for weight in (a, b, c)))
+
+    expected = (rounded(x, 256) @ a.values().T) * (x @ b.values().T) - rounded(x, 256) @ c.values().T
+    np.testing.assert_allclose(Probe(x, fn, 75).run(), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_rounding_does_not_hide_a_damaged_input(bad):
+    weight, x = random_weight("q8_0", 77, 512), random(2, 512)
+    x[0, 37] = bad
+    y = Probe(x, lambda x: ops.linear(x, weight), 77).run()
+    assert not np.isfinite(y[0]).any() and np.isfinite(y[1]).all()
+
+
+@pytest.mark.parametrize("width, size", [(128, 128), (54, 18)])
+def test_rms_norm(width, size):
+    x, weight = random(9, width) * np.logspace(-4, 4, 9, dtype=np.float32)[:, None], random(size, seed=1)
+    y = Probe(x, lambda x: ops.rms_norm(x, Weight.of("norm", weight), 1e-5), width).run()
+    np.testing.assert_allclose(y, reference.rms_norm(x, weight, 1e-5), rtol=1e-6)
+
+
+def test_rowwise():
+    x, bias = np.linspace(-120, 120, 75 * 64, dtype=np.float32).reshape(64, 75), random(75)
+    y = Probe(x, lambda x: ops.rowwise(lambda x, b: formula.silu(x) * 0.3 / b, x, Weight.of("b", bias)), 75).run()
+    np.testing.assert_allclose(y, x / (1 + np.exp(-x.astype(np.float64))) * 0.3 / bias, rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("pairs, adjacent", [(32, False), (9, True)])
+def test_rope(pairs, adjacent):
+    frequencies = (300 * 1e6 ** -np.linspace(0, 1, pairs)).astype(np.float32)  # as a million positions would turn
+    rotation, x = ops.Rope(tuple(frequencies.tolist()), 1.2, adjacent), random(4000, 4 * pairs)
+    y = Probe(x, lambda x: ops.rope(x, rotation), 4 * pairs).run()
+    np.testing.assert_allclose(y, reference.rope(x, rotation, np.arange(4000)), atol=2e-6)
+
+
+def attention_probe(x, heads, cache, threads):
+    """Queries, keys and values are columns of x, which products with parts of the identity pick out exactly."""
+    ends = np.cumsum([heads, cache.heads]) * cache.dim
+    pickers = [Weight.of("picker", part) for part in np.split(np.eye(x.shape[1]), ends)]
+
+    def fn(x):
+        q, k, v = (ops.linear(x, picker) for picker in pickers)
+        ops.store(cache, k, v)
+        return ops.attend(q, cache, 0.3)
+
+    return Probe(x, fn, heads * cache.dim, [cache], threads), np.split(x, ends, axis=1)
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, dim, window", [(6, 2, 64, None), (2, 2, 18, 45), (7, 1, 128, 300), (1, 1, 16, 256), (2, 1, 80, 1)]
+)
+def test_attention(heads, kv_heads, dim, window):
+    cache, x = Paged(kv_heads, dim, window), random(800, (heads + 2 * kv_heads) * dim)
+    probe, (q, k, v) = attention_probe(x, heads, cache, threads=1)
+    k, v = (part.astype(np.float16).astype(np.float32).reshape(-1, kv_heads, dim) for part in (k, v))
+    y = probe.run()
+    np.testing.assert_allclose(y, reference.attend(q, k, v, np.arange(800), 0.3, window), atol=2e-5)
+
+    probe, _ = attention_probe(x, heads, cache, threads=3)  # few rows and several threads: the keys are split
+    for sizes in (1,), (3,), (4, 1, 31, 2):
+        np.testing.assert_array_equal(probe.run(sizes), y)
+
+
+def test_keys_and_values_round_as_numpy_rounds():
+    x = random(300, 48) * np.logspace(-9, 4, 300, dtype=np.float32)[:, None]
+    x[0, 32:] = 1 + np.arange(16) * 2.0**-11  # every other one is a tie
+    x[1, 32:] = 1e9
+    probe, (_, _, v) = attention_probe(x, 1, Paged(1, 16, window=1), threads=1)
+    np.testing.assert_array_equal(probe.run(), np.clip(v, -65504, 65504).astype(np.float16))
+
+
+def test_what_a_damaged_sequence_left_in_a_page_harms_nobody():
+    x = random(64, 48)
+    x[32:] = np.nan
+    probe, _ = attention_probe(x, 1, Paged(1, 16, window=1), threads=1)
+    clean = probe.run(sizes=(5,), stop=20)
+    probe.backend.launch([Chunk(list(range(32, 64)), 0, probe.pages, 0, None)])()
+    np.testing.assert_array_equal(probe.run(sizes=(5,), stop=20), clean)
+
+
+SETTINGS = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.05},
+    {"temperature": 50, "top_k": 7},
+    {"top_k": 1},
+    {"top_p": 0.0},
+    {"temperature": 3, "top_p": 0.4},
+    {"temperature": 3, "min_p": 0.3},
+    {"temperature": 4, "top_k": 40, "top_p": 0.7, "min_p": 0.05},
+    {"repetition_penalty": 1.7, "logit_bias": {5: 6.0, 1002: 7.0, 9: -np.inf}},
+]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_sampling(settings, masked):
+    logits = 3 * random(60, 1003)
+    logits[30:] = np.round(logits[30:])  # many ties
+    probe, rng = Probe(logits, lambda x: x, 1003), np.random.default_rng(zlib.crc32(str(settings).encode()))
+    chunks = []
+    for row in range(60):
+        sampling = Sampling(**settings, seed=int(rng.integers(2**64, dtype=np.uint64)), logprobs=[None, 0, 20][row % 3])
+        sampler = Sampler(sampling, logits[row].argsort()[-5:].tolist(), 1003)
+        if masked:  # down to fewer tokens than top_k
+            allowed = rng.permutation(1003) <= row**1.5
+            sampler.allowed = np.packbits(np.pad(allowed, (0, 21)), bitorder="little").view(np.uint32)
+        chunks.append(Chunk([row], row, probe.pages, 1, sampler))
+    for chunk, (token, logprob) in zip(chunks, probe.backend.launch(chunks)(), strict=True):
+        expected, expected_logprob = reference.sample(logits[chunk.start], chunk.sampler, chunk.start + 1)
+        assert token == expected
+        assert (logprob is None) == (expected_logprob is None)
+        if logprob:
+            assert logprob.logprob == pytest.approx(expected_logprob.logprob, abs=1e-5)
+            np.testing.assert_allclose(logprob.top, expected_logprob.top, atol=1e-5)
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    logits = random(4, 1003)
+    logits[0, 0], logits[1, 1002], logits[2, 500] = np.nan, np.inf, -np.inf
+    probe, sampler = Probe(logits, lambda x: x, 1003), Sampler(Sampling(temperature=0), [], 1003)
+    results = probe.backend.launch([Chunk([row], 0, probe.pages, 1, sampler) for row in range(4)])()
+    assert [token for token, _ in results] == [NO_TOKEN] * 3 + [logits[3].argmax()]
