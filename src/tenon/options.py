@@ -46,6 +46,7 @@ class ChatOptions(RawOptions, total=False):
     template_options: Mapping[str, Any] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    continue_final_message: bool | None
 
 
 def is_list(x: object) -> bool:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
 
 SAMPLING = frozenset(field.name for field in dataclasses.fields(Sampling))
 STRUCTURES = "json_schema", "regex", "grammar"
-FLAGS = "ignore_eos", "parallel_tool_calls"
+FLAGS = "ignore_eos", "parallel_tool_calls", "continue_final_message"
 
 
 class Preparer:
@@ -178,7 +178,8 @@ def _template_options(given: dict[str, Any]) -> dict[str, Any]:
         raise TenonError("template_options must be a dict from the names of a template's variables to their values.")
     if taken := variables.keys() & {"self", "messages", "tools"}:
         raise TenonError(f"template_options cannot set {min(taken)}. Remove it.")
-    return {**variables, **{name: given[name] for name in ("think", "reasoning_effort") if name in given}}
+    named = "think", "reasoning_effort", "continue_final_message"
+    return {**variables, **{name: given[name] for name in named if name in given}}
 
 
 def _seed_of_choice(seed: int, choice: int) -> int:
