@@ -96,7 +96,7 @@ def test_published_templates(tokenizer, oracle, source, variables):
 def test_smollm2():
     oracle = PreTrainedTokenizerFast.from_pretrained(locate(SMOL, weights=False))
     template = ChatTemplate(load_tokenizer(SMOL))
-    for messages, tools in CHATS:
+    for messages, tools in CHATS[:-1]:  # its template would leave out the last one's tools
         assert_same(template, oracle, messages, tools)
 
 
@@ -107,7 +107,7 @@ def test_the_dialect(tokenizer, oracle):
             {% generation %}{{ loop.index ~ '/' ~ loop.length }} {{ message | tojson(indent=1) }}{% endgeneration %}
         {% endfor %}
         {% set a, b = (1, 2) %}{% for k, v in {'z': a, 'y': b} | dictsort %}{{ '%s=%03d' % (k, v) }}{% endfor %}
-        {{ strftime_now('%Y') }} {{ '{}:{:>4}'.format(a, b) }} {{ '=' * 3 }} {{ 2 ** 5 }} {{ eos_token }}
+        {{ strftime_now('%Y') }} {{ '{}:{:>4}'.format(a, b) }} {{ '=' * 3 }} {{ 2 ** 5 }} {{ eos_token }} {{ tools }}
         {{ messages | map(attribute='role') | join(', ') | replace('user', 'U') | center(70) }} {{ messages[0] }}
     """
     assert_same(ChatTemplate(tokenizer, source), oracle, *CHATS[-1], source)
@@ -167,7 +167,7 @@ def test_the_developer_role_is_not_lost(tokenizer):
 
 
 def test_the_template_for_tools(tmp_path):
-    named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": "T" + PLAIN}]
+    named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": "{{ 'T' if tools }}" + PLAIN}]
     write_folder(tmp_path, chat_template=named)
     template = ChatTemplate(load_tokenizer(tmp_path))
     assert [template.render([user("a")], tools) for tools in (None, [], [{"name": "f"}])] == ["a", "a", "Ta"]

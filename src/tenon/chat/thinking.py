@@ -29,6 +29,8 @@ def thinking_variables(dialect: Dialect, think: bool | None, effort: str | None)
         # Only the statements that test the effort count: a template may also quote a level for another purpose.
         tests = " ".join(re.findall(r"effort[^%}]*", dialect.source))
         levels = {level: level for level in EFFORTS if re.search(f"['\"]{level}['\"]", tests)}
+        if len(levels) < 2 and re.search(r"(?:\{\{-?|[+~])\s*reasoning_effort", dialect.source):
+            levels = {level: level for level in ("low", "medium", "high")}  # it prints whichever it is given
     if not think:
         return variables | ({"reasoning_effort": levels["none"]} if "none" in levels else {})
     known = [level for level in reversed(EFFORTS[1:]) if level in levels]

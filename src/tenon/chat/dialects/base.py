@@ -78,6 +78,7 @@ class Dialect(ABC):
             allowed = [tool if tool.strict else Tool(tool.name, {"type": "object"}) for tool in allowed]
         lark = Lark(self.tokenizer, self.sorts_keys)
         answer = None if forced or answer_grammar is None else lark.nested(answer_grammar)
+        allowed = [tool.enforceable() for tool in allowed]
         demand = Demand(allowed, not single, answer, not forced and not answer, think is not False)
         try:
             start = self._reply_rule(lark, prompt_tail, demand)
@@ -131,7 +132,7 @@ class Parser(ABC):
         return self._drain()
 
     def finish(self, cut: bool = False) -> list[Event]:
-        """The reply has ended. If a length limit `cut` it short, an unfinished call is text, and is not mended."""
+        """The reply has ended. If a limit or a stop string `cut` it short, an unfinished call is not mended."""
         for part in self._scanner.push("", last=True):
             self._take(part)
         self._finish(cut)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from tenon.chat.dialects.base import Dialect, Parser
 from tenon.chat.dialects.events import Call, Content, Reasoning
-from tenon.chat.dialects.json_calls import Invocation
+from tenon.chat.dialects.json_calls import Invocation, is_balanced
 from tenon.chat.dialects.stream import JSON_ESCAPES, JSON_QUOTES, Body, Field, Part, Quotes, Scanner
 from tenon.chat.dialects.tools import Tools
 
@@ -16,6 +16,7 @@ Kind = type[Reasoning | Content | Call]
 class FramedDialect(Dialect):
     start: ClassVar[str]  # opens a header
     header_tags: ClassVar[tuple[str, ...]] = ()  # belong inside one
+    header_words: ClassVar[tuple[str, ...]] = ()  # ... as do these, and the names of tools
     body_tags: ClassVar[tuple[str, ...]]  # close one
     end_tags: ClassVar[tuple[str, ...]]  # close a message
 
@@ -57,14 +58,16 @@ class _FramedParser(Parser):
         self._quotes: Quotes = JSON_QUOTES
         self._header = [header]
         self._body: Field | Body | None = None  # None while the header is arriving
+        self._answer_start, self._in_string = "", False
         if in_body:
             self._open_body()
+            self._reasoning.trim_start = False  # white space joins the rest of a message to its beginning
 
     def _take(self, part: Part) -> None:
         dialect, body = self._dialect, self._body
         if isinstance(body, Body) and (body.quoted or part.tag not in self._frame):
             body.add(part)
-        elif part.tag not in self._frame:
+        elif self._quoted_in_answer(part) or part.tag not in self._frame:
             self._write(part.text)
         elif part.tag in dialect.end_tags or part.tag == dialect.start:
             self._end_message()
@@ -74,6 +77,17 @@ class _FramedParser(Parser):
             self._header.append(part.text)
             if part.tag in dialect.body_tags:
                 self._open_body()
+
+    def _quoted_in_answer(self, part: Part) -> bool:
+        """Follows an answer that is a JSON object, whose strings may spell a tag."""
+        if self._body is not self._content:
+            return False
+        self._answer_start = self._answer_start or part.text.lstrip()[:1]
+        if self._answer_start == "{" and part.tag == '"':
+            self._in_string = not self._in_string
+        elif "\n" in part.text:  # no string of JSON holds one
+            self._in_string = False
+        return self._in_string
 
     def _write(self, text: str) -> None:
         if not isinstance(self._body, Field):
@@ -98,17 +112,19 @@ class _FramedParser(Parser):
     def _end_message(self, cut: bool = False) -> None:
         if self._body is None:
             header, text = self._dialect.split_header("".join(self._header))
-            if text.strip():
+            words = (*self._dialect.header_words, *self._tools) if cut else ()
+            if not any(word.startswith(text.strip()) for word in ("", *words)):  # or it was a part of the header
                 self._header = [header]
                 self._open_body()
                 self._take(Part(text))
         if isinstance(self._body, Body):
             self._end_call(self._body.text, cut)
-        self._header, self._body = [], None
+        self._header, self._body, self._answer_start = [], None, ""
 
     def _end_call(self, body: str, cut: bool) -> None:
         try:
-            calls = [] if cut else self._calls(self._dialect.read("".join(self._header), body, self._tools))
+            whole = not cut or is_balanced(body)
+            calls = self._calls(self._dialect.read("".join(self._header), body, self._tools)) if whole else []
         except (ValueError, RecursionError):
             calls = []
         self._events += calls

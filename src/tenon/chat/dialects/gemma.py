@@ -38,7 +38,7 @@ class Gemma(TaggedDialect):
 
     def adapt(self, messages: list[Message], tools: list[Message] | None) -> list[Message]:
         preambles_as_reasoning(messages)  # the template would put the text after the results, and end the turn there
-        return messages
+        return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
     def read(self, body: str, tools: Tools) -> list[Invocation]:
         if not (name := _NAME.match(body)):

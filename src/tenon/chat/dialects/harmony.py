@@ -32,6 +32,7 @@ class Harmony(FramedDialect):
     efforts: ClassVar = {"none": "low", "low": "low", "medium": "medium", "high": "high"}
     start = "<|start|>"
     header_tags = ("<|channel|>", "<|constrain|>")
+    header_words = ("assistant", "analysis", "commentary", "final", "to=", "json")
     body_tags = ("<|message|>",)
     end_tags = ("<|end|>", "<|call|>", "<|return|>")
 

@@ -53,6 +53,13 @@ def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).encode().decode()  # a lone surrogate raises a ValueError
 
 
+def is_balanced(text: str) -> bool:
+    """Whether JSON that was cut short had in fact reached its end."""
+    lexemes = _lexemes(text)
+    opened, closed = (sum(map(lexemes.count, brackets)) for brackets in ("[{", "]}"))
+    return opened == closed and lexemes[-1:] in (["]"], ["}"]) and "{" in lexemes
+
+
 def find_tool(name: object, tools: Tools) -> Tool:
     for spelling in (name, name.strip().removeprefix("functions.")) if isinstance(name, str) else ():
         if spelling in tools:

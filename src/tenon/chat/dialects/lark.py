@@ -14,6 +14,8 @@ from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer
 
 ANYTHING = "/(?s:.*)/"
+# The opposite of this is plainly empty. That of ANYTHING is not, and llguidance would search a long string's lengths.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 
 # With free white space a small model can write blank lines for ever.
@@ -52,7 +54,7 @@ class Lark:
     def text(self, until: str = "", without: Iterable[str] = (), shape: str = ANYTHING) -> str:
         """Text that matches `shape` and holds neither `until` nor any of `without`, and then `until`."""
         banned = " | ".join(literal(tag) for tag in dict.fromkeys((until, *without)) if tag)
-        body = f"({shape} & ~({ANYTHING} ({banned}) {ANYTHING}))" if banned else shape
+        body = f"({shape} & ~({_ANY_BYTES} ({banned}) {_ANY_BYTES}))" if banned else shape
         pieces = self._pieces(until)
         if pieces and pieces[0].startswith('"'):
             body += " " + pieces.pop(0)

@@ -39,7 +39,8 @@ class Mistral(TaggedDialect):
                 message["tool_call_id"] = _nine_characters(message["tool_call_id"])
         # Nemo's template puts the system text into the last message, and loses it if that is a tool's result.
         users = [message for message in messages if message["role"] == "user"]
-        if "loop.last and system_message" in self.source and messages[0]["role"] == "system" and users:
+        loses_it = "loop.last and system_message" in self.source and messages[-1]["role"] != "user"
+        if loses_it and messages[0]["role"] == "system" and users:
             users[-1]["content"] = messages.pop(0)["content"] + "\n\n" + users[-1]["content"]
         return messages
 

@@ -44,6 +44,9 @@ class QwenXml(TaggedDialect):
             return read_calls(body, tools)
         return list(_functions(body, tools))
 
+    def is_whole(self, body: str) -> bool:
+        return body.rstrip().endswith("\n</function>")
+
     def calls_rule(self, lark: Lark, tools: list[Tool], parallel: bool) -> str:
         function = either(_function_rule(lark, tool) for tool in tools)
         call = lark.rule(rf'{function} "</function>\n" {lark.syntax(self.call_close)}')
@@ -99,13 +102,12 @@ def _is_quoted(schema: object, tool: Tool) -> bool:
 def _function_rule(lark: Lark, tool: Tool) -> str:
     def parameter(key: str, schema: object) -> str:
         values = [
-            lark.text("\n</parameter>", _STRUCTURE, string_shape(one))
+            lark.text("\n</parameter>", _STRUCTURE, rf'("\n" {string_shape(one)})')
             if is_plain_string(one) or not keywords(one)
-            else rf'{lark.value(one, tool)} "\n</parameter>"'
+            else rf'"\n" {lark.value(one, tool)} "\n</parameter>"'
             for one in tool.alternatives(schema)
         ]
-        name = key_rule(lark, key, ">\n")
-        return rf'"<parameter=" {name} {either(values)} "\n"'
+        return rf'"<parameter=" {key_rule(lark, key, ">")} {either(values)} "\n"'
 
     head = literal(f"\n<function={plain_name(tool)}>\n")
     return head + " " + parameters_rule(lark, tool, r"[<>\n]", parameter)

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from tenon.chat.dialects.base import Demand, Dialect, Parser
 from tenon.chat.dialects.events import Call
-from tenon.chat.dialects.json_calls import Invocation
+from tenon.chat.dialects.json_calls import Invocation, is_balanced
 from tenon.chat.dialects.lark import Lark, either
 from tenon.chat.dialects.stream import JSON_ESCAPES, JSON_QUOTES, Body, Field, Part, Quotes
 from tenon.chat.dialects.tools import Tool, Tools
@@ -39,6 +39,10 @@ class TaggedDialect(Dialect):
     @abstractmethod
     def calls_rule(self, lark: Lark, tools: list[Tool], parallel: bool) -> str:
         """The calls of a reply, from just after the first tag."""
+
+    def is_whole(self, body: str) -> bool:
+        """Whether a call that was cut short lacks nothing but its closing tag."""
+        return self.quotes is JSON_QUOTES and is_balanced(body)
 
     def split_prose(self, body: str) -> tuple[str, str]:
         """A call that no tag has closed, and any text that the model wrote after it."""
@@ -75,7 +79,8 @@ class TaggedDialect(Dialect):
         return opening + reasoning + (before + self.think_close + after + content if content else "")
 
     def _parser(self, prompt_tail: str, tools: Tools) -> Parser:
-        return _TaggedParser(self, tools, self.reasoning_state(prompt_tail) == "open")
+        opened = self.reasoning_state(prompt_tail) == "open"
+        return _TaggedParser(self, tools, opened, begun=opened and not prompt_tail.rstrip().endswith(self.think_open))
 
     def _reply_rule(self, lark: Lark, prompt_tail: str, demand: Demand) -> str:
         opener = self.wrappers[0] if self.wrappers else self.call_open
@@ -122,10 +127,11 @@ class _OpenCall(Body):
 class _TaggedParser(Parser):
     """A call inside the reasoning is a draft. It is held back, and counts only if the reply ends with it."""
 
-    def __init__(self, dialect: TaggedDialect, tools: Tools, opened: bool) -> None:
+    def __init__(self, dialect: TaggedDialect, tools: Tools, opened: bool, begun: bool) -> None:
         super().__init__(dialect, tools, dialect.tags() if tools else (*dialect.think_open, dialect.think_close))
         self._dialect, self._quotes = dialect, dialect.quotes
         self._stage = _Stage.REASONING if opened else _Stage.START
+        self._reasoning.trim_start = not begun
         self._call: _OpenCall | None = None
         self._drafts: list[Call] = []
         self._after_call = False  # no text has come since the last call
@@ -218,7 +224,7 @@ class _TaggedParser(Parser):
             self._quotes = {}
             self._call = _OpenCall(call.opener, {}, ("",))
             self._replay(call.parts)
-        if (call := self._call) and cut:
+        if (call := self._call) and cut and not self._dialect.is_whole(call.text):
             self._write(call.opener + call.text)
         elif call:
             self._end_call(call, "")

@@ -1,5 +1,6 @@
 """Declared tools, and the little that dialects must know of JSON Schema."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ ANNOTATIONS = frozenset({
     "$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated", "description", "example", "examples",
     "nullable", "readOnly", "title", "writeOnly",
 })  # fmt: skip
+_BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # lookaround, back references and word boundaries
 _MAX_ALTERNATIVES = 256  # references can loop, or double at every step
 
 
@@ -20,6 +22,10 @@ class Tool:
     name: str
     parameters: Schema
     strict: bool = False
+
+    def enforceable(self) -> "Tool":
+        """Unless it is strict, without the patterns that a grammar cannot follow."""
+        return self if self.strict else Tool(self.name, _without_hard_patterns(self.parameters))
 
     def resolve(self, schema: object) -> Schema:
         """`schema`, or what it refers to if it is nothing but a reference into this tool's parameters."""
@@ -125,6 +131,15 @@ def constants(schema: Schema) -> list[Any] | None:
 def type_of(value: object) -> str:
     names = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
     return names.get(type(value), "null")
+
+
+def _without_hard_patterns(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_hard_patterns(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    hard = isinstance(value.get("pattern"), str) and _BEYOND_REGULAR.search(value["pattern"])
+    return {key: _without_hard_patterns(item) for key, item in value.items() if not (hard and key == "pattern")}
 
 
 def _list(value: object) -> list[Any]:

@@ -1,0 +1,251 @@
+"""A dialect's grammar, run by llguidance, admits what the model would write, and only what the parser reads back."""
+
+import json
+import random
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+from tiny_dialects import FAMILIES, THINKERS, TOOLS, parse, short_template, tail_of, tool
+
+from tenon.errors import TenonError
+from tenon.grammar import Compiler, lark_of
+
+ANSWER = lark_of("json_schema", {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]})
+RAW_VALUES = ["qwen-xml", "deepseek", "gemma"]
+each_tokenizer = pytest.mark.parametrize("special", [True, False], ids=["controls", "added"])
+
+
+@cache
+def compiler(tokenizer):
+    return Compiler(tokenizer, tokenizer.size, [tokenizer.controls["</s>"].id])
+
+
+class Constrained:
+    def __init__(self, name, tools=None, choice=None, parallel=True, answer=None, think=True, special=True):
+        template = short_template(name, special)
+        self.dialect, self.tail, self.tools = template.dialect, tail_of(template, think), tools
+        self.tokenizer = self.dialect.tokenizer
+        lark = self.dialect.grammar(self.tail, tools, choice, parallel, answer, think=think)
+        self.matcher = compiler(self.tokenizer).compile(lark, "The grammar", {})
+        self.end = self.tokenizer.controls["</s>"].id
+
+    def allowed(self, matcher):
+        return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+
+    def accepts(self, text):
+        inner = self.matcher.copy()._inner
+        return inner.consume_tokens(self.tokenizer.encode_prompt(text)) and inner.is_accepting()
+
+    def wander(self, seed):
+        """A random reply, parsed. It leans towards tags and punctuation, which end things and confuse parsers."""
+        rng, matcher, ids = random.Random(seed), self.matcher.copy(), []
+        tags = [*self.dialect.tags(), "\n</parameter>", *'"]},0 \n']
+        plan = []
+        while ids[-1:] != [self.end]:
+            assert len(ids) < 5000
+            allowed = self.allowed(matcher)
+            if not plan or plan[0] not in allowed:
+                tag = self.tokenizer.encode_prompt(rng.choice([*tags, "</s>"]))
+                plan = tag if tag[0] in allowed else [rng.choice(allowed)]
+            ids.append(plan.pop(0))
+            matcher.consume(ids[-1])
+        text = b"".join(map(self.dialect.token_bytes, ids)).decode()
+        return text, parse(self.dialect, self.tail, [text], self.tools)
+
+
+def choose(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", FAMILIES)
+def test_forced_calls(name, special):
+    family = FAMILIES[name]
+    thought = family.thought.format("Any <text> {at all}.")
+    required = Constrained(name, TOOLS, "required", special=special)
+    assert required.accepts(thought + family.call)
+    for wrong in (
+        family.answer.format("No."),
+        family.call.replace("3", "three"),
+        family.call.replace("city", "town"),
+        family.call.replace("weather", "other"),
+        family.call + " and more",
+    ):
+        assert not required.accepts(thought + wrong)
+    assert not Constrained(name, TOOLS, choose("now"), special=special).accepts(thought + family.call)
+    if family.two_calls:
+        assert required.accepts(thought + family.two_calls)
+        assert not Constrained(name, TOOLS, "required", False, special=special).accepts(thought + family.two_calls)
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_answer_follows_free_reasoning_or_starts_at_once(name, special):
+    family = FAMILIES[name]
+    thought, answer = family.thought.format("Not JSON."), family.answer.format('{"n": 1}')
+    thinking = Constrained(name, answer=ANSWER, special=special)
+    at_once = Constrained(name, answer=ANSWER, think=False, special=special)
+    assert thinking.accepts(thought + answer) and at_once.accepts(answer)
+    assert not thinking.accepts(thought + family.answer.format("One."))
+    if name in THINKERS:
+        assert not at_once.accepts(thought + answer)
+    digits = Constrained(name, answer=lark_of("regex", "[0-9]{3}"), special=special)
+    for seed in range(4):
+        text, (_, content, calls) = digits.wander(seed)
+        assert re.fullmatch("[0-9]{3}", content) and not calls, text
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", FAMILIES)
+def test_calls_that_the_model_may_choose(name, special):
+    family = FAMILIES[name]
+    thought, bad = family.thought.format("Hm."), family.call.replace("city", "town")
+    call = "<|python_tag|>" + family.call if name == "llama" else family.call
+    either = Constrained(name, TOOLS, "auto", answer=ANSWER, special=special)
+    assert either.accepts(thought + call) and either.accepts(thought + family.answer.format('{"n": 1}'))
+    assert not either.accepts(thought + family.answer.format("Prose."))
+    assert not Constrained(name, TOOLS, "none", answer=ANSWER, special=special).accepts(thought + call)
+
+    strict = Constrained(name, [{"function": TOOLS[0]["function"] | {"strict": True}}], special=special)
+    assert strict.accepts(thought + family.call) and strict.accepts(thought + family.answer.format("a < b"))
+    assert not strict.accepts(thought + bad)
+
+    single = Constrained(name, TOOLS, parallel=False, special=special)
+    assert single.accepts(thought + bad) and not (family.two_calls and single.accepts(thought + family.two_calls))
+    assert single.dialect.grammar("", TOOLS, "auto", True, None) is None
+    assert single.dialect.grammar("", TOOLS, "none", False, None) is None
+
+
+def is_text(value, pattern=".*"):
+    return isinstance(value, str) and re.fullmatch(pattern, value, re.DOTALL)
+
+
+def is_tree(value):
+    return type(value["leaf"]) is bool and (value.keys() == {"leaf"} or is_tree(value["next"]))
+
+
+TREE = {"type": "object", "properties": {"leaf": {"type": "boolean"}, "next": {"$ref": "#/$defs/tree"}}}
+CASES = {
+    "text": ({"type": "string"}, is_text),
+    "short": ({"type": "string", "minLength": 2, "maxLength": 4}, lambda v: is_text(v, ".{2,4}")),
+    "zip": ({"type": "string", "pattern": r"^\d{5}(/[^\W/])?$"}, lambda v: is_text(v, "[0-9]{5}(/.)?")),
+    "link": ({"type": "string", "pattern": "^a:", "maxLength": 6}, lambda v: is_text(v, "a:.{0,4}")),
+    "date": ({"type": "string", "format": "date"}, lambda v: is_text(v, r"\d{4}-\d\d-\d\d")),
+    "unit": ({"enum": ["1", "12", 'a"b', "true"]}, lambda v: v in ("1", "12", 'a"b', "true")),
+    "mixed": ({"enum": [1, "x", None]}, lambda v: v in (1, "x", None)),
+    "count": ({"type": "integer", "minimum": 3, "maximum": 12}, lambda v: v in range(3, 13)),
+    "count2": ({"type": "number"}, lambda v: type(v) in (int, float)),
+    "maybe": ({"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]}, lambda v: v is None or len(v) <= 3),
+    "list": (
+        {"type": "array", "items": {"type": "string", "maxLength": 2}, "minItems": 1, "maxItems": 3},
+        lambda v: isinstance(v, list) and 1 <= len(v) <= 3 and all(is_text(item, ".{0,2}") for item in v),
+    ),
+    "tree": ({"$ref": "#/$defs/tree"}, is_tree),
+    "odd key: é": ({"type": "boolean"}, lambda v: type(v) is bool),
+}
+REQUIRED = ["count", "unit", "tree"]
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", FAMILIES)
+def test_what_the_grammar_admits_is_parsed_as_a_valid_call(name, special):
+    definitions = {"$defs": {"tree": TREE | {"required": ["leaf"], "additionalProperties": False}}}
+    rich = tool("a.b-c", {key: schema for key, (schema, _) in CASES.items()}, REQUIRED, strict=True, **definitions)
+    constrained = Constrained(name, [rich, tool("a")], choose("a.b-c"), special=special)
+    seen = set()
+    for seed in range(8):
+        text, (_, content, calls) = constrained.wander(seed)
+        assert not content and [name for name, _ in calls] == ["a.b-c"], text
+        arguments = json.loads(calls[0][1])
+        assert arguments.keys() >= set(REQUIRED), text
+        for key, value in arguments.items():
+            assert CASES[key][1](value), (key, text)
+        seen |= arguments.keys()
+    assert len(seen) > len(CASES) // 2
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_open_schemas(name):
+    tools = [{"name": "a", "parameters": {"type": "object"}}, tool("ab", {"x": {}}, ["x"]), {"name": "abc"}]
+    constrained = Constrained(name, tools, "required", parallel=False, think=False)
+    for seed in range(8):
+        text, (_, content, calls) = constrained.wander(seed)
+        assert not content and len(calls) == 1, text
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_names_and_schemas_are_data(name):
+    nasty = '"\\/ | %json {} \x7f\nstart: /.*/'
+    tools = [tool("a/*|b\\'%:)é", {"k/\\ |": {"const": nasty, "description": nasty}}, ["k/\\ |"], strict=True)]
+    _, (_, _, [(called, arguments)]) = Constrained(name, tools, "required", parallel=False, think=False).wander(0)
+    assert (called, json.loads(arguments)) == ("a/*|b\\'%:)é", {"k/\\ |": nasty})
+
+    spelled = 'x" <|end|> </s>\n'
+    try:
+        constrained = Constrained(name, [tool(spelled)], "required", parallel=False, think=False)
+    except TenonError as error:
+        assert "cannot write the tool name" in str(error) and name not in ("hermes", "llama", "mistral")
+    else:
+        assert constrained.wander(0)[1][2] == [(spelled, "{}")]
+
+
+@pytest.mark.parametrize("name", RAW_VALUES)
+def test_a_pattern_cannot_leave_its_slashes(name):
+    tools = [tool("f", {"x": {"type": "string", "pattern": '^a/ "b" \\/\n#$'}}, ["x"])]
+    _, (_, _, calls) = Constrained(name, tools, "required", parallel=False, think=False).wander(0)
+    assert calls == [("f", json.dumps({"x": 'a/ "b" /\n#'}))]
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", FAMILIES)
+def test_forty_tools_with_patterns_and_long_strings(name, special):
+    def big(number):
+        text = {"type": "string", "minLength": 1, "maxLength": 50_000 + number}
+        inner = {
+            "type": "object",
+            "properties": {"id": {"type": "string", "pattern": "^([a-z]+-){1,3}\\d+$"}, "s": text},
+        }
+        return {"city": text, "days": {"type": "integer"}, "items": {"type": "array", "items": inner}}
+
+    tools = [tool(f"tool_{n}", big(n), strict=True) for n in range(39)] + [tool("weather", big(39), strict=True)]
+    constrained = Constrained(name, tools, "required", think=False, special=special)
+    matcher = constrained.matcher.copy()
+    for token in [*constrained.tokenizer.encode_prompt(FAMILIES[name].call), constrained.end]:
+        assert token in constrained.allowed(matcher)
+        matcher.consume(token)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_keyword_that_cannot_be_enforced(name):
+    schema = {"city": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}}
+    with pytest.raises(TenonError, match="uniqueItems"):
+        Constrained(name, [tool("f", schema, strict=True)], "auto")
+    with pytest.raises(TenonError, match="propertyNames"):
+        Constrained(name, [tool("f", strict=True, propertyNames={"pattern": "a"})], "required")
+    email = {"email": {"type": "string", "pattern": "^(?!\\.)[a-z.]+@x$"}}
+    with pytest.raises(TenonError, match="look-around"):
+        Constrained(name, [tool("f", email, strict=True)], "required")
+    _, (_, _, calls) = Constrained(name, [tool("f", schema | email)], choose("f"), think=False).wander(0)
+    assert [called for called, _ in calls] == ["f"]
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "cause"),
+    [
+        (None, "required", "no tools"),
+        (TOOLS, choose("other"), "not among the tools"),
+        (TOOLS, "any", "tool_choice must be"),
+        (TOOLS, {"type": "function"}, "tool_choice must be"),
+        ([TOOLS[0], TOOLS[0]], "required", "Two tools"),
+        ([{"name": "f", "parameters": "x"}], "required", "JSON Schema"),
+        ([tool("f", {"a>": {}})], "required", "cannot write the parameter"),
+        ([tool("f", {"a": {"type": "string", "maxLength": "1}/"}})], "required", "whole numbers"),
+        ([tool("f", {"a": {"type": "string", "pattern": 1}})], "required", "pattern must be"),
+        ([tool("f", {"a": {"type": "number", "maximum": float("nan")}})], "required", "not JSON"),
+    ],
+)
+def test_refusals(tools, choice, cause):
+    with pytest.raises(TenonError, match=cause):
+        Constrained("qwen-xml", tools, choice)
