@@ -8,9 +8,10 @@ import pytest
 
 from tenon.errors import TenonError
 from tenon.formats import quantize
-from tenon.formats.quantize import FORMATS, quantized
+from tenon.formats.quantize import quantized
 from tenon.formats.weight import Weight
 
+FORMATS = [format for format in quantize.FORMATS if format != "fp8"]  # which is not GGUF's, and has its own tests
 NORMAL = np.random.default_rng(0).normal(0, 0.02, (64, 1024)).astype(np.float32)
 # The RMS error of llama.cpp's ggml_quantize_chunk on NORMAL, with no importance matrix. gguf cannot encode these.
 LLAMA_CPP_ERRORS = {"q4_k": 1.429e-03, "q5_k": 7.250e-04, "q6_k": 3.558e-04}

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.errors import TenonError
+from tenon.formats import fp8
 
 
 class _Sizes(dict[str, tuple[int, int]]):
@@ -32,6 +33,7 @@ SIZES = _Sizes(PLAIN | {
     "iq4_nl": (32, 18), "mxfp4": (32, 17),
     "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210),
     "iq4_xs": (256, 136),
+    "fp8": (128, 132),  # not one of GGUF's: see fp8.py
 })  # fmt: skip
 
 
@@ -46,6 +48,8 @@ def decode(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
         return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if format == "f64":
         return raw.view(np.float64).astype(np.float32)
+    if format == "fp8":
+        return fp8.decode(raw)
     if format in PLAIN:  # integers and 8-bit floats mean nothing without scales, which other tensors hold
         raise _undecodable(format)
     if raw.size == 0:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.errors import TenonError
-from tenon.formats import blocks, encode, encode_k
+from tenon.formats import blocks, encode, encode_k, fp8
 from tenon.formats.weight import Weight
 
 ENCODERS: dict[str, Callable[[NDArray[np.float32]], NDArray[np.uint8]]] = {
@@ -21,11 +21,12 @@ ENCODERS: dict[str, Callable[[NDArray[np.float32]], NDArray[np.uint8]]] = {
     "q4_k": partial(encode_k.shifted, bits=4),
     "q5_k": partial(encode_k.shifted, bits=5),
     "q6_k": encode_k.q6_k,
+    "fp8": fp8.encode,
 }
 FORMATS = tuple(ENCODERS)
 
 # For rows that are not a multiple of 256: a format with blocks of 32 that is at least as exact. llama.cpp's choices.
-FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "fp8": "q8_0"}
 
 # An encoder makes many passes over its values, so they should stay in the processor's cache. Much less than this, and
 # threads would spend their time waiting for the GIL between NumPy's calls.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tenon.core.graph import Model
 from tenon.errors import TenonError
+from tenon.formats import fp8
 from tenon.formats.checkpoint import Checkpoint
 from tenon.models import gguf_spelling, llama, qwen
 from tenon.models.source import Config, Tensors
@@ -20,6 +21,9 @@ def sources(checkpoint: Checkpoint, quant: str | None) -> tuple[Config, Tensors]
     config, weights = (
         gguf_spelling.translate(checkpoint) if checkpoint.is_gguf else (checkpoint.config, checkpoint.weights)
     )
+    quantization = Config(config).section("quantization_config").settings
+    if quantization.get("quant_method") == "fp8":
+        weights = fp8.join_scales(weights, quantization)
     return Config(config), Tensors(weights, quant)
 
 
@@ -29,8 +33,8 @@ def family_of(config: Config) -> Callable[[Config, Tensors], Model]:
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise TenonError(f"The architecture {kind!r:.80} is not supported. Tenon runs: {', '.join(FAMILIES)}.")
     config.choice("num_experts", [0], 0)
-    if "quantization_config" in config:
-        method = config.section("quantization_config").settings.get("quant_method")
+    method = config.section("quantization_config").settings.get("quant_method")
+    if "quantization_config" in config and method != "fp8":
         raise TenonError(f"Checkpoints quantised by {method!r:.80} are not supported. Use the original, or a GGUF.")
     return FAMILIES[kind]
 

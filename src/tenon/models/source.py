@@ -73,6 +73,7 @@ class Tensors:
     def table(self, name: str, rows: int, columns: int) -> Weight:
         """An embedding or a head. These suffer most from rounding, so `quant` leaves them 6 bits or more."""
         finer = {"q4_0": "q8_0", "q4_1": "q8_0", "q5_0": "q8_0", "q5_1": "q8_0", "q4_k": "q6_k", "q5_k": "q6_k"}
+        finer["fp8"] = "q8_0"  # the same size, with 7 bits of precision instead of 4
         return self._keep(self._find(name, (rows, columns), finer.get(self.quant or "", self.quant)))
 
     def ignore(self, suffix: str) -> None:
