@@ -40,6 +40,7 @@ class LLM:
         chat_template: str | None = None,
         draft: str | None = "auto",
         tp: int = 1,
+        kv_dtype: str | None = None,
     ) -> None:
         if draft not in ("auto", None):
             raise TenonError(f"Speculative decoding (draft={draft!r}) is not supported. Leave draft out.")
@@ -58,7 +59,7 @@ class LLM:
         if chat_template is not None and loaded.tokenizer is None:
             raise TenonError(f"{loaded.name} has no tokenizer, so it cannot chat. Leave chat_template out.")
         template = ChatTemplate(loaded.tokenizer, chat_template) if loaded.tokenizer else None
-        backend = open_backend(device, loaded.model, threads)
+        backend = open_backend(device, loaded.model, threads, kv_dtype)
         try:
             pages, self._context = plan_memory(backend, loaded.model.context, context, cache_bytes)
             backend.allocate(pages, self._context)

@@ -45,7 +45,7 @@ def _flag(help: str, metavar: str | None = None, **settings: Any) -> Any:
 class ModelFlags:
     """The arguments of `LLM`."""
 
-    device: Annotated[str, _flag("auto, cpu or reference.", "NAME")] = "auto"
+    device: Annotated[str, _flag("auto, cpu, cuda or reference.", "NAME")] = "auto"
     quant: Annotated[str | None, _flag("Quantise on load: q8_0, q4_k, q4_0, ...", "FORMAT")] = None
     context: Annotated[int | None, _flag("The most tokens in a prompt and its reply together.", "N")] = None
     threads: Annotated[int | None, _flag("CPU threads. By default, one for each physical core.", "N")] = None
@@ -54,6 +54,7 @@ class ModelFlags:
     chat_template: Annotated[str | None, _flag("A Jinja chat template: its file, or its text.", "FILE|TEXT")] = None
     draft: Annotated[str, _flag("The drafter for speculative decoding: auto or none.", "NAME")] = "auto"
     tp: Annotated[int, _flag("Devices to split the model over. Only 1 is supported.", "N")] = 1
+    kv_dtype: Annotated[str | None, _flag("fp8 halves the memory for keys and values, on a GPU.", "TYPE")] = None
 
     def open(self, model: str) -> "LLM":
         from tenon.llm import LLM

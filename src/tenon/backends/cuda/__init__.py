@@ -1,0 +1,1 @@
+"""The CUDA back end. It needs NVIDIA's driver, NVRTC and cuBLAS, and reaches all three through ctypes."""

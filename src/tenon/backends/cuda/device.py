@@ -1,0 +1,116 @@
+"""What the back end asks of a GPU. `driver.py` is the real one, and the tests have one that runs on the CPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tenon.backends.cuda.kernel import Kernel
+
+
+class Type(IntEnum):
+    """Of activations. The kernels number them alike."""
+
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+
+    @property
+    def size(self) -> int:
+        return 4 if self is Type.F32 else 2
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: str  # "sm_90"
+    processors: int
+    block_shared_bytes: int  # the most shared memory that one block can have
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """output[tokens, rows] = input[tokens, columns] times matrix[rows, columns] transposed. Strides count values."""
+
+    tokens: int
+    rows: int
+    columns: int
+    half: Type  # of the input and the matrix
+    output: Type
+    output_stride: int
+    matrix_stride: int
+    input_stride: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, or a product for cuBLAS, whose arguments are then (output, matrix, input)."""
+
+    work: Kernel | Gemm
+    grid: tuple[int, int]
+    arguments: Sequence[int]  # addresses and counts, in the order of the kernel's `Args`
+
+
+class Device(ABC):
+    """One stream of work, and the memory that it uses. Calls are queued in order, and return before they are done."""
+
+    card: Card
+
+    @abstractmethod
+    def enter(self) -> None:
+        """Lets the calling thread use the device."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of new memory, all zero."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Waits for the queue first."""
+
+    @abstractmethod
+    def allocate_host(self, size: int) -> NDArray[Any]:
+        """Bytes of the host's memory that kernels can reach at the same address."""
+
+    @abstractmethod
+    def upload(self, address: int, data: NDArray[Any]) -> None:
+        """An array from `allocate_host` is read when the queue gets there, any other one at once."""
+
+    @abstractmethod
+    def download(self, data: NDArray[Any], address: int) -> None:
+        """Waits for the queue, and fills `data`."""
+
+    @abstractmethod
+    def load(self, kernels: Sequence[Kernel]) -> None:
+        """Compiles kernels ahead of their first use."""
+
+    @abstractmethod
+    def run(self, launch: Launch) -> None: ...
+
+    @abstractmethod
+    def record(self, launches: Sequence[Launch], overlapped: bool) -> "Recording":
+        """A graph of launches. If `overlapped`, each may start before the one ahead of it has ended."""
+
+    @abstractmethod
+    def fence(self) -> "Fence": ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Recording:
+    replay: Callable[[], None]
+    discard: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Fence:
+    place: Callable[[], None]  # at the end of the queue
+    wait: Callable[[], None]  # until the queue has reached where it was last placed

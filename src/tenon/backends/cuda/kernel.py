@@ -1,0 +1,72 @@
+"""A kernel is a file of kernels/, specialised by constants that are printed ahead of it.
+
+Only numbers are printed, so no text from a model's files can reach the compiler.
+"""
+
+import functools
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from tenon.core.formula import Formula
+
+SOURCES = Path(__file__).parent / "kernels"
+
+FUNCTIONS = {
+    "add": "({} + {})",
+    "subtract": "({} - {})",
+    "multiply": "({} * {})",
+    "divide": "__fdividef({}, {})",
+    "negative": "(-{})",
+    "exp": "__expf({})",
+}
+
+Constant = int | float | tuple[int, ...] | tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Made by `specialise`, which gives equal kernels one identity."""
+
+    name: str
+    source: str
+    threads: int
+    shared_bytes: int  # dynamic shared memory; the compiler adds what the kernel declares itself
+
+
+@functools.cache
+def specialise(
+    name: str, threads: int, shared_bytes: int = 0, formula: Formula | None = None, **constants: Constant
+) -> Kernel:
+    constants = {"threads": threads, "shared_bytes": shared_bytes, **constants}
+    lines = [f"#define NAME {name}", *(_declaration(key.upper(), value) for key, value in constants.items())]
+    if formula:
+        lines.append(f"inline float formula(const float* in) {{ return {_expression(formula)}; }}")
+    return Kernel(name, "\n".join([*lines, f'#include "{name}.cu"', ""]), threads, shared_bytes)
+
+
+def _declaration(name: str, value: Constant) -> str:
+    items = (value or (0,)) if isinstance(value, tuple) else (value,)  # C has no empty arrays
+    is_float = isinstance(items[0], float)
+    literals = ", ".join(_float(item) if is_float else str(int(item)) for item in items)
+    kind = "float" if is_float else "int"
+    return (
+        f"constexpr {kind} {name}[] = {{{literals}}};"
+        if isinstance(value, tuple)
+        else (f"constexpr {kind} {name} = {literals};")
+    )
+
+
+def _expression(formula: Formula) -> str:
+    if formula.kind == "input":
+        return f"in[{int(formula.number)}]"
+    if formula.kind == "constant":
+        return f"({_float(formula.number)})"
+    return FUNCTIONS[formula.kind].format(*map(_expression, formula.operands))
+
+
+def _float(value: float) -> str:
+    assert math.isfinite(value)
+    (single,) = struct.unpack("f", struct.pack("f", value))
+    return f"{single!r}f"

@@ -1,0 +1,118 @@
+// What every kernel uses: number types, loads and stores of them, and reductions.
+// Names in capitals that a kernel does not define are constants that Python prints ahead of it.
+#pragma once
+#include <ptx.cuh>
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr int WARPS = THREADS / 32;
+
+enum Type { F32, F16, BF16 };
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+    T at[N];
+};
+
+// Eight neighbouring 16-bit values: one load, and a lane's share of one row in two `mma`s.
+using Octet = Vector<u32, 4>;
+
+template <class T> INLINE T load_as(const void* from) { return *static_cast<const T*>(from); }
+template <class T> INLINE void store_as(void* to, const T& value) { *static_cast<T*>(to) = value; }
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
+INLINE int lane_index() { return threadIdx.x % 32; }
+INLINE int warp_index() { return threadIdx.x / 32; }
+
+INLINE u32 to_pair(Type type, float low, float high) {
+    return type == BF16 ? bf16_pair(low, high) : f16_pair(low, high);
+}
+
+INLINE float to_float(Type type, u32 bits) { return type == BF16 ? __uint_as_float(bits << 16) : f16_to_float(bits); }
+
+// sums += the 16 rows `upper` and `lower` times the 8 `columns`, over 32 inner indices. Their order is free as long
+// as both sides agree, so each lane simply takes 8 neighbours.
+template <Type TYPE>
+INLINE void multiply_octets(float (&sums)[4], const Octet& upper, const Octet& lower, const Octet& columns) {
+    mma<TYPE == BF16>(sums, upper.at[0], lower.at[0], upper.at[1], lower.at[1], columns.at[0], columns.at[1]);
+    mma<TYPE == BF16>(sums, upper.at[2], lower.at[2], upper.at[3], lower.at[3], columns.at[2], columns.at[3]);
+}
+
+// Zeroes all but the first `count` values. What lies past an end may be NaN, and zero times NaN is not zero.
+INLINE Octet keep_first(Octet octet, int count) {
+    UNROLL for (int i = 0; i < 4; i++) octet.at[i] &= count > 2 * i + 1 ? 0xffffffff : count > 2 * i ? 0xffff : 0;
+    return octet;
+}
+
+// N neighbouring values of an array of `type`. `index` is a multiple of N.
+template <int N> INLINE Vector<float, N> load_values(Type type, const void* array, i64 index) {
+    if (type == F32) return load_as<Vector<float, N>>(static_cast<const float*>(array) + index);
+    const u16* halves = static_cast<const u16*>(array) + index;
+    Vector<float, N> values;
+    if constexpr (N == 1) {
+        values.at[0] = to_float(type, *halves);
+    } else {
+        const auto pairs = load_as<Vector<u32, N / 2>>(halves);
+        UNROLL for (int i = 0; i < N; i++) values.at[i] = to_float(type, pairs.at[i / 2] >> i % 2 * 16);
+    }
+    return values;
+}
+
+template <int N> INLINE void store_values(Type type, void* array, i64 index, const Vector<float, N>& values) {
+    if (type == F32) return store_as(static_cast<float*>(array) + index, values);
+    u16* halves = static_cast<u16*>(array) + index;
+    if constexpr (N == 1) {
+        *halves = to_pair(type, values.at[0], 0);
+    } else {
+        Vector<u32, N / 2> pairs;
+        UNROLL for (int i = 0; i < N / 2; i++) pairs.at[i] = to_pair(type, values.at[2 * i], values.at[2 * i + 1]);
+        store_as(halves, pairs);
+    }
+}
+
+INLINE float load_value(Type type, const void* array, i64 index) { return load_values<1>(type, array, index).at[0]; }
+INLINE void store_value(Type type, void* array, i64 index, float value) { store_values<1>(type, array, index, {value}); }
+
+// Two e4m3 numbers, in the high byte of each half, as f16 divided by E4M3_FACTOR. Exact, subnormals included.
+constexpr float E4M3_FACTOR = 256;
+INLINE u32 e4m3_pair(u32 bytes) { return and_or(bytes >> 1, 0x3f803f80, bytes & 0x80008000); }
+
+struct Sum {
+    template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+};
+
+struct Largest {
+    template <class T> INLINE T operator()(T a, T b) const { return a > b ? a : b; }
+    INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Over each run of LANES lanes. All of them get the result.
+template <int LANES = 32, class T, class Op> INLINE T reduce_lanes(T value, Op op) {
+    UNROLL for (int step = LANES / 2; step; step /= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+// Every thread gets the result. A second call needs a barrier before it.
+template <class T, class Op> INLINE T reduce_block(T value, Op op) {
+    static_assert((WARPS & (WARPS - 1)) == 0);
+    __shared__ T of_warp[WARPS];
+    value = reduce_lanes(value, op);
+    if (lane_index() == 0) of_warp[warp_index()] = value;
+    __syncthreads();
+    return reduce_lanes<WARPS>(of_warp[lane_index() % WARPS], op);
+}
+
+// True in the last of `blocks` blocks to get here, which then sees what the others wrote. Leaves `arrivals` at zero.
+INLINE bool is_last_block(u32* arrivals, u32 blocks) {
+    __shared__ bool last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(arrivals, blocks - 1) == blocks - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    return last;
+}

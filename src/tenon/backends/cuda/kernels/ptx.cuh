@@ -1,0 +1,135 @@
+// Every line of assembly in the back end. tests/cuda/emulator has a plain twin of this file, so that the kernels
+// themselves run on a machine with no GPU.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// A kernel takes one `Args`, whose fields are 8 bytes each. BLOCKS of it should fit on one multiprocessor.
+#define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(const Args args)
+#define INLINE __forceinline__
+#define UNROLL _Pragma("unroll")
+
+INLINE u8* shared_memory() {
+    extern __shared__ __align__(128) u8 dynamic_shared[];
+    return dynamic_shared;
+}
+
+// From Hopper on, a kernel may start while the one before it still runs. Until `wait_for_inputs` it may read only
+// what no kernel of this step writes, and may write nothing. At least one block of every kernel must wait, so that
+// the end of a kernel implies the end of all before it.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Starts a copy of 16 bytes from global to shared memory.
+INLINE void copy_async(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from)
+                 : "memory");
+}
+
+// The same for data that is read once, which should not push activations out of the L2 cache.
+INLINE void stream_async(void* to, const void* from) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                     (u32)__cvta_generic_to_shared(to)), "l"(from), "l"(policy)
+                 : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's committed groups of copies, but for the last PENDING.
+template <int PENDING> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// Reads what another block of this kernel wrote.
+template <class T> INLINE T load_fresh(const T* from) { return __ldcg(from); }
+
+// sums[16, 8] += a[16, 16] b[16, 8]. With g = lane / 4 and t = lane % 4, and a pair being two 16-bit values:
+// a0 and a2 are row g and a1 and a3 row g + 8; b0 and b1 are column g; a0, a1 and b0 hold inner indices 2t and 2t + 1,
+// and the others 8 more; sums are row g, then row g + 8, at columns 2t and 2t + 1.
+template <bool BF16> INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    if constexpr (BF16)
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+    else
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+INLINE float f16_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+INLINE u32 f16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE u32 bf16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Arithmetic on pairs of f16.
+INLINE u32 pair_subtract(u32 a, u32 b) {
+    u32 result;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+INLINE u32 pair_multiply(u32 a, u32 b) {
+    u32 result;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+INLINE u32 pair_multiply_add(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// One half of a pair, twice. Written like this, it costs no instruction.
+INLINE u32 pair_of(u32 pair, bool high) {
+    u32 result;
+    if (high)
+        asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(result) : "r"(pair));
+    else
+        asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(result) : "r"(pair));
+    return result;
+}
+
+// (bits & mask) | more in one instruction; the compiler takes two when both are constants.
+INLINE u32 and_or(u32 bits, u32 mask, u32 more) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(more));
+    return result;
+}
+
+INLINE float fast_exp2(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}

@@ -1,0 +1,40 @@
+// An element-wise formula, and if NORMED the RMS norm of its result too. Block (x, y) has row x and COLUMNS columns.
+#include "norm.cuh"
+#include "operands.cuh"
+
+struct Args {
+    void* output;        // if KEPT
+    void* normed;        // if NORMED
+    const float* norm;   // if NORMED
+    const int* sources;  // if GATHERED: the operands' row for each row of the output
+    Operands operands;
+};
+
+KERNEL(1) {
+    let_next_kernel_start();
+    const i64 row = blockIdx.x, source = GATHERED ? args.sources[row] : row;
+    RowShare weights, results = {};
+    if constexpr (NORMED) weights = load_row(F32, args.norm);
+    wait_for_inputs();
+
+    const int first = blockIdx.y * COLUMNS, columns = smaller(COLUMNS, WIDTH - first);
+    UNROLL for (int share = 0; share < ROW_SHARES; share++) {
+        if (share_column(share) >= columns) break;
+        const auto operands = load_operands<8>(args.operands, source, first + share_column(share));
+        UNROLL for (int i = 0; i < 8; i++) {
+            float inputs[OPERANDS];
+            UNROLL for (int operand = 0; operand < OPERANDS; operand++) inputs[operand] = operands.of[operand].at[i];
+            results.of[share].at[i] = formula(inputs);
+        }
+    }
+    const auto store = [&](Type type, void* to) {
+        UNROLL for (int share = 0; share < ROW_SHARES; share++)
+            if (share_column(share) < columns)
+                store_values(type, to, row * STRIDE + first + share_column(share), results.of[share]);
+    };
+    if constexpr (KEPT) store(Type(OUTPUT), args.output);
+    if constexpr (NORMED) {
+        normalise(results, weights);
+        store(Type(HALF), args.normed);
+    }
+}

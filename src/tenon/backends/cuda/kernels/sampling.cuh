@@ -1,0 +1,69 @@
+// What the three kernels that choose tokens share: score.cu, cut.cu and draw.cu. backends/reference.py is their twin.
+// A row of logits is cut into at most 1,024 strands. Their maxima let later passes skip nearly all of the vocabulary.
+#pragma once
+#include "common.cuh"
+
+constexpr int STRANDS = ceil_div(VOCAB, STRAND);
+static_assert(STRANDS <= 1024 && STRAND % 32 == 0);
+
+struct Adjustment {
+    int token;
+    float penalty, shift;
+};
+
+// In the host's memory.
+struct Answer {
+    int token;
+    float logprob;
+    int top_tokens[MAX_LOGPROBS];
+    float top_logprobs[MAX_LOGPROBS];
+};
+
+struct alignas(16) Choice {
+    Answer* answer;  // null: this row chooses nothing
+    const Adjustment* adjustments;
+    const u32* allowed;  // or null
+    u64 seed;
+    int position, adjustment_count, top_k;
+    int logprobs;  // how many of the best; -1 for no report at all
+    float temperature, top_p, min_p;
+
+    INLINE bool adjusted() const { return adjustment_count || allowed; }
+};
+
+struct alignas(16) Strand {
+    float top_logit;  // infinite if any logit is not finite
+    float total;      // of exp(logit - top_logit)
+    float top_score;
+};
+
+// What the kernels hand on, for one row.
+struct alignas(16) Workspace {
+    Strand strands[1024];
+    u64 best[1024];  // of each block of draw.cu
+    float top_score, top_logit, log_total;
+    u32 cut;  // the key of the lowest scaled score that may be drawn
+};
+
+struct Args {
+    const float* logits;
+    float* scores;  // the logits after adjustments and mask, for the rows that have any
+    const Choice* choices;
+    Workspace* workspaces;
+    u32* arrivals;  // zero between kernels
+    int* chosen;    // for the next step's embedding
+};
+
+static_assert(sizeof(Choice) == 64 && sizeof(Workspace) == WORKSPACE_BYTES);
+
+// Keys are integers in the order of their floats.
+INLINE u32 key_of(float value) {
+    const u32 bits = __float_as_uint(__fadd_rn(value, 0.0f));  // minus zero becomes zero
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+INLINE float value_of(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+// The largest rank is the largest value, and among equals the lowest index.
+INLINE u64 rank_of(float value, u32 index) { return u64(key_of(value)) << 32 | ~index; }
+INLINE int index_of(u64 rank) { return ~u32(rank); }

@@ -1,0 +1,71 @@
+"""Finds NVIDIA's shared libraries. On a machine with no GPU this takes no time worth measuring."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+from pathlib import Path
+
+from tenon.errors import TenonError
+
+CUDA_MAJOR = 13
+OLDEST_CAPABILITY = (8, 0)
+INSTALL = "pip install 'tenon-llm[cuda]'"
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # the driver's numbers for these attributes
+
+
+@functools.cache
+def driver() -> ctypes.CDLL | None:
+    """The driver, started; None if this machine has no NVIDIA GPU that the process may use."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    count = ctypes.c_int()
+    return library if not library.cuInit(0) and not library.cuDeviceGetCount(ctypes.byref(count)) and count else None
+
+
+def attribute(number: int) -> int:
+    """Of the first GPU. CUDA_VISIBLE_DEVICES decides which that is."""
+    library, value = driver(), ctypes.c_int()
+    assert library
+    library.cuDeviceGetAttribute(ctypes.byref(value), number, 0)
+    return value.value
+
+
+def require_gpu() -> ctypes.CDLL:
+    """The driver, if everything that the back end needs is there."""
+    library, version = driver(), ctypes.c_int()
+    if library is None:
+        raise TenonError("No NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device='cpu'.")
+    capability = attribute(CAPABILITY_MAJOR), attribute(CAPABILITY_MINOR)
+    if capability < OLDEST_CAPABILITY:
+        raise TenonError(
+            f"This GPU has compute capability {capability[0]}.{capability[1]}, but Tenon needs Ampere (8.0) or later. "
+            "Use device='cpu'."
+        )
+    library.cuDriverGetVersion(ctypes.byref(version))
+    if version.value < CUDA_MAJOR * 1000:
+        raise TenonError(
+            f"This GPU's driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, but Tenon needs "
+            f"CUDA {CUDA_MAJOR}. Install driver 580 or later."
+        )
+    toolkit("nvrtc")
+    toolkit("cublas")
+    return library
+
+
+@functools.cache
+def toolkit(name: str) -> ctypes.CDLL:
+    """A library of the CUDA toolkit: from NVIDIA's wheel if that is installed, else the system's."""
+    file, wheels = f"lib{name}.so.{CUDA_MAJOR}", importlib.util.find_spec("nvidia")
+    folders = (wheels.submodule_search_locations if wheels else None) or []
+    for folder in (Path(folder) / f"cu{CUDA_MAJOR}" / "lib" for folder in folders):
+        with contextlib.suppress(OSError):
+            library = ctypes.CDLL(str(folder / file))
+            for part in folder.glob(f"lib{name}-builtins.so.*"):  # NVRTC asks for it by name, and would not find it
+                ctypes.CDLL(str(part))
+            return library
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(file)
+    raise TenonError(f"Tenon's CUDA extra is not installed ({file} is missing). To use the GPU, run: {INSTALL}")

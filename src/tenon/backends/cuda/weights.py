@@ -1,0 +1,129 @@
+"""Brings weights to the device. Rows travel as the file holds them, and a kernel packs them on arrival."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenon.backends.cuda.device import Device, Launch, Type
+from tenon.backends.cuda.kernel import Kernel, specialise
+from tenon.backends.cuda.layouts import QUANTISED, TILE_ROWS, layout_of, padded, tiles_for
+from tenon.errors import TenonError
+from tenon.formats import blocks
+from tenon.formats.weight import Weight
+from tenon.models.shapes import RandomWeight
+from tenon.report import notice, progress, size_text
+
+Stack = tuple[Weight, ...]  # weights that lie one after the other, each padded to whole tiles
+
+PLAIN = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16}
+PIECE_BYTES = 8 << 20
+PIECE_TILES = 4096
+PACK_WARPS = 4
+
+
+def half_type(matrices: Sequence[Stack]) -> Type:
+    """The 16-bit type of a model's products. f16 is the more exact, so bf16 serves only the models made of it."""
+    votes = sum(w.rows * w.columns * (1 if w.format == "bf16" else -1) for stack in matrices for w in stack)
+    return Type.BF16 if votes > 0 else Type.F16
+
+
+def tile_bytes(weight: Weight) -> int:
+    layout = layout_of(weight.format)
+    return layout.units(weight.columns) * layout.unit_bytes
+
+
+def stack_bytes(stack: Stack) -> int:
+    return sum(tiles_for(weight.rows) * tile_bytes(weight) for weight in stack)
+
+
+def pack_kernel(weight: Weight, half: Type) -> Kernel:
+    format = weight.format if _packable(weight) else "f32"
+    block_values, block_bytes = blocks.SIZES[format]
+    return specialise(
+        "pack",
+        32 * PACK_WARPS,
+        **layout_of(format).constants(weight.columns),  # type: ignore[arg-type]
+        half=half,
+        format=[*QUANTISED, format].index(format),
+        source=PLAIN.get(format, 0),
+        block_values=block_values,
+        block_bytes=block_bytes,
+    )
+
+
+def upload_vector(device: Device, stack: Stack) -> int:
+    """As f32."""
+    values = np.concatenate([np.pad(w.values()[0], (0, padded(w.columns) - w.columns)) for w in stack])
+    address = device.allocate(values.nbytes)
+    device.upload(address, values)
+    return address
+
+
+def upload_matrices(device: Device, stacks: Sequence[Stack], half: Type, threads: int) -> dict[Stack, int]:
+    weights = [weight for stack in stacks for weight in stack]
+    needed, free = sum(map(stack_bytes, stacks)), device.free_bytes()
+    if needed > free:
+        raise TenonError(
+            f"This model needs {size_text(needed)} of GPU memory, but {size_text(free)} is free. Close other programs "
+            "that use the GPU, use a smaller model or format (such as quant='q4_k'), or use device='cpu'."
+        )
+    if rare := [weight for weight in weights if not _packable(weight)]:
+        notice(
+            f"There is no GPU kernel for {', '.join(sorted({weight.format.upper() for weight in rare}))}, so those "
+            f"weights take {size_text(stack_bytes(tuple(rare)))} as 16-bit values."
+        )
+    device.load([pack_kernel(weight, half) for weight in weights])
+    addresses = {stack: device.allocate(stack_bytes(stack)) for stack in stacks}
+    pieces = [
+        (weight, start, address + stack_bytes(stack[:index]) + start // TILE_ROWS * tile_bytes(weight))
+        for stack, address in addresses.items()
+        for index, weight in enumerate(stack)
+        for start in range(0, weight.rows, _piece_rows(weight))
+    ]
+    staging = device.allocate(max(PIECE_BYTES, *(TILE_ROWS * 4 * weight.columns for weight in weights)))
+    staged = None
+    with progress("Loading weights", len(pieces)) as advance:
+        for (weight, start, address), data in zip(pieces, _read_ahead(pieces, threads), strict=True):
+            if data is not staged:
+                device.upload(staging, staged := data)
+            rows = min(_piece_rows(weight), weight.rows - start)
+            first = weight.first + start * weight.row_bytes if isinstance(weight, RandomWeight) else 0
+            grid = -(-layout_of(weight.format).units(weight.columns) // PACK_WARPS), tiles_for(rows)
+            device.run(Launch(pack_kernel(weight, half), grid, (address, staging, rows, first, data.nbytes)))
+            advance(1)
+    device.free(staging)
+    return addresses
+
+
+def _packable(weight: Weight) -> bool:
+    return weight.format in QUANTISED or weight.format in PLAIN
+
+
+def _piece_rows(weight: Weight) -> int:
+    if isinstance(weight, RandomWeight):
+        return PIECE_TILES * TILE_ROWS
+    row_bytes = weight.row_bytes if _packable(weight) else 4 * weight.columns
+    return min(max(PIECE_BYTES // (TILE_ROWS * row_bytes), 1), PIECE_TILES) * TILE_ROWS
+
+
+def _read_ahead(pieces: Sequence[tuple[Weight, int, int]], threads: int) -> Iterator[NDArray[Any]]:
+    """Each piece's bytes in turn. Reading, and quantising on load, run a few pieces ahead on other threads."""
+
+    def read(weight: Weight, start: int) -> NDArray[Any]:
+        if isinstance(weight, RandomWeight):
+            return weight.pool
+        reader: Callable[[int, int], NDArray[Any]] = weight.read if _packable(weight) else weight.values
+        return reader(start, min(start + _piece_rows(weight), weight.rows))
+
+    pending: deque[Future[NDArray[Any]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for weight, start, _ in pieces:
+            pending.append(pool.submit(read, weight, start))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
