@@ -2,8 +2,12 @@
 
 import contextlib
 import json
+import os
 import queue
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 from unittest import mock
@@ -220,3 +224,21 @@ def refusal(response, status=400):
     else:
         assert body.keys() == {"error"} and body["error"].keys() == {"message", "type", "param", "code"}
     return body["error"]["message"]
+
+
+@contextlib.contextmanager
+def command(*arguments, **environment):
+    """`tenon serve` as a process of its own. Yields it, and clients for it."""
+    line = [sys.executable, "-m", "tenon", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+        try:
+            said = ""
+            while not (ready := re.search(r"Serving .* at (\S+)\n", said)):
+                said += (more := process.stderr.readline())
+                assert more, said
+            clients = Clients()
+            clients.connect(ready[1], environment.get("TENON_API_KEY"))
+            yield process, clients
+            clients.disconnect()
+        finally:
+            process.kill()

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import openai
 import pytest
 from harness import CONTEXT, HELLO, VOCAB, events_of, refusal, serving
 from speakers import WEATHER
@@ -172,7 +173,7 @@ def test_prompts_as_texts_or_ids_one_or_many(real):
 
 def test_a_raw_completion_stops_at_sixteen_tokens_by_default(site):
     site.says("abcdefghijklmnopqrstuvwxyz" * 2)
-    reply = site.openai.completions.create(model="any", prompt="Hello")
+    reply = openai.types.Completion.model_validate(site.post(RAW, max_tokens=None).json())
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (16, "length")
 
 

@@ -175,7 +175,7 @@ RICH = {
     CHAT: {
         "messages": [*HELLO, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": [{"text": "a"}]}],
         "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}, "strict": True}}],
-        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "f"}}]}},
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CALL]}},
         "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
         "logit_bias": {"1": 1}, "stop": ["a"], "stream_options": {"include_usage": True}, "verbosity": "low",
         "chat_template_kwargs": {"mood": "calm"},

@@ -4,7 +4,7 @@ from tenon.completion import Piece
 from tenon.core.sampling import MAX_LOGPROBS
 from tenon.serve.apis.call import Served, read_effort
 from tenon.serve.apis.choices import ChoicesCall
-from tenon.serve.apis.conversation import forced_call, function_tool, parts_of, result_text, text_of, with_verbosity
+from tenon.serve.apis.conversation import content_of, forced_call, function_tool, result_text, text_of, with_verbosity
 from tenon.serve.apis.spelling import Spelling
 from tenon.serve.errors import Json
 from tenon.serve.fields import Fields
@@ -91,9 +91,7 @@ def _read_message(message: Fields) -> Json:
     role = message.need("role", str)
     message.only("audio")
     message.only("function_call", remedy="Use tool_calls.")
-    content = (
-        result_text(message, "content") if role == "tool" else "\n".join(map(text_of, parts_of(message, "content")))
-    )
+    content = result_text(message, "content") if role == "tool" else "\n".join(map(text_of, content_of(message, role)))
     return {
         "role": role,
         "content": content or message.take("refusal", str) or "",

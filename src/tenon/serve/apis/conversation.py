@@ -52,6 +52,13 @@ def parts_of(holder: Fields, name: str) -> Iterator[Fields]:
     return iter([] if text is None else [Fields({"type": "text", "text": text}, holder.path_of(name))])
 
 
+def content_of(message: Fields, role: str) -> Iterator[Fields]:
+    """Only the model's own message may have none, as when it just calls a tool."""
+    if "content" not in message and role != "assistant":
+        message.refuse("content", "is missing. Put the message's text there.")
+    return parts_of(message, "content")
+
+
 def text_of(part: Fields) -> str:
     kind = part.need("type", str)
     if kind in TEXT_PARTS:

@@ -5,6 +5,7 @@ import base64
 from tenon.serve.apis.call import read_effort
 from tenon.serve.apis.conversation import (
     Conversation,
+    content_of,
     forced_call,
     function_tool,
     parts_of,
@@ -71,9 +72,7 @@ def _hidden_thinking(block: Fields) -> str:
 def _read_message(message: Fields, conversation: Conversation) -> None:
     role = message.choice("role", "user", "assistant", "system", required=True)
     assert role
-    if "content" not in message:
-        message.refuse("content", "is missing. Add it to the request.")
-    for block in parts_of(message, "content"):
+    for block in content_of(message, role):
         match block.need("type", str):
             case "text":
                 conversation.say(role, block.need("text", str))

@@ -2,7 +2,7 @@
 
 from tenon.serve.apis.call import read_effort
 from tenon.serve.apis.choices import schema_of
-from tenon.serve.apis.conversation import Conversation, parts_of, result_text, text_of, with_verbosity
+from tenon.serve.apis.conversation import Conversation, content_of, result_text, text_of, with_verbosity
 from tenon.serve.apis.responses_tools import Toolbox, name_in
 from tenon.serve.errors import Json
 from tenon.serve.fields import Fields
@@ -48,7 +48,7 @@ def _read_item(item: Fields, conversation: Conversation, toolbox: Toolbox) -> No
         case "message":
             role = item.choice("role", "user", "assistant", "system", "developer", required=True)
             assert role
-            for part in parts_of(item, "content"):
+            for part in content_of(item, role):
                 conversation.say("system" if role == "developer" else role, text_of(part))
         case "reasoning":
             for part in item.each("content" if item.data.get("content") else "summary"):

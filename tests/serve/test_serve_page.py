@@ -1,0 +1,169 @@
+"""The chat page, in Chromium."""
+
+import os
+import re
+import shutil
+
+import pytest
+from harness import PATIENCE, until
+from playwright.sync_api import expect, sync_playwright
+
+pytestmark = pytest.mark.browser
+
+MARKDOWN = """\
+## Cutting a tenon
+
+Mark it with a **sharp *gauge***, then `saw` on the waste side. See [the guide](https://guide.test/tenon).
+
+1. Mark the shoulders
+   - all four faces
+2. Saw the cheeks
+
+> Measure twice.
+
+| joint | strength |
+|---|---|
+| tenon | high |
+
+```python
+print("<b>2 * 3 * 4</b>")
+```"""
+HOSTILE = """\
+<script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> &amp;
+[click](javascript:window.hacked=1) ![pixel](http://127.0.0.1:9/p.png) [q](http://127.0.0.1:9/"onmouseover="hacked=1)
+
+# <iframe src="/health"></iframe>
+| <svg onload="window.hacked = 1"> |
+|-|
+- **<style>*{display:none}</style>** `</code><img src=x>`"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        report = pytest.fail if os.environ.get("TENON_REQUIRE_BROWSER") else pytest.skip
+        report("there is no chromium on PATH")
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        # No name resolves, so the browser's own background calls go nowhere.
+        flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=path, args=flags)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page, which must then meet no error in a script, and ask no other address for anything."""
+    page, errors, asked = browser.new_page(), [], []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+    page.on("request", lambda request: asked.append(request.url))
+
+    def visit(site):
+        page.goto(site.url)
+        return page
+
+    yield visit
+    assert errors == [] and all(url.startswith(page.url) for url in asked)
+    page.close()
+
+
+def send(page, text, wait=True):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    if wait:
+        expect(page.locator("#send")).to_be_visible()
+    return page.locator(".assistant").last
+
+
+def test_a_conversation_with_markdown_folded_reasoning_and_figures(site, visit):
+    page = visit(site)
+    expect(page.locator("#model")).to_have_text("tiny · 2,048 tokens of context")
+    site.says(f"<think>They want steps.</think>{MARKDOWN}")
+    reply = send(page, "How do I cut a tenon?")
+    for selector, text in {
+        "h2": "Cutting a tenon", "strong em": "gauge", "p code": "saw",
+        "[href='https://guide.test/tenon']": "the guide",
+        "ol > li ul li": "all four faces", "ol > li:nth-child(2)": "Saw the cheeks", "blockquote": "Measure twice.",
+        "th:nth-child(2)": "strength", "td:nth-child(2)": "high", "pre code": 'print("<b>2 * 3 * 4</b>")',
+    }.items():  # fmt: skip
+        expect(reply.locator(selector)).to_have_text(text)
+    expect(reply.get_by_text("They want steps.")).to_be_hidden()
+    reply.get_by_text("Reasoning").click()
+    expect(reply.get_by_text("They want steps.")).to_be_visible()
+
+    site.says("Yes.")
+    figures = send(page, "Sure?").locator(".figures")
+    assert f"<think>They want steps.</think>{MARKDOWN}<|im_end|>" in site.prompt
+    expect(figures).to_have_text(re.compile(rf"· [1-9]\d+ of {len(site.prompts[-1])} prompt tokens cached"))
+    page.get_by_role("button", name="New chat").click()
+    send(page, "Again")
+    assert "tenon" not in site.prompt and page.locator("article").count() == 2
+
+
+def test_the_reply_and_its_figures_are_live_and_stop_stops_the_work(site, visit):
+    page, generated = visit(site), site.engine.figures().generated_tokens
+    site.says("QZ~XJ^KV")
+    site.model.hold()
+    reply = send(page, "Hello", wait=False)
+    for tokens, text in (2, "QZ"), (4, "QZ~X"):
+        site.model.allow(2)
+        expect(reply.locator(".answer")).to_have_text(text)
+        expect(reply.locator(".figures")).to_contain_text(f"{tokens} tokens · ")
+    expect(reply.locator(".figures")).to_have_text(re.compile(r"[\d.]+ tokens/s · first after [\d.]+ s"))
+    page.get_by_role("button", name="Stop").click()
+    expect(reply.locator(".figures")).to_contain_text("stopped")
+    until(lambda: not site.server.server_state.tasks)
+    site.model.release()
+    site.assert_all_returned()
+    assert site.engine.figures().generated_tokens == generated + 4
+    send(page, "Go on")
+    assert "assistant\nQZ~X<|im_end|>" in site.prompt
+
+
+def test_no_text_is_ever_html(site, visit):
+    page = visit(site)
+    site.says(f"<think><img src=x onerror='window.hacked = 2'></think>{HOSTILE}")
+    reply = send(page, "<img src=x onerror='window.hacked = 3'>")
+    expect(reply).to_contain_text('<script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> &amp;')
+    assert page.locator("main :is(script, img, iframe, svg, style, [onmouseover])").count() == 0
+    assert reply.locator("a").evaluate_all("links => links.map(link => link.protocol)") == ["http:", "http:"]
+    assert page.evaluate("window.hacked") is None
+    with pytest.raises(Exception, match="TrustedHTML"):  # nor could a later change to the page make it so
+        page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_markdown_survives_every_cut_and_any_depth(site, visit):
+    texts = [text[:end] for text in (MARKDOWN, HOSTILE) for end in range(1, len(text))]
+    texts += [f"{mark * 20_000}end" for mark in (">", "- ", "**a ", "[", "` ", "_", " ", "|", "-\n", "1. ", "\u2028")]
+    shown = visit(site).evaluate(
+        """async (texts) => {
+            const { render } = await import("./page/markdown.js");
+            return texts.map((text) => render(text).map((node) => node.textContent).join(""));
+        }""",
+        texts,
+    )
+    assert all(text.endswith("end") for text in shown[-11:])
+    assert "Measure twice." in shown[len(MARKDOWN) - 2]
+
+
+def test_a_refusal_is_shown_and_the_message_is_kept(site, visit):
+    page = visit(site)
+    send(page, "x" * 3000)
+    expect(page.get_by_role("alert")).to_contain_text("too long")
+    expect(page.get_by_label("Message")).to_have_value("x" * 3000)
+    expect(send(page, "Shorter").locator(".answer")).to_have_text("Fine, thanks.")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    assert "xxx" not in site.prompt
+
+
+def test_it_asks_for_the_key(start, visit):
+    site = start(api_key="key")
+    site.says("Welcome.")
+    page = visit(site)
+    page.get_by_label("API key").fill("key")
+    page.get_by_role("button", name="Use key").click()
+    expect(page.locator("#model")).to_contain_text("tiny")
+    expect(send(page, "Hello").locator(".answer")).to_have_text("Welcome.")
