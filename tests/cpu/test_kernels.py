@@ -94,7 +94,8 @@ def test_product(format):
 def test_largest_codes_do_not_overflow(format):
     raw = tiny_gguf.random_blocks(format, 77, 512)
     blocks = raw.reshape(77, 512 // LAYOUTS[format].span, -1)
-    floats = slice(0, 1) if format == "mxfp4" else slice(at := tiny_gguf.SCALE_AT.get(format, 0), at + 2 + 2 * (format in tiny_gguf.MINIMUM))  # fmt: skip
+    at = tiny_gguf.SCALE_AT.get(format, 0)
+    floats = slice(at, at + (1 if format == "mxfp4" else 4 if format in tiny_gguf.MINIMUM else 2))
     scales = blocks[..., floats].copy()
     for row, byte in enumerate([0xFF, 0x00, 0x80, 0x7F, 0x77]):
         blocks[row] = byte

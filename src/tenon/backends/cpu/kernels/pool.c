@@ -6,9 +6,10 @@
 #include "step.h"
 
 #define MAX_THREADS 256
-#define SPIN_NS 30000     // a wait spins this long, as most end sooner than a sleeping thread could be woken,
-#define YIELD_NS 400000   // then offers its core to others, and after this long sleeps
-#define AHEAD_BYTES 65536 // how much of its next weights a waiting thread fetches
+#define SPIN_NS 30000      // a wait spins this long, as most end sooner than a sleeping thread could be woken,
+#define YIELD_NS 1000000   // then offers its core to others, and after this long sleeps
+#define MOVE_NS 2000000    // a thread changes its core at most this often
+#define AHEAD_BYTES 65536  // how much of its next weights a waiting thread fetches
 
 typedef struct { _Alignas(64) char opaque[128]; } Opaque;
 typedef struct { long seconds, nanoseconds; } Time;
@@ -41,13 +42,14 @@ typedef struct {
   _Alignas(128) struct Pool *pool;
   void *handle, *scratch;
   const char *ahead, *ahead_end;
+  i64 moved_at;
 } Thread;
 
 typedef struct Pool {
   _Alignas(128) i32 unfinished;  // tasks of the current phase
   _Alignas(128) i32 step_done, stopping, sleepers;
   _Alignas(128) const Phase *phase;
-  i32 phases, started;
+  i32 phases, started, cpu[MAX_THREADS];  // where each thread was last seen
   Opaque mutex, wake_up;
   Thread thread[MAX_THREADS];  // the first is the caller
   Step step;
@@ -68,6 +70,28 @@ static void wake_sleepers(Pool *pool) {
   STORE(pool->sleepers, 0);
   pthread_mutex_unlock(&pool->mutex);
   pthread_cond_broadcast(&pool->wake_up);
+  sched_yield();  // one that woke on this core can then leave it
+}
+
+// Linux often wakes a thread on its waker's core, and may leave the two there for seconds while another core idles.
+// So a worker that finds itself sharing one moves away. Nothing stays pinned.
+static void keep_apart(Pool *pool, Thread *me) {
+#if __linux__
+  int sched_getcpu(void), sched_getaffinity(int, u64, u64 *), sched_setaffinity(int, u64, const u64 *);
+  int own = me - pool->thread, cpu = sched_getcpu(), shared = 0;
+  if (LOAD(pool->cpu[own]) != cpu) STORE(pool->cpu[own], cpu);
+  for (int t = 0; t < own; t++) shared |= LOAD(pool->cpu[t]) == cpu;
+  if (!shared || now() - me->moved_at < MOVE_NS) return;
+  me->moved_at = now();
+  u64 allowed[16], elsewhere[16];
+  if (sched_getaffinity(0, sizeof allowed, allowed)) return;
+  copy_bytes(elsewhere, allowed, sizeof allowed);
+  for (int t = 0; t < pool->step.threads; t++) {
+    u32 taken = LOAD(pool->cpu[t]);
+    if (taken < 8 * sizeof allowed) elsewhere[taken / 64] &= ~(1ull << taken % 64);
+  }
+  if (!sched_setaffinity(0, sizeof elsewhere, elsewhere)) sched_setaffinity(0, sizeof allowed, allowed);
+#endif
 }
 
 // Runs phases from `index` on until one has work to share, and deals that out.
@@ -106,6 +130,7 @@ static int claim(Thread *owner, int stealing, int *phase) {
 static void work(Pool *pool, Thread *me) {
   int threads = pool->step.threads, own = me - pool->thread;
   for (;;) {
+    keep_apart(pool, me);
     int done = 0, index = 0;
     for (int other = 0; other < threads; other++)
       for (int task; (task = claim(&pool->thread[(own + other) % threads], other, &index)) >= 0; done++)
