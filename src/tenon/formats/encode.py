@@ -30,7 +30,7 @@ def q8_0(values: Floats) -> Bytes:
     """value = scale * code, with codes from -127 to 127."""
     x = values.reshape(-1, 32)  # whole codes need no packing, so here a transposition would cost more than it saves
     magnitudes = values.ravel().view(np.int32) & 0x7FFFFFFF  # they sort as integers do, which is faster
-    scale = np.maximum.reduceat(magnitudes, np.arange(0, x.size, 32)).view(np.float32) / 127
+    scale: Floats = np.divide(np.maximum.reduceat(magnitudes, np.arange(0, x.size, 32)).view(np.float32), 127)
     # Ties must round away from zero, as in C. Count whole halves, then round those.
     halves = (x * (2 * reciprocal(scale))[:, None]).astype(np.int16)
     halves += halves > 0
