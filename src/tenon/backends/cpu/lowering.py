@@ -23,7 +23,7 @@ from tenon.formats.weight import Weight
 STEP_TOKENS, STEP_OUTPUTS = 258, 64
 SEGMENT_TOKENS = 256  # attention's keys are summed in segments of this length. Changing it changes the last bits.
 SPLIT_ROWS = 4  # a step of more rows has enough attention tasks without splitting the keys
-PREFETCH_BYTES = 2048  # how far ahead of itself a product asks for weights
+PREFETCH_BYTES = 8192  # how far ahead of itself a product asks for weights
 
 
 @dataclass(frozen=True)
