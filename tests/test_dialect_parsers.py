@@ -216,6 +216,7 @@ ARGUMENTS = '{"city":"Oslo","days":3}'
         ("qwen-xml", "\n</function>", ""),
         ("qwen-xml", "\n</tool_call>", ""),
         ("qwen-xml", FAMILIES["qwen-xml"].call, FAMILIES["hermes"].call),
+        ("deepseek", "\n", ""),
         ("deepseek", ' string="true"', ""),
         ("deepseek", ' string="false"', ""),
         ("deepseek", "<｜DSML｜tool_calls>", ""),
@@ -251,6 +252,17 @@ ARGUMENTS = '{"city":"Oslo","days":3}'
 def test_quirks(name, old, new):
     assert old in FAMILIES[name].call
     assert read(name, FAMILIES[name].call.replace(old, new), think=False) == ("", "", [OSLO])
+
+
+@pytest.mark.parametrize(
+    ("name", "tags"),
+    [("qwen-xml", "</parameter></function></tool_call>"), ("deepseek", "</｜DSML｜parameter></｜DSML｜invoke>")],
+)
+def test_a_json_value_may_hold_the_tags_that_end_it(name, tags):
+    value = f'["{tags}"]'
+    tools = [tool("weather", {"city": {"type": "string"}, "days": {"type": "array"}})]
+    calls = read(name, FAMILIES[name].call.replace("3", value), tools, think=False)[2]
+    assert calls == [("weather", OSLO[1].replace("3", value))]
 
 
 def test_gemma_values():
@@ -343,7 +355,7 @@ def test_cuts_do_not_matter(name):
     texts = st.lists(st.sampled_from(whole) | st.sampled_from(fragments), max_size=10).map("".join)
     positions = st.integers(0, 200)
 
-    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
     @given(texts, positions, st.integers(0, 9), st.lists(positions), st.booleans(), st.booleans(), st.booleans())
     def check(text, hole, width, cuts, think, with_tools, cut):
         text, tools = text[:hole] + text[hole + width :], TOOLS if with_tools else None

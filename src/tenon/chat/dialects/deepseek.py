@@ -12,7 +12,7 @@ import re
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from tenon.chat.dialects.json_calls import Invocation, find_tool, load, read_arguments
+from tenon.chat.dialects.json_calls import DECODER, Invocation, find_tool, load, read_arguments
 from tenon.chat.dialects.lark import Lark, either, literal, plain_name
 from tenon.chat.dialects.schema_rules import is_plain_string, key_rule, parameters_rule, string_shape
 from tenon.chat.dialects.stream import Quotes
@@ -23,7 +23,8 @@ from tenon.formats.tokenizer import Tokenizer
 DSML = "｜DSML｜"
 _OPEN, _CLOSE = f"<{DSML}parameter", f"</{DSML}parameter>"
 _INVOKE = re.compile(r'\s*name="([^"]*)"\s*/?>\s*')
-_PARAMETER = re.compile(rf'{_OPEN}\s+name="([^"]*)"(?:\s+string="(\w+)")?\s*>(.*?){_CLOSE}\s*', re.DOTALL)
+_PARAMETER = re.compile(rf'{_OPEN}\s+name="([^"]*)"(?:\s+string="(\w+)")?\s*>')
+_END = re.compile(rf"{_CLOSE}\s*")
 
 # For the safetensors release, which has no template. The model was trained on one fixed passage that declares tools.
 # That passage is DeepSeek's text, so it has to come with a template of theirs.
@@ -51,7 +52,7 @@ class DeepSeek(TaggedDialect):
     think_padding = ("", "", "")
     call_open, call_close = f"<{DSML}invoke", f"</{DSML}invoke>"
     beginnings = ("name=",)
-    quotes: ClassVar[Quotes] = {_OPEN: (_CLOSE,)}
+    quotes: ClassVar[Quotes] = {_OPEN: (_CLOSE + "\n",)}  # with the newline, which no string of JSON holds
     other_tags = ()
 
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
@@ -66,9 +67,9 @@ class DeepSeek(TaggedDialect):
         if body.startswith("{", at):  # a quirk: the arguments as one JSON object
             return read_arguments(body[at:], tool)
         while parameter := _PARAMETER.match(body, at):
-            key, is_string, text = parameter.groups()
+            key, is_string = parameter.groups()
             as_text = is_string == "true" if is_string else "string" in tool.types(tool.parameter(key))
-            arguments[key], at = text if as_text else _json_or_text(text), parameter.end()
+            arguments[key], at = _value(body, parameter.end(), as_text)
         if at < len(body):
             raise ValueError("not a parameter")
         return [(tool, arguments)]
@@ -83,10 +84,19 @@ def has_vocabulary(tokenizer: Tokenizer) -> bool:
     return "<｜Assistant｜>" in tokenizer.controls and (DSML in tokenizer.controls or len(tokenizer.encode(DSML)) == 1)
 
 
-def _json_or_text(text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return load(text.strip())
-    return text
+def _value(body: str, start: int, as_text: bool) -> tuple[Any, int]:
+    """A value, and the end of its closing tag. What should be JSON and is not stays a string."""
+    if not (end := _END.search(body, start)):
+        raise ValueError("a value has no end")
+    text = body[start : end.start()]
+    if not as_text:
+        with suppress(ValueError, RecursionError):
+            return load(text.strip()), end.end()
+        with suppress(ValueError, RecursionError):  # the tag may have been inside one of its strings
+            value, stop = DECODER.raw_decode(body, start)
+            if true_end := _END.match(body, stop):
+                return value, true_end.end()
+    return text, end.end()
 
 
 def _invoke_rule(lark: Lark, tool: Tool) -> str:
