@@ -168,6 +168,13 @@ def test_template_options_and_effort_reach_the_template(talker_folder):
         assert llm.tokenizer.decode(job.prompt_ids) == "Hello terse high"
 
 
+def test_the_model_continues_a_final_message(puppet):
+    begun = [*HELLO, {"role": "assistant", "content": "it's"}]
+    job = puppet.will_say(" 7")._job(begun, continue_final_message=True, think=False)
+    assert puppet.llm.tokenizer.decode(job.prompt_ids).endswith("it's")
+    assert puppet.llm._complete([job])[0].text == " 7"
+
+
 def nested(part):
     return {"type": "object", "properties": {"fine": {"type": "string"}, "list": {"type": "array", "items": part}}}
 
