@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from tiny_dialects import FAMILIES, THINKERS, TOOLS, parse, short_template, tail_of, tool
 
+from tenon.chat.template import ChatTemplate
 from tenon.errors import TenonError
 from tenon.grammar import Compiler, lark_of
 
@@ -116,6 +117,14 @@ def test_calls_that_the_model_may_choose(name, special):
     assert single.accepts(thought + bad) and not (family.two_calls and single.accepts(thought + family.two_calls))
     assert single.dialect.grammar("", TOOLS, "auto", True, None) is None
     assert single.dialect.grammar("", TOOLS, "none", False, None) is None
+
+
+def test_a_model_that_never_learnt_tools_is_held_to_one_call():
+    tokenizer, family = short_template("hermes").dialect.tokenizer, FAMILIES["hermes"]
+    lark = ChatTemplate(tokenizer, "{{ messages }}").dialect.grammar("", TOOLS, "required", True, None)
+    constrained = Constrained("hermes", TOOLS, "required")
+    constrained.matcher = compiler(tokenizer).compile(lark, "The grammar", {})
+    assert constrained.accepts(family.call) and not constrained.accepts(family.two_calls)
 
 
 def is_text(value, pattern=".*"):

@@ -22,6 +22,8 @@ class Hermes(TaggedDialect):
 
     def calls_rule(self, lark: Lark, tools: list[Tool], parallel: bool) -> str:
         call = lark.rule(rf'"\n" {json_call_rule(lark, tools, "arguments")} "\n" {lark.syntax(self.call_close)}')
+        # A model that has only Tenon's tool prompt to go by repeats its call for as long as it is allowed to.
+        parallel = parallel and self.call_open in self.source
         return rf'{call} ("\n" {lark.syntax(self.call_open)} {call})*' if parallel else call
 
 
