@@ -157,6 +157,17 @@ def test_a_prefix_hit_is_shared_and_not_computed_again():
     assert engine.figures().cached_tokens == 96 + 64
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_pages_that_a_reply_filled_are_cached_too(overlaps):
+    engine, first = make_engine(4, overlaps=overlaps), Case([1, 2], 70)
+    second = Case(first.expected, 1)
+    for case in first, second:
+        engine.submit(case.request)
+        drain(engine)
+        case.check()
+    assert second.request.cached_tokens == 2 * PAGE_TOKENS
+
+
 def test_the_same_page_after_another_beginning_is_no_hit():
     engine, page = make_engine(8), [5] * PAGE_TOKENS
     for opening in 1, 2:

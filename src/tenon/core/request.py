@@ -60,9 +60,8 @@ class Request:
         return None
 
     def accept_logits(self, end: int, logits: NDArray[np.float32]) -> str | None:
-        """Scores the rows that end at position `end`. After a preemption some may come for a second time."""
+        """Scores the rows that end at position `end`, and returns the reason to finish if there is one."""
         assert self.score
-        if end > self.rows_scored:
-            self.score(self.rows_scored, logits[self.rows_scored - end :])
-            self.rows_scored = end
+        self.score(self.rows_scored, logits)
+        self.rows_scored = end
         return "length" if end == self.rows_to_score and not self.sampler else None
