@@ -25,6 +25,7 @@ from tenon.formats.vocab import SPACE_MARK, Spelling, Vocabulary
 # Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100))
+_LONG_TEXT = 2048  # characters: about a millisecond of work
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -127,7 +128,10 @@ class Tokenizer:
 
     def _run_backend(self, text: str) -> list[int]:
         with _library_errors("The model's tokenizer cannot encode this text", "Check its tokenizer files."):
-            ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+            if len(text) < _LONG_TEXT:
+                ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+            else:  # only the batch calls release the GIL, which an engine in another thread needs
+                ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
