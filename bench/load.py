@@ -173,7 +173,7 @@ def in_process(model: str, arguments: dict[str, Any], load: Load, runs: int) -> 
 
 def compare(model: str, arguments: dict[str, Any], load: Load, runs: int) -> dict[str, Any]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items()]
-    with serve(model, *flags, f"--queue={load.clients}") as server:
+    with serve(model, *flags, f"--queue={2 * load.clients}") as server:
         result = over_http(Target(f"{server.url}/v1", server.key, model), load, runs)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:  # as the server's was
         rates = fresh_process.submit(in_process, model, arguments, load, runs).result()

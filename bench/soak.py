@@ -84,7 +84,7 @@ def errands(count: int, rng: random.Random) -> Iterator[Errand]:
     for number in range(count):
         route = rng.choice(list(EXTRAS))
         text = rng.choice([*openings, "", "", ""]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 8)))
-        prompt = {RAW: {"prompt": text}, RESPONSES: {"input": text}}.get(route)
+        prompt: dict[str, Any] | None = {RAW: {"prompt": text}, RESPONSES: {"input": text}}.get(route)
         body: dict[str, Any] = {"stream": rng.random() < 0.6, "temperature": 1, "seed": number}
         body |= prompt or {"messages": [{"role": "user", "content": text}]}
         limit = "max_output_tokens" if route == RESPONSES else "max_tokens"

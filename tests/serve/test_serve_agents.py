@@ -57,11 +57,25 @@ def test_a_request_like_claude_codes(site):
     assert re.fullmatch(pattern, kinds)
     assert in_order(
         site.prompt, "get_weather", "You are an agent.", "Note", "Weather?", "# Environment", "<think>Ask.", "Oslo",
-        "Error: Snow", "[image omitted", "[tool_reference omitted", "Go on.", "<total_tokens>", "[effort medium]",
+        "Error: Snow", "[image omitted", "The tool x is available.", "Go on.", "<total_tokens>", "[effort medium]",
     )  # fmt: skip
     assert "billing" not in site.prompt and "web_search" not in site.prompt
     usage = events_of(site.http.post(MESSAGES, json=like_claude_code("b2")))[-2]["usage"]
     assert site.prompts[0] == site.prompts[1] and usage["input_tokens"] <= 32 < usage["cache_read_input_tokens"]
+
+
+def test_a_system_message_can_change_the_tools_and_the_effort_and_can_expire(site):
+    clock = {"name": "get_time", "input_schema": {"type": "object"}, "input_examples": [{"zone": "CET"}]}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": clock}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "get_weather"}},
+    ]
+    fleeting = {"role": "system", "clear_at": "next_user_message"}
+    messages = [*HELLO, fleeting | {"content": [text("Stale"), *changes]}, *HELLO]
+    messages += [fleeting | {"content": "Fresh", "output_config": {"effort": "low"}}]
+    site.post(MESSAGES, messages=messages, tools=[TOOL], thinking={"type": "adaptive"}, output_config={"effort": "max"})
+    assert in_order(site.prompt, "get_time", "CET", "Fresh", "[effort low]")
+    assert "get_weather" not in site.prompt and "Stale" not in site.prompt
 
 
 def test_a_billing_line_is_dropped_from_a_plain_system_text_too(site):
@@ -163,6 +177,7 @@ CODEX_INPUT = [
     {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Fix it."}]},
     {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "OpenAI's"},
     {"type": "web_search_call", "status": "completed"},
+    {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "From a helper."}]},
 ]
 
 
@@ -182,7 +197,7 @@ def test_a_request_like_codexs_can_call_every_kind_of_tool(site, streamed):
         ("custom_tool_call", None, "apply_patch", '+"a"\n'),
         ("function_call", None, "later", None),
     ]
-    assert in_order(site.prompt, "start: P", "You are an agent.", "<permissions>", "brief", "Fix it.", "[effort high]")
+    assert in_order(site.prompt, "start: P", "You are an agent.", "<permissions>", "brief", "helper", "[effort high]")
     assert "web_search" not in site.prompt
 
     parts = [{"type": "input_text", "text": "Done"}, {"type": "input_image", "image_url": "data:,"}]

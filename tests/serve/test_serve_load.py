@@ -1,7 +1,9 @@
 """A full queue, clients that leave or stall, a cache that is too small, a dying engine, and shutting down."""
 
 import socket
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -68,6 +70,28 @@ def test_a_slow_preparation_holds_nobody_up_and_is_dropped_if_its_client_left(si
     proceed.set()
     site.assert_all_returned()
     assert len(site.prompts) == 3
+
+
+def test_other_threads_run_while_a_long_prompt_is_tokenised(site):
+    """With turns of the GIL switched off, the watcher can run only if the tokenizer lets go of it."""
+    tokenizer, text = site.llm.tokenizer, "Hello world, it's 2024. " * 20_000
+    stage, seen, interval = "before", set(), sys.getswitchinterval()
+
+    def watch():
+        while stage != "after":
+            seen.add(stage)
+            time.sleep(0.001)
+
+    sys.setswitchinterval(PATIENCE)
+    try:
+        (watcher := threading.Thread(target=watch)).start()
+        stage = "during"
+        ids = tokenizer.encode(text)
+    finally:
+        stage = "after"
+        sys.setswitchinterval(interval)
+    watcher.join()
+    assert "during" in seen and tokenizer.decode(ids) == text
 
 
 def test_a_client_that_leaves_half_way_through_its_body(site):
@@ -166,7 +190,7 @@ def test_when_the_engine_dies_every_request_fails_and_health_says_so(start, pool
     health = site.http.get("/health")
     assert (health.status_code, health.json()["status"]) == (503, "failed")
     assert site.metric("requests_total", status="503") == len(WAYS) + len(BODIES)
-    assert "MemoryError: at /secret/path" in caplog.text
+    until(lambda: "MemoryError: at /secret/path" in caplog.text)
 
 
 @pytest.mark.parametrize("way", WAYS)

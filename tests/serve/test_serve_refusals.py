@@ -137,6 +137,13 @@ def test_a_large_body_is_refused_by_its_header_or_as_it_arrives(site):
     assert "MiB" in refusal(response, 413) and response.json()["error"]["type"] == "request_too_large"
 
 
+@pytest.mark.parametrize("start", ["GET /health HTTP/1.1\r\nCookie: ", "GET /"])
+def test_headers_that_never_end_are_cut_off(site, start):
+    connection = site.send_raw("")
+    connection.sendall(start.ljust(limits.HEADER_BYTES + 1, "x").encode())
+    assert read_all(connection).startswith("HTTP/1.1 400")
+
+
 def test_a_body_that_never_ends_is_given_up(site, monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
     assert read_all(site.send_raw(f"POST {CHAT} HTTP/1.1\r\nContent-Length: 9\r\n\r\n{{")).startswith("HTTP/1.1 408")

@@ -99,9 +99,9 @@ class Driver:
                     self._loop.call_soon_threadsafe(_set_all, news)
         except BaseException:
             if not self.failure:  # else the server was stopping, and its loop or its model has gone
-                log.error(f"The engine has failed:\n{traceback.format_exc()}")
                 failure = ApiError("The engine has failed. See the server's log, and restart it.", 503)
                 self._loop.call_soon_threadsafe(self.stop, failure)
+                log.error(f"The engine has failed:\n{traceback.format_exc()}")
 
     def _wait_for_work(self) -> bool:
         with self._changed:

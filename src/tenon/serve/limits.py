@@ -1,5 +1,6 @@
 """What one request may ask of the server. The manual states each of these."""
 
+HEADER_BYTES = 64 * 2**10  # with the request line
 BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60.0  # for the whole body to arrive
 JSON_DEPTH = 64

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tenon.errors import TenonError
 from tenon.report import notice
+from tenon.serve import limits
 from tenon.serve.apis.call import Served
 from tenon.serve.app import SHUTTING_DOWN, make_app
 from tenon.serve.errors import ApiError
@@ -49,6 +51,26 @@ def _cannot_listen(settings: Settings, error: Exception) -> TenonError:
     )
 
 
+class _Http(HttpToolsProtocol):
+    """uvicorn's fast parser would gather headers without end, before any key is asked for."""
+
+    _header_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > limits.HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are larger than {limits.HEADER_BYTES // 2**10} KiB.")
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+
 class Server(uvicorn.Server):
     """The first SIGTERM or Ctrl-C closes the port and lets open requests finish. A second fails them at once."""
 
@@ -57,6 +79,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
+                http=_Http,
                 lifespan="on",
                 ws="none",
                 log_config=None,

@@ -79,11 +79,10 @@ def read_chat(body: Fields) -> tuple[list[Json], list[Json], Json]:
     options = read_effort(body, "reasoning_effort") | {
         "tool_choice": choice,
         "parallel_tool_calls": body.take("parallel_tool_calls", bool),
+        "continue_final_message": body.take("continue_final_message", bool),
         "template_options": body.take("chat_template_kwargs", dict),
     }
-    if body.take("continue_final_message", bool):
-        options["continue_final_message"] = True
-    body.only("add_generation_prompt", "continue_final_message" not in options)
+    body.only("add_generation_prompt", not options["continue_final_message"])
     return with_verbosity(messages, body), tools, options
 
 
@@ -91,7 +90,7 @@ def _read_message(message: Fields) -> Json:
     role = message.need("role", str)
     message.only("audio")
     message.only("function_call", remedy="Use tool_calls.")
-    content = result_text(message, "content") if role == "tool" else "\n".join(map(text_of, content_of(message, role)))
+    content = result_text(message, "content") if role == "tool" else "".join(map(text_of, content_of(message, role)))
     return {
         "role": role,
         "content": content or message.take("refusal", str) or "",

@@ -79,6 +79,8 @@ def result_text(holder: Fields, name: str) -> str:
     texts = []
     for part in parts_of(holder, name):
         kind, text = part.data.get("type"), part.data.get("text")
+        if kind == "tool_reference":  # what a search among tools finds; the request then declares that tool
+            text = f"The tool {part.data.get('tool_name')} is available."
         texts.append(text if isinstance(text, str) else f"[{kind!s:.40} omitted: only text can be read]")
     return "\n".join(texts)
 

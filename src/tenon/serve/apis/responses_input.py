@@ -50,6 +50,9 @@ def _read_item(item: Fields, conversation: Conversation, toolbox: Toolbox) -> No
             assert role
             for part in content_of(item, role):
                 conversation.say("system" if role == "developer" else role, text_of(part))
+        case "agent_message":  # between Codex's agents; nothing encrypts it here, so it is as the model wrote it
+            for part in item.each("content"):
+                conversation.say("user", part.take("encrypted_content", str) or text_of(part))
         case "reasoning":
             for part in item.each("content" if item.data.get("content") else "summary"):
                 conversation.think(part.need("text", str))
