@@ -27,7 +27,7 @@ from tenon.loading import load
 
 Row = dict[str, str]
 QUESTION = "What is the capital of France?"
-WINDOW, WINDOWS = 512, 8
+WINDOW, WINDOWS = 512, 4
 
 
 def speed(model: str, options: argparse.Namespace) -> Row:

@@ -29,7 +29,8 @@ typedef struct {
 #define QUADS_A_PART MIN(GROUP / 4, SIGNED ? 1 : LARGEST_CODE < 16 ? 8 : LARGEST_CODE < 32 ? 4 : 2)
 
 INLINE vi add_products(vi part, vi codes, vi x, int first) {
-  vi products = SIGNED ? multiply_bytes(times_sign_of(codes, codes), times_sign_of(x, codes)) : multiply_bytes(codes, x);
+  if (SIGNED) x = times_sign_of(x, codes), codes = times_sign_of(codes, codes);
+  vi products = multiply_bytes(codes, x);
   if (first) return products;
   __asm__("vpaddw %1, %0, %0" : "+v"(part) : "v"(products));  // a plain sum would be regrouped, and spill registers
   return part;
@@ -44,7 +45,10 @@ INLINE vi add_part(vi total, vi part, vi scale) {
 
 #define QUADS_A_PART (GROUP / 4)
 
-INLINE vi add_products(vi part, vi codes, vi x, int first) { return dot4(first ? splat_int(0) : part, codes, x); }
+INLINE vi add_products(vi part, vi codes, vi x, int first) {
+  if (first) part = splat_int(0);
+  return dot4(part, codes, x);
+}
 INLINE vi part_scale(vi biased) { return biased - SCALE_ZERO; }
 INLINE vi add_part(vi total, vi part, vi scale) { return total + part * scale; }
 
@@ -90,9 +94,8 @@ INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
 
 #else
 
-// For each row, the sum over the groups of their inputs times their scale (`first` is 0) or minimum (GROUPS / 4).
+// Adds each group's sum of inputs times its scale (`first` is 0) or minimum (GROUPS / 4).
 INLINE void weigh_sums(const Span *span, const Input *x, int first, vi total[][WIDE], int rows) {
-  EACH(r, w) total[r][w] = splat_int(0);
   UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++) EACH(r, w) {
     vpairs two = (vpairs)(scale_quad(span, w, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff) - SCALE_ZERO;
     total[r][w] = dot2(total[r][w], (vi)two, splat_word(INPUT(r)->sums + 2 * pair));
@@ -108,11 +111,12 @@ INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
     UNROLLED for (int group = 0; group < GROUPS; group++)
       UNROLLED for (int w = 0; w < WIDE; w++)
         scales[group][w] = part_scale(scale_quad(span, w, group / 4) >> group % 4 * 8 & 255);
+    EACH(r, w) total[r][w] = splat_int(0);
     if (MINIMUM || ZERO) weigh_sums(span, x, MINIMUM ? GROUPS / 4 : 0, total, rows);
 #if MINIMUM
     EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), from_f16(span->minimum[w]) * INPUT(r)->scale, OUTPUT(r, w));
 #endif
-    EACH(r, w) total[r][w] = ZERO ? total[r][w] * -ZERO : splat_int(0);
+    EACH(r, w) total[r][w] *= -ZERO;
     ROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
       multiply_unit(span, x, unit, scales + unit * (UNIT / GROUP), total, rows);
     EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), span_scale(span, w) * INPUT(r)->scale, OUTPUT(r, w));

@@ -23,7 +23,8 @@ INLINE int place_in_column(int row) {
 INLINE vf column_vector(const Column *column, int w) {
 #if FORMAT_BF16
   vu both = ((const vu *)column)[w / 2];
-  return (vf)(w % 2 ? both & 0xffff0000 : both << 16);
+  if (w % 2) return (vf)(both & 0xffff0000);
+  return (vf)(both << 16);
 #elif FORMAT_F16
   return from_f16(((const vhalf *)column)[w]);
 #else

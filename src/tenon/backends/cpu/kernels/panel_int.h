@@ -36,13 +36,14 @@ typedef struct {
 INLINE vu field(const vu *vectors, int index, int width, int to) {
   int from = index * width % 8;
   vu bits = vectors[index * width / 8];
-  return (from > to ? bits >> (from - to) : bits << (to - from)) & (((1u << width) - 1) << to) * 0x01010101u;
+  return bits >> MAX(from - to, 0) << MAX(to - from, 0) & (((1u << width) - 1) << to) * 0x01010101u;
 }
 
 INLINE vi quad(const vu *vectors, int index, int quads, int bits) {
   int low = LOW_BITS(bits);
   vu bytes = field(vectors, index, low, 0);
-  return (vi)(bits == low ? bytes : bytes | field(vectors + LOW_VECTORS(quads, bits), index, bits - low, low));
+  if (bits > low) bytes |= field(vectors + LOW_VECTORS(quads, bits), index, bits - low, low);
+  return (vi)bytes;
 }
 
 // Four columns' integers, each plus ZERO.

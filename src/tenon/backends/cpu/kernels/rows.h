@@ -9,7 +9,8 @@ INLINE vf constant(u32 bits) { return (vf)splat_int(bits); }
 // Loads the vector at `i` of a run of `size` values, with zeros after the run's end.
 INLINE vf load_within(const float *run, int i, int size) {
   vf x = *(const vf *)(run + i);
-  return size % LANES ? choose(LANE_NUMBERS < size - i, x, splat(0)) : x;
+  if (size % LANES) x = choose(LANE_NUMBERS < size - i, x, splat(0));
+  return x;
 }
 
 INLINE void rms_norm(float *restrict y, const float *x, const float *weight, int width, int size, float eps) {

@@ -14,7 +14,8 @@ const i64 scratch_bytes = sizeof(Scratch);
 
 INLINE vf logits_at(const float *logits, int v) {
   vf x = ((const vf *)logits)[v];
-  return VOCAB % LANES ? choose(LANE_NUMBERS < VOCAB - v * LANES, x, splat(-INFINITY)) : x;
+  if (VOCAB % LANES) x = choose(LANE_NUMBERS < VOCAB - v * LANES, x, splat(-INFINITY));
+  return x;
 }
 
 static float largest_of(const vf *scores) {
