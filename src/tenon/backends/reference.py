@@ -13,8 +13,8 @@ from tenon import machine
 from tenon.core import ops
 from tenon.core.formula import Formula
 from tenon.core.graph import Graph, Model, Node, Value
+from tenon.core.layout import PAGE_TOKENS, Layout, Paged, Recurrent, Tail, lay_out
 from tenon.core.sampling import Sampler
-from tenon.core.state import PAGE_TOKENS, Paged
 from tenon.core.step import NO_TOKEN, Backend, Chunk, Logprob, Result
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
@@ -27,25 +27,28 @@ class ReferenceBackend(Backend):
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.page_bytes = sum(2 * PAGE_TOKENS * cache.heads * cache.dim * 4 for cache in model.states)
+        self.layout, self.page_bytes = lay_out(model.states, lambda cache: 4 * cache.page_rows * _row_values(cache))
         machine.require_memory(sum(4 * weight.rows * weight.columns for weight in model.weights))
-        self.weights = {weight: weight.values() for weight in model.weights}
-        self.state: dict[Paged, Array] = {}  # [slot, keys or values, heads, dim]
+        self.weights = _Decoded({weight: weight.values() for weight in model.weights})
+        self.pages: Array = np.empty(0)
 
     def spare_bytes(self) -> int:
         return machine.spare_memory()
 
     def allocate(self, pages: int, context: int) -> None:
-        for cache in self.model.states:
-            self.state[cache] = np.zeros((pages * PAGE_TOKENS, 2, cache.heads, cache.dim), np.float32)
+        self.pages = np.zeros((pages, self.page_bytes // 4), np.float32)
 
     def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+        for source, destination in (copy for chunk in chunks for copy in chunk.copies):
+            self.pages[destination] = self.pages[source]
         results = [self._run(chunk) for chunk in chunks]
         return lambda: results
 
     def _run(self, chunk: Chunk) -> Result:
-        with np.errstate(over="ignore", invalid="ignore"):
-            logits = self.model.forward(Value(Eager(self.weights, self.state, chunk), width=1)).data
+        graph = Eager(self.weights, Memory(self.pages, self.layout, chunk), chunk.outputs)
+        tokens = np.array(chunk.tokens, np.float32)[:, None]
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            logits = self.model.forward(Value(graph, width=1, data=tokens)).data
         assert logits is not None
         if chunk.sampler:
             return sample(logits[0], chunk.sampler, chunk.start + len(chunk.tokens))
@@ -58,44 +61,154 @@ class ReferenceBackend(Backend):
         raise TenonError("The reference back end is for checking, not for timing. Use another device.")
 
     def close(self) -> None:
-        self.weights, self.state = {}, {}
+        self.weights, self.pages = {}, np.empty(0)
+
+
+class _Decoded(dict[Weight, Array]):
+    def __missing__(self, weight: Weight) -> Array:
+        """One that the family made itself, from the checkpoint's or from constants."""
+        return self.setdefault(weight, weight.values())
+
+
+def _row_values(cache: Paged) -> int:
+    return (1 + cache.values) * cache.heads * cache.dim
+
+
+class Memory:
+    """One sequence's state in the pool's pages, as a chunk finds and leaves it."""
+
+    def __init__(self, pages: Array, layout: Layout, chunk: Chunk) -> None:
+        self.pages, self.places, self.chunk = pages, layout.places, chunk
+        self.positions = np.arange(chunk.start, chunk.start + len(chunk.tokens))
+
+    def write(self, cache: Paged, rows: Array) -> None:
+        closing = (self.positions + 1) % cache.stride == 0
+        self.pages[self._rows(cache, self.positions[closing])] = rows[closing]
+
+    def read(self, cache: Paged) -> tuple[Array, Array, Array]:
+        """Of the rows that the chunk can see: the position that wrote each, and keys and values [rows, heads, dim]."""
+        first = max(self.chunk.start + 1 - cache.window, 0) if cache.window else cache.stride - 1
+        written = np.arange(first, self.positions[-1] + 1, cache.stride)
+        rows = self.pages[self._rows(cache, written)].reshape(len(written), 1 + cache.values, cache.heads, cache.dim)
+        return written, rows[:, 0], rows[:, -1]
+
+    def part(self, state: Tail | Recurrent, index: int) -> Array:
+        page, offset = self.places[state][index]
+        return self.pages[self.chunk.slot[page], offset // 4 :][: state.part_values]
+
+    def extend(self, tail: Tail, x: Array, back: int) -> Array:
+        """`x` after the `back` rows that came before it, which are zeros before position 0. Then the tail takes `x`."""
+        earlier = range(self.chunk.start - back, self.chunk.start)
+        rows = np.vstack([*(self.part(tail, at % tail.parts) if at >= 0 else np.zeros_like(x[0]) for at in earlier), x])
+        for position, row in zip(self.positions, x, strict=True):
+            self.part(tail, position % tail.parts)[:] = row
+        return rows
+
+    def _rows(self, cache: Paged, positions: Array) -> tuple[Array, Array]:
+        [(table, offset)], size = self.places[cache], _row_values(cache)
+        pages = np.array([self.chunk.pages, *self.chunk.windows][table])[positions // PAGE_TOKENS]
+        starts = offset // 4 + positions % PAGE_TOKENS // cache.stride * size
+        return pages[:, None], starts[:, None] + np.arange(size)
 
 
 class Eager(Graph):
     """Computes each op for one chunk, instead of recording it."""
 
-    def __init__(self, weights: dict[Weight, Array], state: dict[Paged, Array], chunk: Chunk) -> None:
-        self.weights, self.state, self.chunk = weights, state, chunk
-        history = np.arange(chunk.start + len(chunk.tokens))
-        self.positions = history[chunk.start :]
-        self.slots = np.array(chunk.pages)[history // PAGE_TOKENS] * PAGE_TOKENS + history % PAGE_TOKENS
+    def __init__(self, weights: dict[Weight, Array], memory: Memory, outputs: int) -> None:
+        self.weights, self.memory, self.outputs = weights, memory, outputs
 
     def add(self, node: Node) -> None:
         inputs: list[Any] = [value.data for value in node.inputs]
-        x = inputs[0]
+        x, width, weights, memory = inputs[0], node.output.width, self.weights, self.memory
         match node.op:
             case ops.Embed(table):
-                y = self.weights[table][self.chunk.tokens]
+                y = weights[table][x.astype(int)]
+            case ops.Positions():
+                y = memory.positions
             case ops.Linear([weight]):
-                y = x @ self.weights[weight].T
+                y = x @ weights[weight].T
+            case ops.Experts([weight]):
+                y = experts(x, inputs[1].astype(int), weights[weight].reshape(weight.shape))
             case ops.RmsNorm(weight, eps):
-                y = rms_norm(x, self.weights[weight][0], eps)
+                y = rms_norm(x, weights[weight][0], eps)
             case ops.Rope() as rotation:
-                y = rope(x, rotation, self.positions)
+                y = rope(x, rotation, memory.positions)
             case ops.Rowwise(formula, vectors):
-                y = evaluate(formula, inputs + [self.weights[vector] for vector in vectors])
+                operands = inputs + [weights[vector] for vector in vectors]
+                y = evaluate(formula, [np.repeat(one, width // one.shape[1], axis=1) for one in operands])
+            case ops.Columns(start):
+                y = x[:, start : start + width]
+            case ops.Concat():
+                y = np.hstack(inputs)
+            case ops.Total():
+                y = x.sum(axis=1)
+            case ops.Softmax():
+                y = np.exp(log_softmax(x))
+            case ops.TopK():
+                y = np.argsort(-x, axis=1, kind="stable")[:, :width]
+            case ops.Gather():
+                y = np.take_along_axis(x, inputs[1].astype(int), axis=1)
+            case ops.Mix(parts, transposed, matrix):
+                y = mix(x, weights[matrix].reshape(1, -1) if matrix else inputs[1], parts, transposed)
+            case ops.Sinkhorn(size, rounds, eps):
+                y = sinkhorn(x.reshape(len(x), size, size), rounds, eps)
             case ops.Store(cache):
-                rows = np.stack(inputs, axis=1).reshape(len(x), 2, cache.heads, cache.dim)
-                self.state[cache][self.slots[self.chunk.start :]] = rows
-                return
-            case ops.Attend(cache, scale):
-                stored = self.state[cache][self.slots]
-                y = attend(x, stored[:, 0], stored[:, 1], self.positions, scale, cache.window)
+                return memory.write(cache, np.hstack(inputs))
+            case ops.Attend() as op:
+                y = self._attend(op, *inputs)
+            case ops.ShortConv(tail, taps):
+                rows = memory.extend(tail, x, taps.rows - 1)
+                y = sum(tap * rows[at : at + len(x)] for at, tap in enumerate(weights[taps]))
+            case ops.DeltaRule(state, tiled):
+                matrices = [memory.part(state, head).reshape(state.key_dim, -1) for head in range(state.parts)]
+                y = delta_rule(inputs, matrices, tiled, is_new=memory.chunk.start == 0)
+            case ops.Compress(tail, offsets, overlap):
+                rows = memory.extend(tail, np.hstack(inputs), offsets.rows * (1 + overlap) - 1)
+                y = compress(rows, memory.positions, weights[offsets], overlap)
+            case ops.IndexTopK(cache):
+                written, keys, _ = memory.read(cache)
+                y = index_topk(x, inputs[1], keys[:, 0], written <= memory.positions[:, None], width)
             case ops.TakeRows():
-                y = x[len(x) - self.chunk.outputs :]
+                x = y = x[len(x) - self.outputs :]
             case _:
                 raise NotImplementedError(node.op)
-        node.output.data = y.astype(np.float32, copy=False)
+        node.output.data = y.astype(np.float32, copy=False).reshape(len(x), width)
+
+    def _attend(self, op: ops.Attend, queries: Array, *more: Array) -> Array:
+        """Every variant comes down to more keys, and to something added to their scores."""
+        positions, heads = self.memory.positions[:, None], queries.shape[1] // op.cache.dim
+        written, keys, values = self.memory.read(op.cache)
+        distance = positions - written
+        added = np.zeros((heads, *distance.shape), np.float32)  # [heads, rows, keys]
+        if op.biased:
+            bias = np.pad(more[0].reshape(len(queries), heads, -1).transpose(1, 0, 2), ((0, 0), (0, 0), (0, 1)))
+            added += np.take_along_axis(bias, np.clip(distance, 0, bias.shape[2] - 1)[None], axis=2)
+        added[:, (distance < 0) | (distance >= (op.cache.window or np.inf))] = -np.inf
+
+        def join(rows: Array, scores: Array) -> None:
+            nonlocal keys, values, added
+            rows = np.broadcast_to(rows, (len(rows), *keys.shape[1:]))
+            keys, values = np.concatenate([keys, rows]), np.concatenate([values, rows])
+            added = np.concatenate([added, np.broadcast_to(scores, (heads, len(queries), len(rows)))], axis=2)
+
+        if op.compressed:
+            written, rows, _ = self.memory.read(op.compressed)
+            seen = written <= positions
+            if len(more) > op.biased:
+                seen &= (more[-1][:, :, None] == np.arange(len(rows))).any(axis=1)
+            join(rows, np.where(seen, np.float32(0), np.float32(-np.inf)))
+        if op.sinks:
+            join(np.zeros((1, 1, op.cache.dim), np.float32), self.weights[op.sinks].reshape(heads, 1, 1))
+        return attend(queries, keys, values, op.scale, added)
+
+
+def experts(x: Array, ids: Array, matrices: Array) -> Array:
+    (rows, k), (_, outputs, inputs) = ids.shape, matrices.shape
+    x = np.broadcast_to(x.reshape(rows, x.shape[1] // inputs, inputs), (rows, k, inputs))
+    y = np.empty((rows, k, outputs), np.float32)
+    for expert in np.unique(ids):
+        y[ids == expert] = x[ids == expert] @ matrices[expert].T
+    return y
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
@@ -105,16 +218,15 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
 
 
 def rope(x: Array, rotation: ops.Rope, positions: Array) -> Array:
-    half = len(rotation.frequencies)
+    positions = positions // rotation.stride * rotation.stride
     angles = np.outer(positions.astype(np.float32), np.array(rotation.frequencies, np.float32))[:, None]
     cos, sin = np.cos(angles) * rotation.magnitude, np.sin(angles) * rotation.magnitude
-    first, second = (
-        (np.s_[..., 0::2], np.s_[..., 1::2]) if rotation.adjacent else (np.s_[..., :half], np.s_[..., half:])
-    )
-    heads = x.reshape(len(x), -1, 2 * half)
-    turned = np.empty_like(heads)
-    turned[first] = heads[first] * cos - heads[second] * sin
-    turned[second] = heads[second] * cos + heads[first] * sin
+    turning = np.arange(rotation.before, rotation.dim - rotation.after)
+    first, second = turning.reshape(-1, 2).T if rotation.adjacent else turning.reshape(2, -1)
+    heads = x.reshape(len(x), -1, rotation.dim)
+    turned = heads.copy()
+    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    turned[..., second] = heads[..., second] * cos + heads[..., first] * sin
     return turned.reshape(x.shape)
 
 
@@ -126,15 +238,69 @@ def evaluate(formula: Formula, inputs: list[Array]) -> Any:
     return getattr(np, formula.kind)(*(evaluate(operand, inputs) for operand in formula.operands))
 
 
-def attend(queries: Array, keys: Array, values: Array, positions: Array, scale: float, window: int | None) -> Array:
-    """`keys` and `values` are [history, heads, dim], from position 0."""
-    history, heads, dim = keys.shape
+def mix(shares: Array, x: Array, parts: int, transposed: bool) -> Array:
+    rows, sums = len(shares), shares.shape[1] // parts
+    shares = shares.reshape(rows, parts, sums).swapaxes(1, 2) if transposed else shares.reshape(rows, sums, parts)
+    mixed: Array = shares @ x.reshape(len(x), parts, x.shape[1] // parts)
+    return mixed
+
+
+def sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
+    x: Array = np.exp(log_softmax(logits)) + eps
+    x /= x.sum(axis=1, keepdims=True) + eps
+    for _ in range(rounds - 1):
+        x /= x.sum(axis=2, keepdims=True) + eps
+        x /= x.sum(axis=1, keepdims=True) + eps
+    return x
+
+
+def attend(queries: Array, keys: Array, values: Array, scale: float, added: Array) -> Array:
+    """`keys` and `values` are [keys, KV heads, dim]. `added` is [query heads, rows, keys], and masks with -inf."""
+    _, heads, dim = keys.shape
     grouped = queries.reshape(len(queries), heads, -1, dim).transpose(1, 2, 0, 3)  # [heads, group, rows, dim]
     scores = grouped @ keys.transpose(1, 2, 0)[:, None] * np.float32(scale)
-    distance = positions[:, None] - np.arange(history)
-    scores[..., (distance < 0) | (distance >= (window or history))] = -np.inf
+    added = added.reshape(scores.shape)
+    scores = np.where(added == -np.inf, added, scores + added)
     mixed: Array = np.exp(log_softmax(scores)) @ values.transpose(1, 0, 2)[:, None]
     return mixed.transpose(2, 0, 1, 3).reshape(queries.shape)
+
+
+def delta_rule(inputs: list[Array], matrices: list[Array], tiled: bool, is_new: bool) -> Array:
+    """Updates `matrices`, one [key dim, value dim] for each value head."""
+    (q, k, v, decay, beta), heads = inputs, len(matrices)
+    state = np.zeros_like(matrices) if is_new else np.array(matrices)
+    q, k, v = q.reshape(len(q), -1, state.shape[1]), k.reshape(len(k), -1, state.shape[1]), v.reshape(len(v), heads, -1)
+    key_head = np.arange(heads) % k.shape[1] if tiled else np.arange(heads) // (heads // k.shape[1])
+    q, k, y = q[:, key_head, :, None], k[:, key_head, :, None], np.empty_like(v)
+    for row in range(len(v)):
+        state *= decay[row, :, None, None]
+        state += k[row] * (beta[row, :, None] * (v[row] - (k[row] * state).sum(axis=1)))[:, None]
+        y[row] = (q[row] * state).sum(axis=1)
+    for matrix, new in zip(matrices, state, strict=True):
+        matrix[:] = new
+    return y
+
+
+def compress(rows: Array, positions: Array, offsets: Array, overlap: bool) -> Array:
+    """`rows` has values then scores, from the first token that the first position could pool."""
+    group, width = offsets.shape
+    dim, span = width // (1 + overlap), group * (1 + overlap)
+    y = np.zeros((len(positions), dim), np.float32)
+    for row in np.flatnonzero((positions + 1) % group == 0):
+        pooled = rows[row : row + span].reshape(-1, group, 2, width)  # [the group before, this one]
+        pooled = np.stack([pooled[:, :, 0], pooled[:, :, 1] + offsets])
+        groups = [pooled[:, -1, :, -dim:]] + [pooled[:, 0, :, :dim]] * bool(overlap and positions[row] >= group)
+        values, scores = np.concatenate(groups, axis=1)
+        y[row] = (np.exp(log_softmax(scores.T)) * values.T).sum(axis=1)
+    return y
+
+
+def index_topk(queries: Array, shares: Array, keys: Array, seen: Array, k: int) -> Array:
+    scores = (shares[:, :, None] * np.maximum(queries.reshape(*shares.shape, -1) @ keys.T, 0)).sum(axis=1)
+    chosen = np.full((len(queries), k), -1)
+    for row, count in enumerate(seen.sum(axis=1)):
+        chosen[row, : min(k, count)] = np.sort(np.argsort(-scores[row, :count], kind="stable")[:k])
+    return chosen
 
 
 def log_softmax(x: Array) -> Array:
@@ -172,16 +338,16 @@ def sample(logits: Array, sampler: Sampler, position: int) -> tuple[int, Logprob
 def gumbel_noise(seed: int, position: int, vocab: int) -> Array:
     """A function of (seed, position, token) alone, so that batching, chunking and preemption cannot change a draw."""
 
-    def mix(x: Array) -> Array:  # the 32-bit finaliser of MurmurHash3
+    def scramble(x: Array) -> Array:  # the 32-bit finaliser of MurmurHash3
         x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
         x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
         mixed: Array = x ^ x >> 16
         return mixed
 
     low, high, at = (np.array([word], np.uint32) for word in (seed & 0xFFFFFFFF, seed >> 32, position))
-    first = mix(mix(low + np.uint32(0x9E3779B9)) + at)
-    second = mix(mix(high ^ first) + low)
-    bits = mix(mix(np.arange(vocab, dtype=np.uint32) ^ first) + second)
+    first = scramble(scramble(low + np.uint32(0x9E3779B9)) + at)
+    second = scramble(scramble(high ^ first) + low)
+    bits = scramble(scramble(np.arange(vocab, dtype=np.uint32) ^ first) + second)
     uniform = ((bits >> 9).astype(np.float32) + 0.5) / 2**23
     noise: Array = -np.log(-np.log(uniform))
     return noise

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Formula:
-    """`kind` is "input" (`number` is its index), "constant", or the function that is applied to `operands`."""
+    """`kind` is "input" (`number` is its index), "constant", or the NumPy function that is applied to `operands`."""
 
     kind: str
     operands: tuple[Formula, ...] = ()
@@ -28,6 +28,12 @@ class Formula:
     def __neg__(self) -> Formula:
         return _apply("negative", self)
 
+    def __rsub__(self, other: float) -> Formula:
+        return _apply("subtract", other, self)
+
+    def __rtruediv__(self, other: float) -> Formula:
+        return _apply("divide", other, self)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -38,6 +44,42 @@ def _apply(kind: str, *operands: Formula | float) -> Formula:
 
 def exp(x: Formula) -> Formula:
     return _apply("exp", x)
+
+
+def log(x: Formula) -> Formula:
+    return _apply("log", x)
+
+
+def sqrt(x: Formula) -> Formula:
+    return _apply("sqrt", x)
+
+
+def tanh(x: Formula) -> Formula:
+    return _apply("tanh", x)
+
+
+def maximum(x: Formula, y: Formula | float) -> Formula:
+    return _apply("maximum", x, y)
+
+
+def minimum(x: Formula, y: Formula | float) -> Formula:
+    return _apply("minimum", x, y)
+
+
+def clip(x: Formula, limit: float) -> Formula:
+    return minimum(maximum(x, -limit), limit)
+
+
+def sigmoid(x: Formula) -> Formula:
+    return 1 / (1 + exp(-x))
+
+
+def softplus(x: Formula) -> Formula:
+    return maximum(x, 0) + _apply("log1p", exp(minimum(x, -x)))
+
+
+def gelu_tanh(x: Formula) -> Formula:
+    return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh y) / 2 is sigmoid 2y
 
 
 def silu(x: Formula) -> Formula:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.core.state import Paged
+from tenon.core.layout import State
 from tenon.formats.weight import Weight
 
 
@@ -48,7 +48,7 @@ class Model:
     """What a family makes of a checkpoint."""
 
     forward: Callable[[Value], Value]  # the step's token ids -> logits
-    states: list[Paged]
+    states: Sequence[State]
     weights: list[Weight]
     vocab: int
     context: int

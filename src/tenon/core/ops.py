@@ -1,6 +1,7 @@
 """The ops that models are written in. Each is a function for models to call, and a record for back ends to read.
 
-`backends/reference.py` defines what each one computes. Only `store` and `attend` look across tokens or touch state.
+`backends/reference.py` defines what each one computes. Ids (of tokens, experts or rows) are values like any other.
+The ops from `store` to `index_topk` are the only ones that look across tokens or touch state.
 """
 
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 from tenon.core.formula import Formula
 from tenon.core.graph import Node, Op, Value
-from tenon.core.state import Paged
+from tenon.core.layout import Paged, Recurrent, Tail
 from tenon.formats.weight import Weight
 
 
@@ -25,8 +26,18 @@ class Embed(Op):
     table: Weight
 
 
-def embed(tokens: Value, table: Weight) -> Value:
-    return _call(Embed(table), tokens, width=table.columns)
+def embed(ids: Value, table: Weight) -> Value:
+    """The table's row for each id, side by side. The ids are the step's tokens, or chosen experts."""
+    return _call(Embed(table), ids, width=ids.width * table.columns)
+
+
+@dataclass(frozen=True)
+class Positions(Op):
+    pass
+
+
+def positions(tokens: Value) -> Value:
+    return _call(Positions(), tokens, width=1)
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,18 @@ def linear(x: Value, weight: Weight, bias: Weight | None = None) -> Value:
     assert x.width == weight.columns
     y = _call(Linear((weight,)), x, width=weight.rows)
     return y if bias is None else add(y, bias)
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    weights: tuple[Weight, ...]  # each [experts, out, in]; one, until a pass merges those that share their inputs
+
+
+def experts(x: Value, ids: Value, weight: Weight, bias: Weight | None = None) -> Value:
+    """A product with each of a row's k distinct experts, side by side. `x` is one input for all, or one for each."""
+    assert len(weight.shape) == 3 and x.width in (weight.columns, ids.width * weight.columns)
+    y = _call(Experts((weight,)), x, ids, width=ids.width * weight.shape[1])
+    return y if bias is None else add(y, embed(ids, bias))
 
 
 @dataclass(frozen=True)
@@ -57,12 +80,19 @@ def rms_norm(x: Value, weight: Weight, eps: float) -> Value:
 class Rope(Op):
     frequencies: tuple[float, ...]  # radians per position for each pair of a head, as float32 values
     magnitude: float = 1.0  # multiplies cos and sin
-    adjacent: bool = False  # pair i is (2i, 2i + 1) rather than (i, i + half a head)
+    adjacent: bool = False  # pair i is (2i, 2i + 1) rather than (i, i + the number of pairs)
+    before: int = 0  # values at the start of each head that do not turn
+    after: int = 0  # and at its end
+    stride: int = 1  # the position is rounded down to a multiple of this
+
+    @property
+    def dim(self) -> int:
+        return self.before + 2 * len(self.frequencies) + self.after
 
 
 def rope(x: Value, rotation: Rope) -> Value:
     """Turns each pair of each head by its frequency times the token's position."""
-    assert x.width % (2 * len(rotation.frequencies)) == 0
+    assert x.width % rotation.dim == 0
     return _call(rotation, x, width=x.width)
 
 
@@ -73,13 +103,17 @@ class Rowwise(Op):
 
 
 def rowwise(fn: Callable[..., Formula], *operands: Value | Weight) -> Value:
-    """Element-wise `fn` over operands of one width. A weight is a vector that every row shares."""
+    """Element-wise `fn` over operands. A weight is a vector that every row shares.
+
+    An operand that is n times narrower than the widest has each value repeated n times: one for a row, or for a head.
+    """
     values = [x for x in operands if isinstance(x, Value)]
     vectors = [x for x in operands if isinstance(x, Weight)]
-    assert len({x.width for x in values} | {x.columns for x in vectors}) == 1
+    widths = [x.width for x in values] + [x.columns for x in vectors]
+    assert all(max(widths) % width == 0 for width in widths) and all(x.rows == 1 for x in vectors)
     order: list[Value | Weight] = [*values, *vectors]
     formula = fn(*(Formula("input", number=order.index(x)) for x in operands))
-    return _call(Rowwise(formula, tuple(vectors)), *values, width=values[0].width)
+    return _call(Rowwise(formula, tuple(vectors)), *values, width=max(widths))
 
 
 def add(x: Value, y: Value | Weight) -> Value:
@@ -87,26 +121,190 @@ def add(x: Value, y: Value | Weight) -> Value:
 
 
 @dataclass(frozen=True)
+class Columns(Op):
+    start: int
+
+
+def columns(x: Value, start: int, stop: int) -> Value:
+    assert 0 <= start < stop <= x.width
+    return _call(Columns(start), x, width=stop - start)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    pass
+
+
+def concat(*parts: Value) -> Value:
+    return _call(Concat(), *parts, width=sum(x.width for x in parts))
+
+
+@dataclass(frozen=True)
+class Total(Op):
+    pass
+
+
+def total(x: Value) -> Value:
+    return _call(Total(), x, width=1)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    pass
+
+
+def softmax(x: Value) -> Value:
+    return _call(Softmax(), x, width=x.width)
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    pass
+
+
+def topk(x: Value, k: int) -> Value:
+    """The columns of the k largest values, best first. A tie goes to the lower column, and NaN counts as the least."""
+    assert 0 < k <= x.width
+    return _call(TopK(), x, width=k)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    pass
+
+
+def gather(x: Value, ids: Value) -> Value:
+    return _call(Gather(), x, ids, width=ids.width)
+
+
+@dataclass(frozen=True)
+class Mix(Op):
+    parts: int
+    transposed: bool
+    matrix: Weight | None
+
+
+def mix(shares: Value, x: Value | Weight, parts: int, transposed: bool = False) -> Value:
+    """Weighted sums of the `parts` equal parts of `x`: a small product within a row, [m, parts] by [parts, d].
+
+    `shares` is [parts, m] if `transposed`. A weight as `x` is [parts, d], and the same for every row.
+    """
+    size = x.width if isinstance(x, Value) else x.rows * x.columns
+    assert shares.width % parts == 0 and size % parts == 0
+    inputs, matrix = ((shares, x), None) if isinstance(x, Value) else ((shares,), x)
+    return _call(Mix(parts, transposed, matrix), *inputs, width=shares.width // parts * size // parts)
+
+
+@dataclass(frozen=True)
+class Sinkhorn(Op):
+    size: int
+    rounds: int
+    eps: float
+
+
+def sinkhorn(x: Value, size: int, rounds: int, eps: float) -> Value:
+    """Logits [size, size] -> a matrix whose rows and columns each sum to nearly 1, for mHC."""
+    assert x.width == size * size
+    return _call(Sinkhorn(size, rounds, eps), x, width=x.width)
+
+
+@dataclass(frozen=True)
 class Store(Op):
     cache: Paged
 
 
-def store(cache: Paged, keys: Value, values: Value) -> None:
-    """Writes each token's keys and values at its position in its own sequence."""
-    assert keys.width == values.width == cache.heads * cache.dim
-    _call(Store(cache), keys, values, width=0)
+def store(cache: Paged, keys: Value, values: Value | None = None) -> None:
+    """Writes each token's keys and values at its place in its own sequence; with a stride, each group's last only."""
+    inputs = (keys,) if values is None else (keys, values)
+    assert len(inputs) == 1 + cache.values and all(x.width == cache.heads * cache.dim for x in inputs)
+    _call(Store(cache), *inputs, width=0)
 
 
 @dataclass(frozen=True)
 class Attend(Op):
     cache: Paged
     scale: float
+    sinks: Weight | None = None
+    compressed: Paged | None = None
+    biased: bool = False  # the inputs are the queries, the bias if this is set, and the chosen rows if there are any
 
 
-def attend(queries: Value, cache: Paged, scale: float) -> Value:
-    """Causal attention over what was stored, within the cache's window. Neighbouring query heads share a KV head."""
-    assert queries.width % (cache.heads * cache.dim) == 0
-    return _call(Attend(cache, scale), queries, width=queries.width)
+def attend(
+    queries: Value,
+    cache: Paged,
+    scale: float,
+    sinks: Weight | None = None,
+    bias: Value | None = None,
+    compressed: Paged | None = None,
+    chosen: Value | None = None,
+) -> Value:
+    """Causal attention over what was stored, within the cache's window. Neighbouring query heads share a KV head.
+
+    `sinks` gives each head one more score, which has no value. `bias` is [heads, extent], and is added to the scaled
+    score of a key at each distance below the extent. The finished rows of `compressed`, or only those that
+    `index_topk` has `chosen`, join the same softmax. Several layers may read one cache.
+    """
+    assert queries.width % (cache.heads * cache.dim) == 0 and cache.stride == 1
+    assert not compressed or (compressed.heads, compressed.dim, compressed.values) == (1, cache.dim, False)
+    inputs = [x for x in (queries, bias, chosen) if x is not None]
+    return _call(Attend(cache, scale, sinks, compressed, bias is not None), *inputs, width=queries.width)
+
+
+@dataclass(frozen=True)
+class ShortConv(Op):
+    tail: Tail
+    taps: Weight
+
+
+def short_conv(x: Value, tail: Tail, taps: Weight) -> Value:
+    """A causal convolution of each channel by itself. `taps` is [n, width]; its last row is for the token itself."""
+    assert taps.columns == x.width == tail.width and tail.parts >= taps.rows - 1
+    return _call(ShortConv(tail, taps), x, width=x.width)
+
+
+@dataclass(frozen=True)
+class DeltaRule(Op):
+    state: Recurrent
+    tiled: bool
+
+
+def delta_rule(q: Value, k: Value, v: Value, decay: Value, beta: Value, state: Recurrent, tiled: bool = False) -> Value:
+    """The gated delta rule. For each head: S *= decay; S += outer(k, beta (v - k S)); then q S.
+
+    Neighbouring value heads share a key head; if `tiled`, value head h takes key head h % their number instead.
+    """
+    assert q.width == k.width and state.parts % (k.width // state.key_dim) == 0
+    assert v.width == state.parts * state.value_dim and decay.width == beta.width == state.parts
+    return _call(DeltaRule(state, tiled), q, k, v, decay, beta, width=v.width)
+
+
+@dataclass(frozen=True)
+class Compress(Op):
+    tail: Tail
+    offsets: Weight
+    overlap: bool
+
+
+def compress(values: Value, scores: Value, tail: Tail, offsets: Weight, overlap: bool) -> Value:
+    """At the last token of each group, the mean of its values under a softmax of its scores, channel by channel.
+
+    `offsets` is [tokens in a group, width], and is added to the scores. With `overlap`, the first halves of the group
+    before are pooled with the second halves of this one. Other tokens give zeros.
+    """
+    assert values.width == scores.width == offsets.columns == tail.width // 2
+    assert tail.parts >= offsets.rows * (1 + overlap) - 1
+    return _call(Compress(tail, offsets, overlap), values, scores, width=values.width // (1 + overlap))
+
+
+@dataclass(frozen=True)
+class IndexTopK(Op):
+    cache: Paged
+
+
+def index_topk(queries: Value, shares: Value, cache: Paged, k: int) -> Value:
+    """The k finished rows with the largest sum over heads of share * relu(query . key), in their order, then -1s."""
+    assert cache.heads == 1 and not cache.values and queries.width == shares.width * cache.dim
+    return _call(IndexTopK(cache), queries, shares, width=k)
 
 
 @dataclass(frozen=True)

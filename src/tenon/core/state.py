@@ -4,18 +4,9 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-PAGE_TOKENS = 32
-
-
-@dataclass(frozen=True, eq=False)
-class Paged:
-    """One layer's keys and values, each [heads, dim] a token. A page holds `PAGE_TOKENS` tokens of every layer."""
-
-    heads: int
-    dim: int
-    window: int | None = None  # a token sees itself and the `window - 1` before it; None: everything before it
+from tenon.core.layout import PAGE_TOKENS as PAGE_TOKENS
+from tenon.core.layout import Paged as Paged
 
 
 def pages_for(tokens: int) -> int:

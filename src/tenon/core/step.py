@@ -1,12 +1,13 @@
 """What the core hands to a back end for one step, and what comes back. Plain lists: the core holds no tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tenon.core.layout import Layout
 from tenon.core.sampling import Sampler
 
 NO_TOKEN = -1  # chosen when the logits are not finite
@@ -21,6 +22,9 @@ class Chunk:
     pages: list[int]  # the sequence's pages, from position 0 to the chunk's end at least; read them during `launch`
     outputs: int  # how many of its last rows need logits
     sampler: Sampler | None  # chooses from its one output; None: the logits themselves are returned
+    windows: Sequence[list[int]] = ()  # like `pages`, for each window table. Entries behind the window mean nothing.
+    slot: Sequence[int] = ()  # its pages of tails and recurrent state. At position 0, what they hold means nothing.
+    copies: Sequence[tuple[int, int]] = ()  # (from, to) pages. All of a step's are made in order, before anything else.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,7 @@ class Backend(ABC):
     step_tokens: int  # the most rows in a step
     step_outputs: int  # the most rows with logits in a step, and so the most running requests
     page_bytes: int
+    layout = Layout()  # by default, one table keeps every layer's whole history
     usual_tokens: int | None = None  # by default the pool holds this many, or one context; None: all spare memory
     overlaps = False  # the next step may be launched before this one's results are read
 

@@ -1,0 +1,100 @@
+"""What layers remember, and where. Every kind of state lives in pages of one size, so all share one budget."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+PAGE_TOKENS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Paged:
+    """One layer's keys and values, each [heads, dim] a row."""
+
+    heads: int
+    dim: int
+    window: int | None = None  # a token sees itself and the `window - 1` before it; None: everything before it
+    stride: int = 1  # tokens a row. A row is written by the last of its tokens, and lies in that token's page.
+    values: bool = True  # False: a key is its own value
+
+    @property
+    def parts(self) -> int:
+        return 1
+
+    @property
+    def page_rows(self) -> int:
+        return -(-PAGE_TOKENS // self.stride)
+
+
+@dataclass(frozen=True, eq=False)
+class Tail:
+    """The last inputs of a convolution or a compressor, in float32. A ring: position p is in part p % parts."""
+
+    width: int
+    parts: int
+
+    @property
+    def part_values(self) -> int:
+        return self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent:
+    """A float32 matrix for each head, which sums up all the past. It is the one kind that cannot be rewound."""
+
+    parts: int  # heads
+    key_dim: int
+    value_dim: int
+
+    @property
+    def part_values(self) -> int:
+        return self.key_dim * self.value_dim
+
+
+State = Paged | Tail | Recurrent
+Place = tuple[int, int]  # (which of a sequence's tables, or which page of its slot; bytes into the page)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A sequence has a page for each `PAGE_TOKENS` tokens in each of its tables, and a slot of a few more.
+
+    Table 0 holds the layers that see everything. Each further table holds some layers with one window, and its pages
+    go back to the pool once they are behind that. The slot holds the tails and the recurrent state.
+    """
+
+    keeps_history: bool = True  # False: table 0 is empty
+    windows: tuple[int, ...] = ()  # of tables 1, 2, ...
+    slot_pages: int = 0
+    places: dict[State, list[Place]] = field(default_factory=dict)  # of each part
+
+
+def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int], least_page: int = 0) -> tuple[Layout, int]:
+    """The layout and its page size, given what one page of a layer takes on a back end."""
+    sizes = {x: -(-(paged_bytes(x) if isinstance(x, Paged) else 4 * x.part_values) // 256) * 256 for x in states}
+    kinds: dict[int | None, list[State]] = {}
+    for state in states:
+        if isinstance(state, Paged):
+            kinds.setdefault(state.window, []).append(state)
+    history = kinds.pop(None, [])
+    first = history or next(iter(kinds.values()), [])  # the table that grows should waste nothing
+    page_bytes = max(sum(sizes[state] for state in first), *sizes.values(), least_page)
+    places: dict[State, list[Place]] = {state: [] for state in states}
+
+    def fill(members: Sequence[State], first_page: int) -> int:
+        """Packs parts in order, and returns how many pages they take."""
+        page, used = first_page, 0
+        for state in itertools.chain.from_iterable([state] * state.parts for state in members):
+            if used + sizes[state] > page_bytes:
+                page, used = page + 1, 0
+            places[state].append((page, used))
+            used += sizes[state]
+        return page - first_page + bool(used)
+
+    fill(history, 0)
+    windows: list[int] = []
+    for window, members in kinds.items():
+        assert window
+        windows += [window] * fill(members, 1 + len(windows))
+    slot_pages = fill([state for state in states if not isinstance(state, Paged)], 0)
+    return Layout(bool(history), tuple(windows), slot_pages, places), page_bytes
