@@ -97,6 +97,9 @@ class Stream(asyncio.Protocol):
         return times, tokens
 
 
+Run = tuple[float, list[Stream]]  # how many seconds it took, and its responses
+
+
 async def complete(target: Target, load: Load) -> Stream:
     url = urlsplit(target.url)
     request = {
@@ -120,7 +123,7 @@ async def complete(target: Target, load: Load) -> Stream:
     return stream
 
 
-async def run_clients(target: Target, load: Load) -> tuple[float, list[Stream]]:
+async def run_clients(target: Target, load: Load) -> Run:
     async def client() -> list[Stream]:
         return [await complete(target, load) for _ in range(load.requests)]
 
@@ -129,17 +132,18 @@ async def run_clients(target: Target, load: Load) -> tuple[float, list[Stream]]:
     return time.perf_counter() - start, [stream for own in streams for stream in own]
 
 
-def over_http(target: Target, load: Load, runs: int) -> dict[str, Any]:
+def over_http(target: Target, load: Load, runs: int) -> list[Run]:
     uvloop.run(run_clients(target, load.warm_up()))
+    return [uvloop.run(run_clients(target, load)) for _ in range(runs)]
+
+
+def summary(runs: list[Run], load: Load) -> dict[str, Any]:
     rates, first, per_token, gaps = [], [], [], []
-    for _ in range(runs):
-        seconds, streams = uvloop.run(run_clients(target, load))
+    for seconds, streams in runs:
         for stream in streams:
             times, tokens = stream.read()
             if tokens != load.gen:
-                raise Failed(
-                    f"A reply had {tokens} tokens, not {load.gen}. Is the context too small, or ignore_eos unknown?"
-                )
+                raise Failed(f"A reply had {tokens} tokens, not {load.gen}. Check the context, and ignore_eos.")
             first.append(times[0] - stream.sent)
             per_token.append((times[-1] - times[0]) / (tokens - 1))
             gaps += [later - earlier for earlier, later in pairwise(times)]
@@ -171,12 +175,16 @@ def in_process(model: str, arguments: dict[str, Any], load: Load, runs: int) -> 
         return [rate(load) for _ in range(runs)]
 
 
-def compare(model: str, arguments: dict[str, Any], load: Load, runs: int) -> dict[str, Any]:
+def compare(model: str, arguments: dict[str, Any], load: Load, runs: int, rounds: int) -> dict[str, Any]:
+    """Only one of the two is loaded at a time, since each may take all of a device's memory."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items()]
-    with serve(model, *flags, f"--queue={2 * load.clients}") as server:
-        result = over_http(Target(f"{server.url}/v1", server.key, model), load, runs)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:  # as the server's was
-        rates = fresh_process.submit(in_process, model, arguments, load, runs).result()
+    served, rates = [], []
+    for _ in range(rounds):
+        with serve(model, *flags, f"--queue={2 * load.clients}") as server:
+            served += over_http(Target(f"{server.url}/v1", server.key, model), load, runs)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:  # as the server's was
+            rates += fresh_process.submit(in_process, model, arguments, load, runs).result()
+    result = summary(served, load)
     share = result["http_tok_s"] / statistics.median(rates)
     return result | {"in_process_tok_s": statistics.median(rates), "in_process_runs_tok_s": rates, "http_share": share}
 
@@ -224,6 +232,7 @@ def main() -> None:
     parser.add_argument("--gen", type=at_least(2), default=128, help="tokens in each reply")
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--runs", type=at_least(1), default=3, help="after a warm-up; the median throughput counts")
+    parser.add_argument("--rounds", type=at_least(1), default=1, help="with --serve: take turns, to even out drift")
     parser.add_argument("--json", action="store_true")
     for name, kind in MODEL_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="with --serve: as for tenon.LLM")
@@ -234,10 +243,10 @@ def main() -> None:
         parser.error(f"--{min(arguments).replace('_', '-')} goes only with --serve")
     try:
         if args.serve:
-            result = compare(args.serve, arguments, load, args.runs)
+            result = compare(args.serve, arguments, load, args.runs, args.rounds)
         else:
             url, key = args.url.rstrip("/"), os.environ.get("TENON_API_KEY")
-            result = over_http(Target(url, key, args.model or first_model(url, key)), load, args.runs)
+            result = summary(over_http(Target(url, key, args.model or first_model(url, key)), load, args.runs), load)
     except (Failed, OSError) as error:
         sys.exit(f"error: {error or type(error).__name__}")
     if args.json:

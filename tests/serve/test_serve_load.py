@@ -150,7 +150,8 @@ def test_sixteen_replies_with_room_for_four(start, model_folder, pool):
 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_first_token_is_sent_at_once_however_rarely_streams_are_woken(site, route, monkeypatch):
-    monkeypatch.setattr("tenon.serve.driver.STREAM_SECONDS", 1e9)
+    monkeypatch.setattr("tenon.serve.driver.GATHER_SECONDS", 1e12)
+    monkeypatch.setattr("tenon.serve.driver.GATHER_SECONDS_PER_REPLY", 1e12)
     site.says("ZQ")
     site.model.hold()
     connection = site.open_socket(route, stream=True)

@@ -18,9 +18,10 @@ from tenon.report import log
 from tenon.serve.errors import ApiError
 from tenon.serve.metrics import Metrics
 
-# Streams are woken no more often than this, except for a first or last token. On a fast device a write for every
-# token of every stream would take the GIL from the engine for longer than a step.
-STREAM_SECONDS = 0.02
+# A write to a socket takes the GIL, and on a CPU a core, from the engine. So the more replies there are, the longer
+# their tokens gather between writes, up to a limit. A first or a last token never waits.
+GATHER_SECONDS_PER_REPLY = 0.003
+GATHER_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -110,7 +111,8 @@ class Driver:
 
     def _collect_news(self) -> list[asyncio.Event]:
         now, news = time.monotonic(), []
-        if streams_due := now - self._streams_woken >= STREAM_SECONDS:
+        gather = min(GATHER_SECONDS_PER_REPLY * len(self._watches), GATHER_SECONDS)
+        if streams_due := now - self._streams_woken >= gather:
             self._streams_woken = now
         with self._changed:
             for job, watch in list(self._watches.items()):
