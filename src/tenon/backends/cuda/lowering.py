@@ -85,7 +85,7 @@ class Lowering:
             case fusion.Gather() if not self._bucket.mixed and stage.output not in self._places:  # every row is taken
                 self._places[stage.output] = self._place(stage.source)
             case fusion.Gather():
-                self._map(stage.output, IDENTITY, [self._place(stage.source)], gathered=True)
+                self._map(stage.output, IDENTITY, [self._place(stage.source)], gathered=self._bucket.mixed)
             case fusion.Map():
                 self._map(stage.output, stage.formula, [self._place(operand) for operand in stage.operands])
             case fusion.PerHead():

@@ -102,7 +102,7 @@ KERNEL(BLOCKS) {
     });
     for_own_values([&](float value, int which, int i) { heads[(which ? OWN + which - 1 : 0) + i / DIM][i % DIM] = value; });
     __syncthreads();
-    for (int head = warp; head < OWN + 2; head += WARPS) {
+    ROLLED for (int head = warp; head < OWN + 2; head += WARPS) {
         const bool is_query = head < OWN, is_key = head == KEY;
         if (is_query && head >= own_heads) continue;
         const bool stores = !STORED && !is_query && split.index == 0 && share == 0;
@@ -117,7 +117,7 @@ KERNEL(BLOCKS) {
             });
     }
     __syncthreads();
-    for (int head = WARPS - 1 - warp; head < own_heads; head += WARPS) {  // the last warps have the fewest pages
+    ROLLED for (int head = WARPS - 1 - warp; head < own_heads; head += WARPS) {  // the last warps have the fewest pages
         float product = 0;
         for (int i = lane; i < DIM; i += 32) product += heads[head][i] * heads[KEY][i];
         product = reduce_lanes(product, Sum());
@@ -129,7 +129,7 @@ KERNEL(BLOCKS) {
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) queries[chunk] = query_octets[lane / 4][chunk * 4 + lane % 4];
     Softmax softmax;
     float mixed[PADDED_DIM / 16][4] = {};
-    for (int page = first_page; page < stop_page; page += WARPS) {
+    ROLLED for (int page = first_page; page < stop_page; page += WARPS) {
         const int number = next_number, own_start = page * PAGE_TOKENS + lane % 4 * 8, count = split.position - own_start;
         next_number = number_of(page + 2 * WARPS);
         wait_for_copies<1>();
@@ -190,7 +190,7 @@ KERNEL(BLOCKS) {
         return;
 
     Joined all[QUERY_LOADS];
-    for (int first = 0; first < split.count; first += 8)
+    ROLLED for (int first = 0; first < split.count; first += 8)
         UNROLL for (int load = 0; load < QUERY_LOADS; load++) {
             const int i = smaller(load * THREADS + threadIdx.x, own_heads * DIM - 1);
             all[load].add<8>([&](int other, float& top, float& total, float& value) {

@@ -16,7 +16,7 @@ INLINE u64 mass_of(u32 key) { return expf(value_of(key)) * MASS_OF_TOP; }
 // The largest key for which `weight_from(key)`, summed over the block, is at least `goal`; 0 if there is none.
 template <class T, class Weight> INLINE u32 search(T goal, Weight weight_from) {
     u32 key = 0;
-    for (u32 bit = 1u << 31; bit; bit /= 2)
+    ROLLED for (u32 bit = 1u << 31; bit; bit /= 2)
         if (reduce_again(weight_from(key | bit), Sum()) >= goal) key |= bit;
     return key;
 }
@@ -58,7 +58,7 @@ INLINE u32 find_cut(const Choice& choice, const float* scores, const Strand* str
     const auto sum_from = [&](u32 from, auto weigh) {  // of the candidates, or if they did not fit, of the row itself
         decltype(weigh(0)) sum = 0;
         if (found > MAX_CANDIDATES) for_keys_from(larger_key(from, floor), [&](u32 key) { sum += weigh(key); });
-        else for (u32 i = threadIdx.x; i < found; i += THREADS) sum += candidates[i] >= from ? weigh(candidates[i]) : 0;
+        else ROLLED for (u32 i = threadIdx.x; i < found; i += THREADS) sum += candidates[i] >= from ? weigh(candidates[i]) : 0;
         return sum;
     };
 

@@ -45,9 +45,8 @@ INLINE void stage_input(const Args& args, const RowShare& norm) {
         const int column = share_column(share);
         if (COLUMNS % 8)
             UNROLL for (int i = 0; i < 8; i++) values.of[share].at[i] = column + i < COLUMNS ? values.of[share].at[i] : 0;
-        if (column < COLUMNS) store_values(Type(HALF), staged, column, values.of[share]);
+        if (column < PADDED_COLUMNS) store_values(Type(HALF), staged, column, values.of[share]);
     }
-    for (int column = ceil_div(COLUMNS, 8) * 8 + threadIdx.x; column < PADDED_COLUMNS; column += THREADS) staged[column] = 0;
     __syncthreads();
 }
 
@@ -109,9 +108,9 @@ KERNEL(BLOCKS) {
     if (LATE_START == 2) let_next_kernel_start();
 
     u8* stage = ring;
-    for (int pass = 0; pass < passes; pass++) {
+    ROLLED for (int pass = 0; pass < passes; pass++) {
         float sums[ROW_TILES][TOKEN_TILES][4] = {};
-        _Pragma("unroll 1") for (int step = 0; step < STEPS; step++) {
+        ROLLED for (int step = 0; step < STEPS; step++) {
             const int unit = step * WARPS + warp, next_unit = unit + WARPS < UNITS ? unit + WARPS : warp;
             wait_for_copies<STAGES - 1>();
             __syncwarp();

@@ -12,6 +12,7 @@ using i64 = long long;
 #define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(const Args args)
 #define INLINE __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 INLINE u8* shared_memory() {
     extern __shared__ __align__(128) u8 dynamic_shared[];
@@ -43,8 +44,10 @@ INLINE void copy_async(void* to, const void* from) {
 INLINE void stream_async(void* to, const void* from) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                     (u32)__cvta_generic_to_shared(to)), "l"(from), "l"(policy)
+    // CUDA 13's assembler makes an illegal instruction if it folds a uniform register into this address. Grids are
+    // flat, so the exclusive-or changes nothing, but the assembler cannot know that, and has no sum left to fold.
+    const u32 address = u32(__cvta_generic_to_shared(to)) ^ blockIdx.z;
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(policy)
                  : "memory");
 }
 

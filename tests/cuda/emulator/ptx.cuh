@@ -1,0 +1,53 @@
+// The plain twin of kernels/ptx.cuh.
+#pragma once
+
+#define KERNEL(BLOCKS) void NAME(const Args args)
+#define INLINE inline
+#define UNROLL
+#define ROLLED
+
+inline u8* shared_memory() { return emulator::shared; }
+inline void let_next_kernel_start() {}
+inline void wait_for_inputs() { emulator::waited = true; }
+inline void prefetch_to_l2(const void*) {}
+template <class T> T load_fresh(const T* from) { return *from; }
+
+// A copy lands as late as it may, so a kernel that reads too early reads NaN.
+inline void copy_async(void* to, const void* from) { emulator::start_copy(to, from); }
+inline void stream_async(void* to, const void* from) { copy_async(to, from); }
+inline void commit_copies() { emulator::commit_copies(); }
+template <int PENDING> void wait_for_copies() { emulator::land_copies(PENDING); }
+
+inline float f16_to_float(u16 bits) { return emulator::every_f16[bits]; }
+inline u32 f16_pair(float low, float high) { return emulator::to_f16(low) | emulator::to_f16(high) << 16; }
+
+inline u32 bf16_pair(float low, float high) {
+    const auto round = [](u32 bits) { return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+    return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
+}
+
+template <bool BF16> void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    const u32 pairs[6] = {a0, a2, a1, a3, b0, b1};
+    emulator::Message own;  // four values of row g, four of row g + 8, and four of column g
+    for (int i = 0; i < 12; i++) {
+        const u16 bits = pairs[i / 2] >> i % 2 * 16;
+        own.floats[i] = BF16 ? __uint_as_float(bits << 16) : f16_to_float(bits);
+    }
+    const emulator::Message* lanes = emulator::exchange(own);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int e = 0; e < 4; e++)
+        for (int other = 0; other < 4; other++)
+            for (int i = 0; i < 4; i++)
+                sums[e] += lanes[4 * g + other].floats[e / 2 * 4 + i] * lanes[4 * (2 * t + e % 2) + other].floats[8 + i];
+}
+
+inline u32 pair_multiply_add(u32 a, u32 b, u32 c) {
+    const auto half = [&](int shift) { return fmaf(f16_to_float(a >> shift), f16_to_float(b >> shift), f16_to_float(c >> shift)); };
+    return f16_pair(half(0), half(16));
+}
+
+inline u32 pair_subtract(u32 a, u32 b) { return pair_multiply_add(b, 0xbc00bc00, a); }
+inline u32 pair_multiply(u32 a, u32 b) { return pair_multiply_add(a, b, 0x80008000); }
+inline u32 pair_of(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xffff) * 0x10001; }
+inline u32 and_or(u32 bits, u32 mask, u32 more) { return (bits & mask) | more; }
+inline float fast_exp2(float x) { return exp2f(x); }

@@ -1,0 +1,139 @@
+"""Whole models through `LLM`: every family's accuracy, and the engine's ways of batching, reusing and preempting."""
+
+import copy
+import threading
+
+import numpy as np
+import pytest
+import tiny
+import tiny_gguf
+from places import cases, everywhere, open_device, open_llm
+
+import tenon
+from tenon.backends.cuda import backend
+from tenon.backends.cuda.tiling import Tuning
+from tenon.backends.reference import log_softmax
+from tenon.core.state import PAGE_TOKENS
+
+F16 = 0.02  # how far f16 products and an f16 cache move a log-probability of these models; a wrong page moves it by 1
+OPTIONS = {"temperature": 1.0, "ignore_eos": True, "logprobs": 3}
+
+
+def assert_follows_reference(model, prompts, replies, tolerance=F16):
+    """Every step's log-probabilities are those that the reference gives for the same tokens in one pass."""
+    with tenon.LLM(model, device="reference") as reference:
+        for prompt, reply in zip(prompts, replies, strict=True):
+            expected = log_softmax(reference.logits(prompt + reply.token_ids[:-1])[len(prompt) - 1 :])
+            for row, token, report in zip(expected, reply.token_ids, reply.logprobs, strict=True):
+                for candidate, logprob in [(token, report.logprob), *report.top]:
+                    assert abs(logprob - row[candidate]) < tolerance
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*tiny.FAMILIES, quick=["llama-odd"]))
+def test_each_family_in_ragged_batches(place, name, tiny_folder):
+    lengths = [1, 40, 3] if place == "emulator" else [1, 350, 3, 33, 64, 100, 7, 2, 31, 32, 500]
+    prompts = [tiny.ids(length, seed=length) for length in lengths]
+    with open_llm(place, tiny_folder(name)) as llm:
+        replies = llm.generate(prompts, 4 if place == "emulator" else 40, seed=1, **OPTIONS)
+    assert_follows_reference(tiny_folder(name), prompts, replies)
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*tiny.FAMILIES, quick=[]))
+def test_each_family_in_bf16_is_as_exact_as_transformers(place, name, tmp_path):
+    rounded, ids = copy.deepcopy(tiny.oracle(name)), tiny.ids(400)
+    for parameter in rounded.parameters():  # not the rotary frequencies, which transformers also keeps in f32
+        parameter.data = parameter.data.bfloat16()
+    rounded.save_pretrained(tmp_path)
+    with tenon.LLM(tmp_path, device="reference") as reference, open_llm(place, tmp_path) as llm:
+        truth, ours = reference.logits(ids), llm.logits(ids)
+        reply = llm.generate(ids[:30], 40, seed=1, **OPTIONS)
+    assert tiny.mean_kl(truth, ours) <= 1.5 * tiny.mean_kl(truth, tiny.logits(rounded, ids))
+    assert_follows_reference(tmp_path, [ids[:30]], [reply], 8 * F16)
+
+
+@pytest.mark.parametrize(("place", "formats"), cases("q4_k q4_k q4_k q6_k q4_k q5_k q4_k q6_k", "q8_0 mxfp4 iq3_s f32", quick=()))
+def test_a_gguf_that_mixes_formats(place, formats, tmp_path):
+    path = tiny_gguf.write_random(tmp_path / "mixed.gguf", formats.split())
+    with open_llm(place, path) as llm:
+        for prompts in [tiny.ids(20)], [tiny.ids(3), tiny.ids(300 if place == "gpu" else 9, seed=1)]:
+            assert_follows_reference(path, prompts, llm.generate(prompts, 3, seed=1, **OPTIONS))
+
+
+@everywhere
+def test_prefix_hits_and_preemption(place, tiny_folder):
+    folder, shared = tiny_folder("llama-odd"), tiny.ids(PAGE_TOKENS + 2)
+    prompts = [shared + tiny.ids(26, seed=seed) for seed in range(1, 4)]
+    with open_llm(place, folder, cache_bytes=4 * 3 * 4096, context=96) as llm:  # four pages
+        llm.generate(shared, 1)
+        replies = llm.generate(prompts, 7, seed=2, **OPTIONS)
+        assert llm._engine.scheduler.preemptions > 0
+    assert [reply.cached_tokens for reply in replies] == [PAGE_TOKENS] * 3
+    assert_follows_reference(folder, prompts, replies)
+
+
+@pytest.mark.parametrize(("place", "name"), cases("qwen3", quick=[]))
+def test_every_bucket_as_a_batch_drains(place, name, tiny_folder, monkeypatch):
+    monkeypatch.setattr(backend, "MAX_GRAPHS", 3)
+    prompts = [tiny.ids(1 + index % 23, seed=index) for index in range(270)]
+    with open_llm(place, tiny_folder(name)) as llm:
+        streams = [llm.stream(prompt, max_tokens=2 + index // 6, **OPTIONS) for index, prompt in enumerate(prompts)]
+        for stream in streams:
+            next(stream)
+        replies = [list(stream)[-1].completion for stream in streams]
+        wide = llm.generate(prompts, 3, **OPTIONS)
+    assert_follows_reference(tiny_folder(name), prompts + prompts, replies + wide)
+
+
+@pytest.mark.parametrize(("place", "name"), cases("qwen3", quick=[]))
+def test_a_seed_gives_the_same_bits_with_and_without_overlap(place, name, tiny_folder):
+    replies = []
+    for overlapped in True, False, True:
+        with open_llm(place, tiny_folder(name), Tuning(overlapped=overlapped)) as llm:
+            replies.append([llm.generate([tiny.ids(9)] * count, 900, seed=3, **OPTIONS) for count in (1, 5)])
+    assert replies[0] == replies[1] == replies[2]
+
+
+@pytest.mark.parametrize(("place", "name"), cases("qwen3", quick=[]))
+def test_penalties_and_an_fp8_cache(place, name, tiny_folder):
+    prompts = [tiny.ids(50), tiny.ids(5)]
+    with open_llm(place, tiny_folder(name), kv_dtype="fp8") as llm, open_llm(place, tiny_folder(name)) as exact:
+        assert 2 * llm._engine.backend.page_bytes == exact._engine.backend.page_bytes
+        replies = llm.generate(prompts, 60, presence_penalty=100, **OPTIONS)
+    assert all(len(set(reply.token_ids)) == 60 for reply in replies)
+    assert_follows_reference(tiny_folder(name), prompts, replies, 32 * F16)
+
+
+@pytest.mark.gpu
+def test_the_pool_takes_the_free_memory_and_gives_it_back(tiny_folder):
+    device = open_device("gpu")
+    before = device.free_bytes()
+    with tenon.LLM(tiny_folder("qwen3"), device="cuda") as llm:
+        assert len(llm.generate(tiny.ids(300), 5, ignore_eos=True).token_ids) == 5
+        assert device.free_bytes() < 0.2 * before
+        with pytest.raises(tenon.TenonError, match="GPU memory"):
+            tenon.LLM("shape:qwen3-32b", device="cuda")
+    assert device.free_bytes() > 0.9 * before
+    device.close()
+
+
+@pytest.mark.gpu
+def test_two_models_in_several_threads(tiny_folder):
+    folder, prompts, replies = tiny_folder("llama"), [tiny.ids(10 + 20 * i, seed=i) for i in range(6)], {}
+
+    def work(llm, index):
+        replies[index] = llm.generate(prompts[index], 30, **OPTIONS)
+
+    with open_llm("gpu", folder) as first, open_llm("gpu", folder) as second:
+        threads = [threading.Thread(target=work, args=((first, second)[i % 2], i)) for i in range(6)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert_follows_reference(folder, prompts, [replies[index] for index in range(6)])
+
+
+@pytest.mark.parametrize(("place", "quant"), cases("q4_k", "fp8", quick=[]))
+def test_random_weights_are_made_on_the_device(place, quant):
+    name, ids = "shape:smollm2-135m", tiny.ids(12)
+    with tenon.LLM(name, device="reference", quant=quant) as reference, open_llm(place, name, quant=quant) as llm:
+        assert np.abs(llm.logits(ids) - reference.logits(ids)).max() < F16
