@@ -15,7 +15,8 @@ def plan_memory(backend: Backend, model_context: int, context: int | None, cache
         )
     room = spare if cache_bytes is None else cache_bytes
     limit, remedy = ("free memory", "Free some memory") if cache_bytes is None else ("cache_bytes", "Raise cache_bytes")
-    needed = pages_for(context or 1) * page_bytes
+    tables, slot = 1 + len(backend.layout.windows), backend.layout.slot_pages
+    needed = (pages_for(context or 1) * tables + slot) * page_bytes
     if needed > room:
         raise TenonError(
             f"The state for {context or PAGE_TOKENS} tokens takes {size_text(needed)}, but {limit} allows "
@@ -23,9 +24,9 @@ def plan_memory(backend: Backend, model_context: int, context: int | None, cache
         )
     pages = room // page_bytes
     if cache_bytes is None and backend.usual_tokens:
-        pages = min(pages, pages_for(max(context or model_context, backend.usual_tokens)))
+        pages = min(pages, pages_for(max(context or model_context, backend.usual_tokens)) * tables + 8 * slot)
     if context is None:
-        context = min(model_context, pages * PAGE_TOKENS)
+        context = min(model_context, (pages - slot) // tables * PAGE_TOKENS)
         if context < model_context:
             notice(f"The context is {context} tokens, not the model's {model_context}: {limit} allows no more.")
     return pages, context

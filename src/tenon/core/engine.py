@@ -39,7 +39,8 @@ class Engine:
 
     def __init__(self, backend: Backend, pages: int, prefix_cache: bool) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(PagePool(pages), backend.step_tokens, backend.step_outputs, prefix_cache)
+        limits = backend.step_tokens, backend.step_outputs
+        self.scheduler = Scheduler(PagePool(pages), backend.layout, *limits, prefix_cache)
         self._open: dict[Request, None] = {}  # oldest first
         self._arrivals: deque[Request] = deque()
         self._cancellations: deque[Request] = deque()

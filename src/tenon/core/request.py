@@ -31,6 +31,8 @@ class Request:
     # The scheduler's:
     computed: int = 0  # how many tokens have their state in `pages`, or will when the launched steps end
     pages: list[int] = field(default_factory=list)
+    windows: list[list[int]] = field(default_factory=list)
+    slot: list[int] = field(default_factory=list)
     published: int = 0  # how many of `pages` the prefix cache knows of
     place: int = 0  # its chunk's index in the last step that it was in
     _keys: list[bytes] = field(default_factory=list)

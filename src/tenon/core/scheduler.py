@@ -7,6 +7,7 @@ starts ahead, and a preempted request one that was set back to zero.
 
 from collections import deque
 
+from tenon.core.layout import Layout
 from tenon.core.request import Request
 from tenon.core.state import PAGE_TOKENS, PagePool, pages_for
 from tenon.core.step import Chunk
@@ -17,8 +18,9 @@ Batch = list[tuple[Request, Chunk]]
 class Scheduler:
     """Nothing starves: any one request fits the pool, and the oldest may take the pages of all the others."""
 
-    def __init__(self, pool: PagePool, step_tokens: int, step_outputs: int, prefix_cache: bool) -> None:
-        self.pool, self.prefix_cache = pool, prefix_cache
+    def __init__(self, pool: PagePool, layout: Layout, step_tokens: int, step_outputs: int, prefix_cache: bool) -> None:
+        self.pool, self.layout = pool, layout
+        self.prefix_cache = prefix_cache and not layout.windows and not layout.slot_pages
         self.step_tokens, self.step_outputs = step_tokens, step_outputs
         self.running: list[Request] = []  # oldest first; all are older than those that wait
         self.waiting: deque[Request] = deque()
@@ -36,6 +38,7 @@ class Scheduler:
             turn += 1
             chunk = self._next_chunk(request, tokens_left, outputs_left)
             if chunk and self._make_room(request, chunk.start + len(chunk.tokens)):
+                chunk.windows, chunk.slot = request.windows, request.slot
                 request.computed += len(chunk.tokens)
                 request.place = len(batch)
                 batch.append((request, chunk))
@@ -64,6 +67,7 @@ class Scheduler:
         self.pool.release_all()
         for request in requests:
             request.pages, request.computed, request.published = [], 0, 0
+            request.windows, request.slot = [], []
         self.running, self.waiting = [], deque(requests)
 
     def _next_chunk(self, request: Request, tokens_left: int, outputs_left: int) -> Chunk | None:
@@ -89,9 +93,12 @@ class Scheduler:
         if self.prefix_cache:  # it holds state but no logits, so a row whose logits are wanted must be computed
             wanted = request.rows_scored if request.rows_scored < request.rows_to_score else len(request.tokens) - 1
             hits = self.pool.find(request.keys(0, wanted // PAGE_TOKENS))
-        pages = self.pool.acquire(hits, pages_for(len(request.tokens)) - len(hits))
+        length, layout = pages_for(len(request.tokens)), self.layout
+        pages = self.pool.acquire(hits, length * (1 + len(layout.windows)) + layout.slot_pages - len(hits))
         if pages is None:
             return False
+        request.slot = [pages.pop() for _ in range(layout.slot_pages)]
+        request.windows = [[pages.pop() for _ in range(length)] for _ in layout.windows]
         request.pages, request.published, request.computed = pages, len(hits), len(hits) * PAGE_TOKENS
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
@@ -103,8 +110,9 @@ class Scheduler:
     def _make_room(self, request: Request, tokens: int) -> bool:
         """Grows a request to hold `tokens`, preempting the youngest for pages. False if that was this one."""
         while len(request.pages) * PAGE_TOKENS < tokens:
-            if page := self.pool.acquire([], 1):
-                request.pages += page
+            if pages := self.pool.acquire([], 1 + len(request.windows)):
+                for table, page in zip([request.pages, *request.windows], pages, strict=True):
+                    table.append(page)
                 continue
             victim = self.running.pop()
             self._set_back(victim)
@@ -115,5 +123,7 @@ class Scheduler:
         return True
 
     def _set_back(self, request: Request) -> None:
-        self.pool.release(request.pages)
+        for pages in request.pages, request.slot, *request.windows:
+            self.pool.release(pages)
+        request.windows, request.slot = [], []
         request.pages, request.computed, request.published = [], 0, 0
