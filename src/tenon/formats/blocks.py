@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.errors import TenonError
-from tenon.formats import fp8
+from tenon.formats import fp8, nvfp4
 
 
 class _Sizes(dict[str, tuple[int, int]]):
@@ -34,6 +34,7 @@ SIZES = _Sizes(PLAIN | {
     "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210),
     "iq4_xs": (256, 136),
     "fp8": (128, 132),  # not one of GGUF's: see fp8.py
+    "nvfp4_scaled": (64, 40),  # nor is this: see nvfp4.py
 })  # fmt: skip
 
 
@@ -50,6 +51,8 @@ def decode(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
         return raw.view(np.float64).astype(np.float32)
     if format == "fp8":
         return fp8.decode(raw)
+    if format == "nvfp4_scaled":
+        return nvfp4.decode(raw)
     if format in PLAIN:  # integers and 8-bit floats mean nothing without scales, which other tensors hold
         raise _undecodable(format)
     if raw.size == 0:

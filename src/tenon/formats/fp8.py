@@ -23,7 +23,7 @@ SCALE_SUFFIX = "_scale_inv"  # despite its name, it multiplies
 
 def decode(raw: NDArray[np.uint8]) -> NDArray[np.float32]:
     blocks = raw.reshape(-1, 4 + BLOCK)
-    values = _every_code()[blocks[:, 4:]] * np.ascontiguousarray(blocks[:, :4]).view(np.float32)
+    values = every_code()[blocks[:, 4:]] * np.ascontiguousarray(blocks[:, :4]).view(np.float32)
     return values.reshape(*raw.shape[:-1], raw.shape[-1] // (4 + BLOCK) * BLOCK)
 
 
@@ -80,7 +80,7 @@ def _joined(codes: "Weight", scales: "Weight") -> "Weight":
 
 
 @cache
-def _every_code() -> NDArray[np.float32]:
+def every_code() -> NDArray[np.float32]:
     exponent, mantissa = np.divmod(np.arange(128), 8)
     sizes = np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
     sizes[127] = np.nan
