@@ -65,7 +65,7 @@ def _joined(codes: "Weight", scales: "Weight") -> "Weight":
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         own = codes.read(start, stop)
         rows = np.zeros((len(own), scales.columns, 4 + BLOCK), np.uint8)
-        factors = scales.values()[np.arange(start, start + len(own)) // BLOCK]
+        factors = _factors(scales)[np.arange(start, start + len(own)) // BLOCK]
         rows[..., :4] = factors.view(np.uint8).reshape(len(own), scales.columns, 4)
         whole = np.pad(own, ((0, 0), (0, -codes.columns % BLOCK))) if codes.columns % BLOCK else own
         rows[..., 4:] = whole.reshape(len(own), scales.columns, BLOCK)
@@ -77,6 +77,13 @@ def _joined(codes: "Weight", scales: "Weight") -> "Weight":
     if codes.columns % BLOCK:  # a format's rows are whole blocks
         return Weight(codes.name, codes.shape, "f32", read_decoded)
     return Weight(codes.name, codes.shape, "fp8", read)
+
+
+def _factors(scales: "Weight") -> NDArray[np.float32]:
+    if scales.format != "f8_e8m0":
+        return scales.values()
+    exponents = scales.read(0, scales.rows).astype(np.float64) - 127  # E8M0 is only an exponent, and 255 is NaN
+    return np.where(exponents < 128, 2**exponents, np.nan).astype(np.float32)
 
 
 @cache

@@ -1,0 +1,280 @@
+"""Inkling, text only. It has no RoPE: short convolutions and a learned bias for each distance tell it the order."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tenon.core import ops
+from tenon.core.formula import log, maximum, sigmoid, silu
+from tenon.core.graph import Model, Value
+from tenon.core.layout import Paged, State, Tail
+from tenon.errors import TenonError
+from tenon.formats import nvfp4, views
+from tenon.formats.weight import Weight
+from tenon.models import layers, moe, rotary, shapes
+from tenon.models.family import Family, renamed
+from tenon.models.gguf_spelling import Gguf
+from tenon.models.source import Config, Tensors, Weights, put
+
+Sublayer = Callable[[Value, Value], Value]  # (x, the step's tokens) -> what it adds to the residual
+
+# A config has switches for these, and every release sets them so.
+FIXED_SETTINGS = {
+    "hidden_act": "silu", "gate_activation": "sigmoid", "norm_after_topk": True, "shared_expert_sink": True,
+    "use_sconv": True, "use_embed_norm": True, "use_gate_bias": True, "use_global_scale": True,
+    "q_bias": False, "o_bias": False, "final_logit_softcapping": 0, "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+def inkling(config: Config, tensors: Tensors) -> Model:
+    for key, only in FIXED_SETTINGS.items():
+        config.choice(key, [only], only)
+    config = _in_transformers_spelling(config)
+    hidden, vocab = config.count("hidden_size"), _sampled_vocab(config)
+    states: list[State] = []
+
+    def block(index: int) -> Sublayer:
+        name = f"model.layers.{index}"
+        attention_norm = layers.rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
+        attention = _attention(config, tensors, f"{name}.self_attn", _is_local(config, index), states)
+        attention_conv = _conv(config, tensors, f"{name}.attn_sconv", hidden, states)
+        mlp_norm = layers.rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
+        mlp = (_dense if _is_dense(config, index) else _mixture)(config, tensors, f"{name}.mlp")
+        mlp_conv = _conv(config, tensors, f"{name}.mlp_sconv", hidden, states)
+
+        def forward(x: Value, tokens: Value) -> Value:
+            x = ops.add(x, attention_conv(attention(attention_norm(x), tokens)))
+            return ops.add(x, mlp_conv(mlp(mlp_norm(x), tokens)))
+
+        return forward
+
+    table = tensors.table("model.embed_tokens.weight", config.count("vocab_size"), hidden)
+    embedding_norm = layers.rms_norm(config, tensors, "model.embed_norm", hidden)
+    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
+    norm = layers.rms_norm(config, tensors, "model.norm", hidden)
+    head, divisor = tensors.table("lm_head.weight", vocab, hidden), config.number("logits_mup_width_multiplier")
+
+    def forward(tokens: Value) -> Value:
+        x = embedding_norm(ops.embed(tokens, table))
+        for layer in blocks:
+            x = layer(x, tokens)
+        return ops.linear(ops.rowwise(lambda x: x / divisor, norm(ops.take_rows(x))), head)
+
+    return Model(forward, states, tensors.taken, vocab, config.count("max_position_embeddings"))
+
+
+def _conv(config: Config, tensors: Tensors, name: str, width: int, states: list[State]) -> layers.Layer:
+    """x + conv(x), which is one convolution whose tap for the token itself is greater by 1."""
+    size = config.count("conv_kernel_size", 4, low=2, high=32)
+    taps = np.array(tensors.exact(f"{name}.weight", width, size).values().T)
+    taps[-1] += 1
+    weight, tail = Weight.of(f"{name}.weight", taps), Tail(width, size - 1)
+    states.append(tail)
+    return lambda x: ops.short_conv(x, tail, weight)
+
+
+def _attention(config: Config, tensors: Tensors, name: str, is_local: bool, states: list[State]) -> Sublayer:
+    own = "swa_" if is_local else ""
+    hidden, dim = config.count("hidden_size"), config.count(f"{own}head_dim", high=rotary.MAX_HEAD_DIM)
+    heads, kv_heads = config.count(f"{own}num_attention_heads"), config.count(f"{own}num_key_value_heads")
+    if heads % kv_heads:
+        raise TenonError(f"The model's {heads} query heads cannot share {kv_heads} KV heads. Check its config.")
+    query = layers.linear(tensors, f"{name}.q_proj", hidden, heads * dim)
+    key = layers.linear(tensors, f"{name}.k_proj", hidden, kv_heads * dim)
+    value = layers.linear(tensors, f"{name}.v_proj", hidden, kv_heads * dim)
+    out = layers.linear(tensors, f"{name}.o_proj", heads * dim, hidden)
+    query_norm = layers.rms_norm(config, tensors, f"{name}.q_norm", dim)
+    key_norm = layers.rms_norm(config, tensors, f"{name}.k_norm", dim)
+    key_conv = _conv(config, tensors, f"{name}.k_sconv", kv_heads * dim, states)
+    value_conv = _conv(config, tensors, f"{name}.v_sconv", kv_heads * dim, states)
+    cache = Paged(kv_heads, dim, config.count("sliding_window_size") if is_local else None)
+    states.append(cache)
+
+    # Each head of each token makes its own bias for every distance, as a mix of a few learned profiles.
+    count = config.count("d_rel")
+    profiles = tensors.exact(f"{name}.rel_logits_proj.proj", count, cache.window or config.count("rel_extent"))
+    profile_shares = layers.linear(tensors, f"{name}.r_proj", hidden, heads * count)
+
+    # Past `floor` tokens the scores grow with the log of the length, so that attention does not thin out.
+    floor = 0 if is_local else config.count("log_scaling_n_floor", 0, low=0)
+    alpha = config.number("log_scaling_alpha", 0.1, low=0)
+
+    def sharpen(x: Value, positions: Value) -> Value:
+        return ops.rowwise(lambda x, at: x * (1 + alpha * log(maximum((at + 1) / floor, 1))), x, positions)
+
+    def forward(x: Value, tokens: Value) -> Value:
+        q, k, v, r = query(x), key(x), value(x), profile_shares(x)
+        q = query_norm(q)
+        if floor:
+            positions = ops.positions(tokens)
+            q, r = sharpen(q, positions), sharpen(r, positions)
+        ops.store(cache, key_norm(key_conv(k)), value_conv(v))
+        return out(ops.attend(q, cache, scale=1 / dim, bias=ops.mix(r, profiles, parts=count)))
+
+    return forward
+
+
+def _dense(config: Config, tensors: Tensors, name: str) -> Sublayer:
+    hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
+    gate = layers.linear(tensors, f"{name}.gate_proj", hidden, inner)
+    up = layers.linear(tensors, f"{name}.up_proj", hidden, inner)
+    down = layers.linear(tensors, f"{name}.down_proj", inner, hidden)
+    scale = tensors.vector(f"{name}.global_scale", 1)
+    return lambda x, tokens: down(ops.rowwise(lambda g, u, scale: silu(g) * u * scale, gate(x), up(x), scale))
+
+
+def _mixture(config: Config, tensors: Tensors, name: str) -> Sublayer:
+    """The shared experts are always chosen, but they compete with the routed ones for their shares."""
+    hidden, inner = config.count("hidden_size"), config.count("moe_intermediate_size")
+    count, shared_count = config.count("n_routed_experts"), config.count("n_shared_experts")
+    k, route_scale = moe.experts_per_token(config, count), config.number("route_scale")
+    router = tensors.exact(f"{name}.gate.weight", count + shared_count, hidden)
+    bias = tensors.vector(f"{name}.gate.bias", count)  # balances the load: it sways the choice, but not the shares
+    scale = tensors.vector(f"{name}.global_scale", 1)
+    routed = moe.experts(tensors, f"{name}.experts", count, hidden, inner)
+    shared = moe.experts(tensors, f"{name}.shared_experts", shared_count, hidden, inner)
+    every_shared = moe.every_expert(shared_count)
+
+    def forward(x: Value, tokens: Value) -> Value:
+        scores = ops.rowwise(sigmoid, ops.linear(x, router))
+        ids = ops.topk(ops.add(ops.columns(scores, 0, count), bias), k)
+        routed_scores, shared_scores = ops.gather(scores, ids), ops.columns(scores, count, scores.width)
+        sums = ops.total(routed_scores), ops.total(shared_scores)
+        outputs = routed(x, ids, routed_scores), shared(x, every_shared(tokens), shared_scores)
+        return ops.rowwise(lambda y, z, a, b, scale: (y + z) * (route_scale * scale / (a + b)), *outputs, *sums, scale)
+
+    return forward
+
+
+# Settings.
+
+
+def _in_transformers_spelling(config: Config) -> Config:
+    """Above all: in a release `intermediate_size` is the width of an expert, and in transformers that of a dense MLP."""
+    spellings = {
+        "sconv_kernel_size": "conv_kernel_size",
+        "model_max_length": "max_position_embeddings",
+        "dense_intermediate_size": "intermediate_size",
+    }
+    if "dense_intermediate_size" in config:
+        config = config.with_defaults(moe_intermediate_size=config.settings.get("intermediate_size"))
+    return Config(config.settings | {new: config.settings[old] for old, new in spellings.items() if old in config})
+
+
+def _sampled_vocab(config: Config) -> int:
+    rows = config.count("vocab_size")
+    return config.count("unpadded_vocab_size", rows, low=0, high=rows) or rows
+
+
+def _is_local(config: Config, layer: int) -> bool:
+    if "layer_types" in config:
+        return bool(config.choice_at("layer_types", layer, ["hybrid", "hybrid_sliding"]) == "hybrid_sliding")
+    return layer in config.counts("local_layer_ids", low=0) if "local_layer_ids" in config else layer % 6 != 5
+
+
+def _is_dense(config: Config, layer: int) -> bool:
+    if "mlp_layer_types" in config:
+        return bool(config.choice_at("mlp_layer_types", layer, ["dense", "sparse"]) == "dense")
+    return layer < config.count("dense_mlp_idx", 0, low=0)
+
+
+# Files.
+
+RENAMES = {
+    r"^model\.(visual|audio|vision_tower|audio_tower|mtp)\.": None,  # the towers and the drafter
+    # From the published names.
+    r"^model\.llm\.unembed\.": "lm_head.", r"^model\.llm\.embed\.": "model.embed_tokens.",
+    r"^model\.(llm|language_model)\.": "model.",
+    r"\.attn_norm\.": ".input_layernorm.", r"\.mlp_norm\.": ".post_attention_layernorm.",
+    r"\.attn\.": ".self_attn.", r"\.w([qkvro])_(du|dv|ud)\.": r".\1_proj.",
+    r"\.(w13_dn\.|(shared_)?w13_)weight$": ".w13", r"\.(w2_md\.|(shared_)?w2_)weight$": ".down_proj.weight",
+    # From those of transformers.
+    r"\.conv1d\.": ".", r"\.e_score_correction_bias$": ".bias", r"\.shared_experts\.\w+_proj$": r"\g<0>.weight",
+    # A GGUF has one name for the scales of both kinds of MLP.
+    r"\.gate\.global_scale$": ".global_scale",
+}  # fmt: skip
+
+
+def _respell(config: Config, weights: Weights) -> Weights:
+    result: Weights = {}
+    weights = nvfp4.join_scales(renamed(weights, {key: None for key, new in RENAMES.items() if new is None}))
+    for name, weight in renamed(weights, RENAMES).items():
+        if name.endswith(".w13"):  # its rows alternate
+            for part, half in zip(("gate", "up"), views.split(weight, 2, run=1), strict=True):
+                put(result, f"{name.removesuffix('w13')}{part}_proj.weight", half)
+        elif name.endswith("_sconv.weight") and weight.shape[1:-1] == (1,):
+            put(result, name, views.flattened(weight))
+        else:
+            put(result, name, weight)
+    return _cut_head(config, moe.stack_experts(result))
+
+
+def _cut_head(config: Config, weights: Weights) -> Weights:
+    """The last rows of the head are padding, and must never be sampled."""
+    head = weights.get("lm_head.weight")
+    if head is None or head.shape[:-1] != (config.count("vocab_size"),):
+        return weights
+    return weights | {"lm_head.weight": views.picked(head, (_sampled_vocab(config), head.columns), lambda row: row)}
+
+
+GGUF_SETTINGS = {
+    "attention.sliding_window": "sliding_window_size", "attention.sliding_window_pattern": "sliding_window_pattern",
+    "expert_count": "n_routed_experts", "expert_shared_count": "n_shared_experts",
+    "expert_weights_scale": "route_scale", "shortconv_kernel": "conv_kernel_size",
+    "dense_block_count": "dense_mlp_idx", "logit_scale_denom": "logits_mup_width_multiplier",
+} | {key: key for key in (
+    "d_rel", "rel_extent", "rel_extent_swa", "log_scaling_n_floor", "log_scaling_alpha", "unpadded_vocab_size",
+    "expert_gating_func",
+)}  # fmt: skip
+GGUF_TENSORS = {
+    "token_embd_norm": "model.embed_norm", "attn_r": "self_attn.r_proj",
+    "attn_rel_proj.weight": "self_attn.rel_logits_proj.proj",
+    "shortconv_k": "self_attn.k_sconv", "shortconv_v": "self_attn.v_sconv",
+    "shortconv_attn": "attn_sconv", "shortconv_mlp": "mlp_sconv",
+    "ffn_gscale.weight": "mlp.global_scale", "exp_probs_b": "mlp.gate",
+} | {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")}  # fmt: skip
+
+
+def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
+    """A GGUF says for each layer whether it is local, and how many KV heads it has."""
+    window = config.count("sliding_window_size")
+    config.choice("rel_extent_swa", [window], window)
+    config.choice("expert_gating_func", [2], 2)  # sigmoid
+    blocks = range(config.count("num_hidden_layers"))
+    local = [config.choice_at("sliding_window_pattern", layer, [True, False]) for layer in blocks]
+    kv_heads = config.settings.get("num_key_value_heads")
+    kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(local)
+    by_kind = dict(zip(local, kv_heads, strict=False))  # a layer that departs from its kind has misshapen tensors
+    settings = {
+        "local_layer_ids": [layer for layer in blocks if local[layer]],
+        "num_key_value_heads": by_kind.get(False),
+        "swa_num_key_value_heads": by_kind.get(True),
+        "swa_num_attention_heads": config.count("num_attention_heads"),
+        "swa_head_dim": config.count("head_dim"),
+    }
+    return Config(config.settings | settings), _cut_head(config, weights)
+
+
+SHAPES = shapes.table(
+    ("hidden_size", "num_attention_heads", "swa_num_attention_heads", "swa_num_key_value_heads", "intermediate_size",
+     "moe_intermediate_size", "logits_mup_width_multiplier"),
+    {"inkling-small-6-layers": (4096, 32, 32, 8, 16384, 2048, 16),
+     "inkling-6-layers": (6144, 64, 64, 16, 24576, 3072, 24)},
+    model_type="inkling_text", num_hidden_layers=6, dense_mlp_idx=2, vocab_size=201024, unpadded_vocab_size=200058,
+    num_key_value_heads=8, head_dim=128, swa_head_dim=128, sliding_window_size=512, d_rel=16, rel_extent=1024,
+    log_scaling_n_floor=128000, max_position_embeddings=1 << 20,
+    n_routed_experts=256, n_shared_experts=2, num_experts_per_tok=6, route_scale=8,
+)  # fmt: skip
+
+FAMILY = Family(
+    {"inkling_mm_model": inkling, "inkling_text": inkling},
+    _respell,
+    quantizations=(),  # an NVFP4 release has no quantization_config
+    gguf={"inkling": Gguf("inkling_text", GGUF_SETTINGS, GGUF_TENSORS, _adjust_gguf)},
+    shapes=SHAPES,
+    draws={
+        r"\.experts\.": shapes.Normal(format=nvfp4.FORMAT),
+        r"gate\.bias": shapes.Normal(deviation=0.001),
+        "embed_norm": shapes.Normal(mean=shapes.LOUD_EMBEDDING.deviation),
+    },
+)

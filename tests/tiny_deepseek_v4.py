@@ -1,0 +1,194 @@
+"""A tiny DeepSeek-V4 in transformers, and writers of its published layout and its GGUF. Nothing here is the loader's."""
+
+import copy
+import functools
+import json
+
+import gguf
+import numpy as np
+import safetensors.torch
+import tiny_gguf
+import torch
+import transformers
+
+# In the published spelling. Rows are whole FP8 blocks, and the limit is low enough to clip.
+PUBLISHED = {
+    "model_type": "deepseek_v4", "vocab_size": 320, "hidden_size": 256, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 128,
+    "o_groups": 2, "o_lora_rank": 64, "sliding_window": 45, "compress_ratios": [0, 4, 128, 4, 0],
+    "index_n_heads": 32, "index_head_dim": 32, "index_topk": 12, "n_routed_experts": 8, "n_shared_experts": 1,
+    "num_experts_per_tok": 3, "moe_intermediate_size": 128, "num_hash_layers": 2, "routed_scaling_factor": 1.5,
+    "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "norm_topk_prob": True, "swiglu_limit": 1.5,
+    "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "rms_norm_eps": 1e-6, "hidden_act": "silu",
+    "max_position_embeddings": 1024, "rope_theta": 10000, "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64, "beta_fast": 32,
+                     "beta_slow": 1},
+    "num_nextn_predict_layers": 1, "attention_bias": False, "tie_word_embeddings": False, "bos_token_id": 0,
+    "eos_token_id": 1,
+}  # fmt: skip
+QUANTIZATION = {
+    "quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128],
+    "activation_scheme": "dynamic",
+}  # fmt: skip
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def make(**settings):
+    """Every parameter and stored buffer is random."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("tid2eid"):
+            order = torch.rand(len(tensor), config.n_routed_experts, generator=generator).argsort()
+            tensor.copy_(order[:, : tensor.shape[1]])
+        elif name.endswith(("position_bias", "sinks", "embed_tokens.weight")):
+            tensor.copy_(noise)
+        elif tensor.ndim > 1:
+            tensor.copy_(noise / tensor.shape[-1] ** 0.5)
+        else:
+            tensor.copy_(0.3 * noise + ("norm" in name or "scale" in name))
+    return model
+
+
+@functools.cache
+def oracle():
+    return make()
+
+
+def tensors_of(model):
+    """(published name, GGUF name, the model's own tensor). A GGUF stacks the experts, which share a name here."""
+    body = model.model
+    yield "embed.weight", "token_embd.weight", body.embed_tokens.weight
+    yield "norm.weight", "output_norm.weight", body.norm.weight
+    yield "head.weight", "output.weight", model.lm_head.weight
+    for part in "fn", "base", "scale":
+        yield f"hc_head_{part}", f"output_hc_{part}.weight", getattr(body.hc_head, f"hc_{part}")
+    for index, layer in enumerate(body.layers):
+        for name, short, tensor in _layer(layer):
+            yield f"layers.{index}.{name}", f"blk.{index}.{short}" + ".weight" * (not short.endswith("bias")), tensor
+
+
+def _layer(layer):
+    attention, mlp = layer.self_attn, layer.mlp
+    for site, connection in ("attn", layer.attn_hc), ("ffn", layer.ffn_hc):
+        for part in "fn", "base", "scale":
+            yield f"hc_{site}_{part}", f"hc_{site}_{part}", getattr(connection, part)
+    yield "attn_norm.weight", "attn_norm", layer.input_layernorm.weight
+    yield "ffn_norm.weight", "ffn_norm", layer.post_attention_layernorm.weight
+    yield "attn.attn_sink", "attn_sinks", attention.sinks
+    yield "attn.wq_a.weight", "attn_q_a", attention.q_a_proj.weight
+    yield "attn.q_norm.weight", "attn_q_a_norm", attention.q_a_norm.weight
+    yield "attn.wq_b.weight", "attn_q_b", attention.q_b_proj.weight
+    yield "attn.wkv.weight", "attn_kv", attention.kv_proj.weight
+    yield "attn.kv_norm.weight", "attn_kv_a_norm", attention.kv_norm.weight
+    yield "attn.wo_a.weight", "attn_output_a", attention.o_a_proj.weight
+    yield "attn.wo_b.weight", "attn_output_b", attention.o_b_proj.weight
+    indexer = getattr(attention.compressor, "indexer", None)
+    for name, short, compressor in ("attn", "attn", attention.compressor), ("attn.indexer", "indexer", indexer):
+        if compressor:
+            yield f"{name}.compressor.wkv.weight", f"{short}_compressor_kv", compressor.kv_proj.weight
+            yield f"{name}.compressor.wgate.weight", f"{short}_compressor_gate", compressor.gate_proj.weight
+            yield f"{name}.compressor.ape", f"{short}_compressor_ape", compressor.position_bias
+            yield f"{name}.compressor.norm.weight", f"{short}_compressor_norm", compressor.kv_norm.weight
+    if indexer:
+        yield "attn.indexer.wq_b.weight", "indexer.attn_q_b", indexer.q_b_proj.weight
+        yield "attn.indexer.weights_proj.weight", "indexer.proj", indexer.scorer.weights_proj.weight
+    yield "ffn.gate.weight", "ffn_gate_inp", mlp.gate.weight
+    if mlp.is_hash:
+        yield "ffn.gate.tid2eid", "ffn_gate_tid2eid", mlp.gate.tid2eid
+    else:
+        yield "ffn.gate.bias", "exp_probs_b.bias", mlp.gate.e_score_correction_bias
+    gate, up = mlp.experts.gate_up_proj.data.chunk(2, dim=1)
+    for name, role, stack in ("w1", "gate", gate), ("w3", "up", up), ("w2", "down", mlp.experts.down_proj.data):
+        shared = getattr(mlp.shared_experts, f"{role}_proj").weight
+        yield f"ffn.shared_experts.{name}.weight", f"ffn_{role}_shexp", shared
+        for expert, matrix in enumerate(stack):
+            yield f"ffn.experts.{expert}.{name}.weight", f"ffn_{role}_exps", matrix
+
+
+def write_published(folder, expert_dtype="fp4", change=lambda config, tensors: None):
+    """Writes the release's names and precisions, with a drafter's tensors. Returns an oracle with the rounded weights."""
+    model, tensors, generator = copy.deepcopy(oracle()), {}, torch.Generator().manual_seed(1)
+    for name, _, tensor in tensors_of(model):
+        values, stem = tensor.data, name.removesuffix(".weight")
+        if ".experts." in name and expert_dtype == "fp4":
+            tensors[name], tensors[f"{stem}.scale"] = _round_to_fp4(values)
+        elif "experts" in name or stem.endswith(("wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b")):
+            tensors[name], tensors[f"{stem}.scale"] = _round_to_fp8(values, generator)
+        elif name.endswith(".weight"):
+            tensors[name] = values.bfloat16()
+            values.copy_(tensors[name])
+        else:
+            tensors[name] = values.clone()
+    tensors |= {name.replace("layers.0.", "mtp.0."): x.clone() for name, x in tensors.items() if "layers.0." in name}
+    config = PUBLISHED | {"quantization_config": QUANTIZATION, "expert_dtype": expert_dtype, "torch_dtype": "bfloat16"}
+    change(config, tensors)
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return model
+
+
+def _e8m0(exponents):
+    return (exponents + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
+
+
+def _round_to_fp8(values, generator):
+    """Rounds in place. Each block of 128 x 128 gets a scale at random, so that taking another's would show."""
+    exponents = torch.randint(-9, -4, [-(-n // 128) for n in values.shape], generator=generator)
+    scales = torch.kron(2.0**exponents, torch.ones(128, 128))[: values.shape[0], : values.shape[1]]
+    codes = (values / scales).to(torch.float8_e4m3fn)
+    values.copy_(codes.float() * scales)
+    return codes, _e8m0(exponents)
+
+
+def _round_to_fp4(values):
+    blocks = values.reshape(len(values), -1, 32)
+    exponents = (blocks.abs().amax(-1) / 6).log2().ceil()
+    codes = (blocks[..., None] / 2 ** exponents[..., None, None] - FP4).abs().argmin(-1)
+    values.copy_((FP4[codes] * 2 ** exponents[..., None]).flatten(1))
+    pairs = codes.reshape(len(values), -1, 2)
+    return (pairs[..., 0] + 16 * pairs[..., 1]).to(torch.uint8).view(torch.int8), _e8m0(exponents)
+
+
+def write_gguf(path, extra=None, drafter=False):
+    """As llama.cpp's converter would, with MXFP4 experts. Returns an oracle with the rounded weights."""
+    model, c = copy.deepcopy(oracle()), PUBLISHED
+    layers = c["num_hidden_layers"] + drafter
+    writer = gguf.GGUFWriter(path, "deepseek4")
+    metadata = {
+        "block_count": layers, "context_length": c["max_position_embeddings"], "embedding_length": c["hidden_size"],
+        "attention.head_count": c["num_attention_heads"], "attention.head_count_kv": 1,
+        "attention.key_length": c["head_dim"], "attention.value_length": c["head_dim"],
+        "attention.layer_norm_rms_epsilon": c["rms_norm_eps"], "attention.q_lora_rank": c["q_lora_rank"],
+        "attention.sliding_window": c["sliding_window"], "attention.output_group_count": c["o_groups"],
+        "attention.output_lora_rank": c["o_lora_rank"], "attention.compress_ratios": c["compress_ratios"],
+        "attention.compress_rope_freq_base": 160000.0, "attention.indexer.head_count": c["index_n_heads"],
+        "attention.indexer.key_length": c["index_head_dim"], "attention.indexer.top_k": c["index_topk"],
+        "rope.dimension_count": c["qk_rope_head_dim"], "rope.freq_base": 10000.0, "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 16.0, "rope.scaling.original_context_length": 64, "rope.scaling.yarn_beta_fast": 32.0,
+        "rope.scaling.yarn_beta_slow": 1.0, "expert_count": c["n_routed_experts"],
+        "expert_used_count": c["num_experts_per_tok"], "expert_feed_forward_length": c["moe_intermediate_size"],
+        "expert_shared_count": 1, "expert_weights_scale": c["routed_scaling_factor"], "expert_weights_norm": True,
+        "expert_gating_func": 4, "swiglu_clamp_exp": [c["swiglu_limit"]] * layers,
+        "swiglu_clamp_shexp": [c["swiglu_limit"]] * layers, "hash_layer_count": c["num_hash_layers"],
+        "hyper_connection.count": c["hc_mult"], "hyper_connection.sinkhorn_iterations": c["hc_sinkhorn_iters"],
+        "hyper_connection.epsilon": c["hc_eps"], "nextn_predict_layers": 1,
+    }  # fmt: skip
+    stacks = {}
+    for _, name, tensor in tensors_of(model):
+        values = tensor.data.numpy()
+        if "_exps" in name:
+            stacks.setdefault(name, []).append(gguf.quantize(np.ascontiguousarray(values), tiny_gguf.kind("mxfp4")))
+            values[:] = gguf.dequantize(stacks[name][-1], tiny_gguf.kind("mxfp4"))
+        else:
+            writer.add_tensor(name, values.astype(np.int32) if "tid2eid" in name else values)
+    for name, stack in stacks.items():
+        writer.add_tensor(name, np.stack(stack), raw_dtype=tiny_gguf.kind("mxfp4"))
+    if drafter:
+        for name in "nextn.eh_proj", "attn_norm":
+            writer.add_tensor(f"blk.{layers - 1}.{name}.weight", np.ones(8, np.float32))
+    writer.add_tokenizer_model("none")
+    tiny_gguf._save(writer, {f"deepseek4.{key}": value for key, value in (metadata | (extra or {})).items()})
+    return model
