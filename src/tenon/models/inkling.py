@@ -1,4 +1,7 @@
-"""Inkling, text only. It has no RoPE: short convolutions and a learned bias for each distance tell it the order."""
+"""Inkling, text only. It has no RoPE: short convolutions and a learned bias for each distance tell it the order.
+
+The tensors keep their published names, but an MLP's w13 and w2 become gate_proj, up_proj and down_proj.
+"""
 
 from collections.abc import Callable
 
@@ -18,6 +21,8 @@ from tenon.models.source import Config, Tensors, Weights, put
 
 Sublayer = Callable[[Value, Value], Value]  # (x, the step's tokens) -> what it adds to the residual
 
+HEAD = "model.llm.unembed.weight"
+
 # A config has switches for these, and every release sets them so.
 FIXED_SETTINGS = {
     "hidden_act": "silu", "gate_activation": "sigmoid", "norm_after_topk": True, "shared_expert_sink": True,
@@ -34,11 +39,11 @@ def inkling(config: Config, tensors: Tensors) -> Model:
     states: list[State] = []
 
     def block(index: int) -> Sublayer:
-        name = f"model.layers.{index}"
-        attention_norm = layers.rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
-        attention = _attention(config, tensors, f"{name}.self_attn", _is_local(config, index), states)
+        name = f"model.llm.layers.{index}"
+        attention_norm = layers.rms_norm(config, tensors, f"{name}.attn_norm", hidden)
+        attention = _attention(config, tensors, f"{name}.attn", _is_local(config, index), states)
         attention_conv = _conv(config, tensors, f"{name}.attn_sconv", hidden, states)
-        mlp_norm = layers.rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
+        mlp_norm = layers.rms_norm(config, tensors, f"{name}.mlp_norm", hidden)
         mlp = (_dense if _is_dense(config, index) else _mixture)(config, tensors, f"{name}.mlp")
         mlp_conv = _conv(config, tensors, f"{name}.mlp_sconv", hidden, states)
 
@@ -48,11 +53,11 @@ def inkling(config: Config, tensors: Tensors) -> Model:
 
         return forward
 
-    table = tensors.table("model.embed_tokens.weight", config.count("vocab_size"), hidden)
-    embedding_norm = layers.rms_norm(config, tensors, "model.embed_norm", hidden)
+    table = tensors.table("model.llm.embed.weight", config.count("vocab_size"), hidden)
+    embedding_norm = layers.rms_norm(config, tensors, "model.llm.embed_norm", hidden)
     blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
-    norm = layers.rms_norm(config, tensors, "model.norm", hidden)
-    head, divisor = tensors.table("lm_head.weight", vocab, hidden), config.number("logits_mup_width_multiplier")
+    norm = layers.rms_norm(config, tensors, "model.llm.norm", hidden)
+    head, divisor = tensors.table(HEAD, vocab, hidden), config.number("logits_mup_width_multiplier")
 
     def forward(tokens: Value) -> Value:
         x = embedding_norm(ops.embed(tokens, table))
@@ -79,10 +84,10 @@ def _attention(config: Config, tensors: Tensors, name: str, is_local: bool, stat
     heads, kv_heads = config.count(f"{own}num_attention_heads"), config.count(f"{own}num_key_value_heads")
     if heads % kv_heads:
         raise TenonError(f"The model's {heads} query heads cannot share {kv_heads} KV heads. Check its config.")
-    query = layers.linear(tensors, f"{name}.q_proj", hidden, heads * dim)
-    key = layers.linear(tensors, f"{name}.k_proj", hidden, kv_heads * dim)
-    value = layers.linear(tensors, f"{name}.v_proj", hidden, kv_heads * dim)
-    out = layers.linear(tensors, f"{name}.o_proj", heads * dim, hidden)
+    query = layers.linear(tensors, f"{name}.wq_du", hidden, heads * dim)
+    key = layers.linear(tensors, f"{name}.wk_dv", hidden, kv_heads * dim)
+    value = layers.linear(tensors, f"{name}.wv_dv", hidden, kv_heads * dim)
+    out = layers.linear(tensors, f"{name}.wo_ud", heads * dim, hidden)
     query_norm = layers.rms_norm(config, tensors, f"{name}.q_norm", dim)
     key_norm = layers.rms_norm(config, tensors, f"{name}.k_norm", dim)
     key_conv = _conv(config, tensors, f"{name}.k_sconv", kv_heads * dim, states)
@@ -93,7 +98,7 @@ def _attention(config: Config, tensors: Tensors, name: str, is_local: bool, stat
     # Each head of each token makes its own bias for every distance, as a mix of a few learned profiles.
     count = config.count("d_rel")
     profiles = tensors.exact(f"{name}.rel_logits_proj.proj", count, cache.window or config.count("rel_extent"))
-    profile_shares = layers.linear(tensors, f"{name}.r_proj", hidden, heads * count)
+    profile_shares = layers.linear(tensors, f"{name}.wr_du", hidden, heads * count)
 
     # Past `floor` tokens the scores grow with the log of the length, so that attention does not thin out.
     floor = 0 if is_local else config.count("log_scaling_n_floor", 0, low=0)
@@ -150,7 +155,7 @@ def _mixture(config: Config, tensors: Tensors, name: str) -> Sublayer:
 
 
 def _in_transformers_spelling(config: Config) -> Config:
-    """Above all: in a release `intermediate_size` is the width of an expert, and in transformers that of a dense MLP."""
+    """In a release `intermediate_size` is the width of an expert, and in transformers that of a dense MLP."""
     spellings = {
         "sconv_kernel_size": "conv_kernel_size",
         "model_max_length": "max_position_embeddings",
@@ -180,24 +185,21 @@ def _is_dense(config: Config, layer: int) -> bool:
 
 # Files.
 
+TOWERS_AND_DRAFTER = r"^model\.(visual|audio|vision_tower|audio_tower|mtp)\."
 RENAMES = {
-    r"^model\.(visual|audio|vision_tower|audio_tower|mtp)\.": None,  # the towers and the drafter
-    # From the published names.
-    r"^model\.llm\.unembed\.": "lm_head.", r"^model\.llm\.embed\.": "model.embed_tokens.",
-    r"^model\.(llm|language_model)\.": "model.",
-    r"\.attn_norm\.": ".input_layernorm.", r"\.mlp_norm\.": ".post_attention_layernorm.",
-    r"\.attn\.": ".self_attn.", r"\.w([qkvro])_(du|dv|ud)\.": r".\1_proj.",
     r"\.(w13_dn\.|(shared_)?w13_)weight$": ".w13", r"\.(w2_md\.|(shared_)?w2_)weight$": ".down_proj.weight",
-    # From those of transformers.
-    r"\.conv1d\.": ".", r"\.e_score_correction_bias$": ".bias", r"\.shared_experts\.\w+_proj$": r"\g<0>.weight",
-    # A GGUF has one name for the scales of both kinds of MLP.
-    r"\.gate\.global_scale$": ".global_scale",
+    r"\.gate\.global_scale$": ".global_scale",  # a GGUF has one name for the scales of both kinds of MLP
+    # The rest are from the names of transformers.
+    r"^lm_head\.": "model.unembed.", r"^model\.(llm\.|language_model\.)?": "model.llm.", r"\.embed_tokens\.": ".embed.",
+    r"\.input_layernorm\.": ".attn_norm.", r"\.post_attention_layernorm\.": ".mlp_norm.", r"\.self_attn\.": ".attn.",
+    r"\.([qr])_proj\.": r".w\1_du.", r"\.([kv])_proj\.": r".w\1_dv.", r"\.o_proj\.": ".wo_ud.", r"\.conv1d\.": ".",
+    r"\.e_score_correction_bias$": ".bias", r"\.shared_experts\.\w+_proj$": r"\g<0>.weight",
 }  # fmt: skip
 
 
 def _respell(config: Config, weights: Weights) -> Weights:
     result: Weights = {}
-    weights = nvfp4.join_scales(renamed(weights, {key: None for key, new in RENAMES.items() if new is None}))
+    weights = nvfp4.join_scales(renamed(weights, {TOWERS_AND_DRAFTER: None}))
     for name, weight in renamed(weights, RENAMES).items():
         if name.endswith(".w13"):  # its rows alternate
             for part, half in zip(("gate", "up"), views.split(weight, 2, run=1), strict=True):
@@ -211,10 +213,10 @@ def _respell(config: Config, weights: Weights) -> Weights:
 
 def _cut_head(config: Config, weights: Weights) -> Weights:
     """The last rows of the head are padding, and must never be sampled."""
-    head = weights.get("lm_head.weight")
+    head = weights.get(HEAD)
     if head is None or head.shape[:-1] != (config.count("vocab_size"),):
         return weights
-    return weights | {"lm_head.weight": views.picked(head, (_sampled_vocab(config), head.columns), lambda row: row)}
+    return weights | {HEAD: views.picked(head, (_sampled_vocab(config), head.columns), lambda row: row)}
 
 
 GGUF_SETTINGS = {
@@ -252,7 +254,7 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
         "swa_num_attention_heads": config.count("num_attention_heads"),
         "swa_head_dim": config.count("head_dim"),
     }
-    return Config(config.settings | settings), _cut_head(config, weights)
+    return Config(config.settings | settings), _cut_head(config, renamed(weights, RENAMES))
 
 
 SHAPES = shapes.table(

@@ -1,21 +1,27 @@
-"""A tiny DeepSeek-V4 in transformers, and writers of its published layout and its GGUF. Nothing here is the loader's."""
+"""DeepSeek-V4. The writers of its published layout and of its GGUF share nothing with the loader."""
 
 import copy
-import functools
 import json
+import re
 
 import gguf
 import numpy as np
-import safetensors.torch
-import tiny_gguf
+import pytest
 import torch
 import transformers
+from family_suite import Suite, randomise, read_folder, write_folder, write_gguf
+
+import tenon
+from tenon.core.graph import trace
+from tenon.core.layout import Paged
+from tenon.loading import load
+from tenon.models.shapes import RandomWeight
 
 # In the published spelling. Rows are whole FP8 blocks, and the limit is low enough to clip.
 PUBLISHED = {
-    "model_type": "deepseek_v4", "vocab_size": 320, "hidden_size": 256, "num_hidden_layers": 4,
+    "model_type": "deepseek_v4", "vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 4,
     "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 128,
-    "o_groups": 2, "o_lora_rank": 64, "sliding_window": 45, "compress_ratios": [0, 4, 128, 4, 0],
+    "o_groups": 2, "o_lora_rank": 128, "sliding_window": 45, "compress_ratios": [0, 4, 128, 4, 0],
     "index_n_heads": 32, "index_head_dim": 32, "index_topk": 12, "n_routed_experts": 8, "n_shared_experts": 1,
     "num_experts_per_tok": 3, "moe_intermediate_size": 128, "num_hash_layers": 2, "routed_scaling_factor": 1.5,
     "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "norm_topk_prob": True, "swiglu_limit": 1.5,
@@ -34,27 +40,17 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4
 
 
 def make(**settings):
-    """Every parameter and stored buffer is random."""
     config = transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    generator = torch.Generator().manual_seed(0)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config, **options).eval())
+    generator = torch.Generator().manual_seed(1)
     for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith("tid2eid"):
             order = torch.rand(len(tensor), config.n_routed_experts, generator=generator).argsort()
             tensor.copy_(order[:, : tensor.shape[1]])
         elif name.endswith(("position_bias", "sinks", "embed_tokens.weight")):
-            tensor.copy_(noise)
-        elif tensor.ndim > 1:
-            tensor.copy_(noise / tensor.shape[-1] ** 0.5)
-        else:
-            tensor.copy_(0.3 * noise + ("norm" in name or "scale" in name))
+            tensor.normal_(generator=generator)
     return model
-
-
-@functools.cache
-def oracle():
-    return make()
 
 
 def tensors_of(model):
@@ -108,9 +104,9 @@ def _layer(layer):
             yield f"ffn.experts.{expert}.{name}.weight", f"ffn_{role}_exps", matrix
 
 
-def write_published(folder, expert_dtype="fp4", change=lambda config, tensors: None):
-    """Writes the release's names and precisions, with a drafter's tensors. Returns an oracle with the rounded weights."""
-    model, tensors, generator = copy.deepcopy(oracle()), {}, torch.Generator().manual_seed(1)
+def published(model, expert_dtype="fp4"):
+    """The release's config and tensors, a drafter's among them. Rounds the model's own weights to match."""
+    tensors, generator = {}, torch.Generator().manual_seed(1)
     for name, _, tensor in tensors_of(model):
         values, stem = tensor.data, name.removesuffix(".weight")
         if ".experts." in name and expert_dtype == "fp4":
@@ -123,11 +119,7 @@ def write_published(folder, expert_dtype="fp4", change=lambda config, tensors: N
         else:
             tensors[name] = values.clone()
     tensors |= {name.replace("layers.0.", "mtp.0."): x.clone() for name, x in tensors.items() if "layers.0." in name}
-    config = PUBLISHED | {"quantization_config": QUANTIZATION, "expert_dtype": expert_dtype, "torch_dtype": "bfloat16"}
-    change(config, tensors)
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    return model
+    return PUBLISHED | {"quantization_config": QUANTIZATION, "expert_dtype": expert_dtype}, tensors
 
 
 def _e8m0(exponents):
@@ -146,17 +138,15 @@ def _round_to_fp8(values, generator):
 def _round_to_fp4(values):
     blocks = values.reshape(len(values), -1, 32)
     exponents = (blocks.abs().amax(-1) / 6).log2().ceil()
-    codes = (blocks[..., None] / 2 ** exponents[..., None, None] - FP4).abs().argmin(-1)
+    codes = torch.bucketize(blocks.abs() / 2 ** exponents[..., None], (FP4[:7] + FP4[1:8]) / 2) + 8 * (blocks < 0)
     values.copy_((FP4[codes] * 2 ** exponents[..., None]).flatten(1))
     pairs = codes.reshape(len(values), -1, 2)
     return (pairs[..., 0] + 16 * pairs[..., 1]).to(torch.uint8).view(torch.int8), _e8m0(exponents)
 
 
-def write_gguf(path, extra=None, drafter=False):
-    """As llama.cpp's converter would, with MXFP4 experts. Returns an oracle with the rounded weights."""
-    model, c = copy.deepcopy(oracle()), PUBLISHED
-    layers = c["num_hidden_layers"] + drafter
-    writer = gguf.GGUFWriter(path, "deepseek4")
+def converted(model, layers=4):
+    """What llama.cpp's converter writes, with MXFP4 experts. Rounds the model's own weights to match."""
+    c = PUBLISHED
     metadata = {
         "block_count": layers, "context_length": c["max_position_embeddings"], "embedding_length": c["hidden_size"],
         "attention.head_count": c["num_attention_heads"], "attention.head_count_kv": 1,
@@ -176,19 +166,101 @@ def write_gguf(path, extra=None, drafter=False):
         "hyper_connection.count": c["hc_mult"], "hyper_connection.sinkhorn_iterations": c["hc_sinkhorn_iters"],
         "hyper_connection.epsilon": c["hc_eps"], "nextn_predict_layers": 1,
     }  # fmt: skip
-    stacks = {}
+    tensors, stacks, mxfp4 = {}, {}, gguf.GGMLQuantizationType.MXFP4
     for _, name, tensor in tensors_of(model):
         values = tensor.data.numpy()
         if "_exps" in name:
-            stacks.setdefault(name, []).append(gguf.quantize(np.ascontiguousarray(values), tiny_gguf.kind("mxfp4")))
-            values[:] = gguf.dequantize(stacks[name][-1], tiny_gguf.kind("mxfp4"))
+            stacks.setdefault(name, []).append(gguf.quantize(np.ascontiguousarray(values), mxfp4))
+            values[:] = gguf.dequantize(stacks[name][-1], mxfp4)
         else:
-            writer.add_tensor(name, values.astype(np.int32) if "tid2eid" in name else values)
-    for name, stack in stacks.items():
-        writer.add_tensor(name, np.stack(stack), raw_dtype=tiny_gguf.kind("mxfp4"))
-    if drafter:
-        for name in "nextn.eh_proj", "attn_norm":
-            writer.add_tensor(f"blk.{layers - 1}.{name}.weight", np.ones(8, np.float32))
-    writer.add_tokenizer_model("none")
-    tiny_gguf._save(writer, {f"deepseek4.{key}": value for key, value in (metadata | (extra or {})).items()})
-    return model
+            tensors[name] = (values.astype(np.int32), "I32") if "tid2eid" in name else values
+    return metadata, tensors | {name: (np.stack(stack), "MXFP4") for name, stack in stacks.items()}
+
+
+class TestDeepSeekV4(Suite):
+    length = 400  # three rows of 128 tokens, and 100 of 4 to choose 12 from
+
+    def make(self):
+        return make()
+
+    def publish(self, model, folder):
+        write_folder(folder, *published(model))
+
+    def convert(self, model, path):
+        write_gguf(path, "deepseek4", *converted(model))
+
+    def is_needed(self, name):
+        return super().is_needed(name) and not re.search(r"experts\.[1-6]\.", name)  # the first and last will do
+
+    def test_fp8_experts_on_both_devices(self, model, ids, tmp_path):
+        model = copy.deepcopy(model)
+        write_folder(tmp_path, *published(model, expert_dtype="fp8"))
+        self.check(tmp_path, model, ids)
+        self.test_the_cpu_agrees_with_the_reference(tmp_path, ids)
+
+    def test_a_gguf_with_its_drafter(self, model, ids, tmp_path):
+        model = copy.deepcopy(model)
+        metadata, tensors = converted(model, layers=5)
+        drafter = {f"blk.4.{name}.weight": np.ones(8) for name in ("nextn.eh_proj", "attn_norm")}
+        self.check(write_gguf(tmp_path / "model.gguf", "deepseek4", metadata, tensors | drafter), model, ids)
+
+    def test_other_sizes(self, ids, tmp_path):
+        sizes = {"hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "o_groups": 4, "num_hash_layers": 0}
+        model = make(**sizes, compress_rate_csa=2, compress_rate_hca=8, rope_scaling=None)
+        model.save_pretrained(tmp_path)
+        self.check(tmp_path, model, ids)
+
+    def test_quantised_weights_stay_so(self, model, tmp_path):
+        self.publish(copy.deepcopy(model), tmp_path)
+        assert formats(tmp_path, r"\.experts\.") == {"mxfp4"}
+        assert formats(tmp_path, r"shared_experts|wq_a|wq_b|attn\.wkv|wo_a|wo_b") == {"fp8"}
+
+    def test_quant_spares_what_chooses_and_what_mixes_streams(self, folder):
+        assert formats(folder, r"experts|wo_a|wq_b|wkv", "q4_0") == {"q4_0"}
+        assert formats(folder, r"\.gate\.|hc_|weights_proj|ape", "q4_0") == {"f32"}
+
+    @pytest.mark.parametrize("row", [[0, 1, 8], [0, 1, -1], [2, 5, 2], [0, 1, 2**32 + 2]], ids=str)
+    def test_a_table_with_a_bad_expert_is_refused(self, row, folder, tmp_path):
+        config, tensors = read_folder(folder)
+        tensors["model.layers.1.ffn.gate.tid2eid"][-1] = torch.tensor(row)
+        with pytest.raises(tenon.TenonError, match=r"layers\.1\.ffn\.gate\.tid2eid.*different experts"):
+            load(write_folder(tmp_path, config, tensors), None)
+
+    def test_unsupported_settings_are_named(self, model, tmp_path):
+        config, tensors = published(copy.deepcopy(model))
+        write_folder(tmp_path, config, tensors)
+        for key, value in [
+            ("scoring_func", "softmax"), ("norm_topk_prob", False), ("n_shared_experts", 2), ("hidden_act", "gelu"),
+            ("num_key_value_heads", 2), ("attention_bias", True), ("tie_word_embeddings", True), ("o_groups", 3),
+            ("compress_ratios", [0, 4, 7, 4]), ("compress_ratios", [0, 4]), ("compress_ratios", [[], 4, 128, 4]),
+            ("layer_types", ["full_attention"] * 4), ("mlp_layer_types", "moe"), ("qk_rope_head_dim", 48),
+            ("hc_sinkhorn_iters", 10**9), ("hc_mult", 10**6), ("index_topk", 10**9), ("num_experts_per_tok", 9),
+            ("expert_dtype", "int4"), ("swiglu_limit", 0),
+        ]:  # fmt: skip
+            (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
+            with pytest.raises(tenon.TenonError, match=key):
+                load(tmp_path, None)
+
+    @pytest.mark.parametrize(
+        ("key", "value"),
+        [("expert_gating_func", 2), ("swiglu_clamp_exp", [1.5, 1.5, 2.0, 1.5]), ("swiglu_clamp_shexp", [2.0] * 4)],
+    )
+    def test_unsupported_gguf_settings_are_named(self, key, value, model, tmp_path):
+        metadata, tensors = converted(copy.deepcopy(model))
+        with pytest.raises(tenon.TenonError, match=key):
+            load(write_gguf(tmp_path / "model.gguf", "deepseek4", metadata | {key: value}, tensors), None)
+
+
+def formats(path, pattern, quant=None):
+    return {weight.format for weight in load(path, quant).model.weights if re.search(pattern, weight.name)}
+
+
+def test_the_preset_has_the_published_sizes():
+    model = load("shape:deepseek-v4-flash-6-layers", None).model
+    assert {state.stride for state in model.states if isinstance(state, Paged)} == {1, 4, 128}
+    assert sum(weight.nbytes for weight in model.weights if ".experts." in weight.name) == pytest.approx(
+        6 * 3.42e9, 0.01
+    )
+    assert all(isinstance(weight, RandomWeight) for weight in model.weights if weight.nbytes > 4 << 20)
+    assert formats("shape:deepseek-v4-flash-6-layers", r"shared_experts|wq_a|wq_b|attn\.wkv|wo_a|wo_b") == {"fp8"}
+    assert trace(model).nodes[-1].output.width == 129280

@@ -1,16 +1,21 @@
-"""A tiny Inkling in transformers, and writers of its published layout and its GGUF. Nothing here is the loader's."""
+"""Inkling. The writers of its published layout and of its GGUF share nothing with the loader."""
 
 import copy
-import functools
 import json
+import re
 
 import gguf
 import numpy as np
-import safetensors.torch
-import tiny_gguf
+import pytest
 import torch
 import transformers
-from tiny_deepseek_v4 import FP4
+from family_suite import Suite, randomise, read_folder, write_folder, write_gguf
+
+import tenon
+from tenon.core.graph import trace
+from tenon.core.layout import Paged
+from tenon.loading import load
+from tenon.models.shapes import RandomWeight
 
 # In the published spelling, where `intermediate_size` is an expert's width.
 PUBLISHED = {
@@ -25,32 +30,24 @@ PUBLISHED = {
     "use_global_scale": True, "q_bias": False, "o_bias": False, "final_logit_softcapping": None,
 }  # fmt: skip
 END = 6
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def make(**settings):
-    """Every parameter and buffer is random. This is the text class: the multimodal one norms the embedding twice."""
+    """The text class, because the multimodal one norms the embedding twice."""
     settings = PUBLISHED | settings
     config = transformers.InklingTextConfig(**settings, moe_intermediate_size=settings["intermediate_size"])
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    generator = torch.Generator().manual_seed(0)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config, **options).eval())
+    model.lm_head.weight.data *= config.logits_mup_width_multiplier
     for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith("rel_logits_proj.proj"):
-            tensor.copy_(noise / len(tensor) ** 0.5)
-        elif tensor.ndim > 1:
-            tensor.copy_(noise / tensor.shape[-1] ** 0.5 * (16 if name == "lm_head.weight" else 1))
+            tensor /= tensor.std() * len(tensor) ** 0.5
         elif name.endswith(("q_norm.weight", "k_norm.weight")):  # scores are divided by the head size, not its root
-            tensor.copy_((1 + 0.3 * noise) * len(tensor) ** 0.25)
+            tensor *= len(tensor) ** 0.25
         elif name.endswith("global_scale"):
-            tensor.copy_(0.4 + 0.05 * noise)
-        else:
-            tensor.copy_(0.3 * noise + ("norm" in name))
+            tensor *= 0.4
     return model
-
-
-@functools.cache
-def oracle():
-    return make()
 
 
 def tensors_of(model):
@@ -97,13 +94,13 @@ def _layer(layer):
     yield "mlp.shared_experts.shared_w2_weight", {"ffn_down_shexp": shared.down_proj}
 
 
-def write_published(folder, nvfp4=True, change=lambda config, tensors: None):
-    """Writes the release's names and precisions, with towers and a drafter. Returns an oracle with the rounded weights."""
-    model, tensors = copy.deepcopy(oracle()), {}
+def published(model):
+    """The NVFP4 release's config and tensors, with towers and a drafter. Rounds the model's own weights to match."""
+    tensors = {}
     for name, parts in tensors_of(model):
         name, own = f"model.llm.{name}", [tensor.data for tensor in parts.values()]
         values = torch.stack(own, dim=-2).flatten(-3, -2) if len(own) == 2 else own[0]  # rows alternate gate, up
-        if nvfp4 and ".experts." in name and ".layers.1." not in name:  # the first experts stay in bf16
+        if ".experts." in name and ".layers.2." not in name:  # layer 2 stays in bf16
             packed, values = _round_to_nvfp4(values)
             tensors |= {name + suffix: tensor for suffix, tensor in packed.items()}
         else:
@@ -116,10 +113,7 @@ def write_published(folder, nvfp4=True, change=lambda config, tensors: None):
         "model_type": "inkling_mm_model", "eos_token_id": END, "text_config": dict(PUBLISHED), "audio_config": {},
         "vision_config": {}, "mtp_config": {"num_nextn_predict_layers": 1},
     }  # fmt: skip
-    change(config, tensors)
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    return model
+    return config, tensors
 
 
 def _round_to_nvfp4(values):
@@ -127,7 +121,7 @@ def _round_to_nvfp4(values):
     outer = values.abs().amax((1, 2)) / (6 * 448) * torch.linspace(1, 5, len(values))
     inner = (groups.abs().amax(-1) / 6 / outer[:, None, None]).to(torch.float8_e4m3fn)
     scales = (inner.float() * outer[:, None, None])[..., None]
-    codes = ((groups / scales)[..., None] - FP4).abs().argmin(-1)
+    codes = torch.bucketize(groups.abs() / scales, (FP4[:7] + FP4[1:8]) / 2) + 8 * (groups < 0)
     pairs = codes.reshape(*values.shape[:2], -1, 2)
     packed = {
         "": (pairs[..., 0] + 16 * pairs[..., 1]).to(torch.uint8), ".scale": inner, ".scale2": outer,
@@ -136,11 +130,10 @@ def _round_to_nvfp4(values):
     return packed, (FP4[codes] * scales).flatten(2)
 
 
-def write_gguf(path, extra=None):
-    """As llama.cpp's converter would, with Q8_0 experts. Returns an oracle with the rounded weights."""
-    model, c = copy.deepcopy(oracle()), PUBLISHED
+def converted(model):
+    """What llama.cpp's converter writes, with Q8_0 experts. Rounds the model's own weights to match."""
+    c, tensors, q8_0 = PUBLISHED, {}, gguf.GGMLQuantizationType.Q8_0
     local = [index in c["local_layer_ids"] for index in range(c["num_hidden_layers"])]
-    writer = gguf.GGUFWriter(path, "inkling")
     metadata = {
         "block_count": len(local), "context_length": c["model_max_length"], "embedding_length": c["hidden_size"],
         "feed_forward_length": c["dense_intermediate_size"], "attention.head_count": c["num_attention_heads"],
@@ -158,12 +151,92 @@ def write_gguf(path, extra=None):
     }  # fmt: skip
     for _, parts in tensors_of(model):
         for name, tensor in parts.items():
-            values, kind = tensor.data.numpy(), tiny_gguf.kind("q8_0" if "_exps" in name else "f32")
-            values = values[:, 0] if "shortconv" in name else values
-            stored = gguf.quantize(np.ascontiguousarray(values), kind)
-            values[:] = gguf.dequantize(stored, kind)
-            writer.add_tensor(name, stored, raw_dtype=kind)
-    writer.add_tokenizer_model("none")
-    writer.add_eos_token_id(END)
-    tiny_gguf._save(writer, {f"inkling.{key}": value for key, value in (metadata | (extra or {})).items()})
-    return model
+            tensors[name] = values = tensor.data.numpy()[:, 0] if "shortconv" in name else tensor.data.numpy()
+            if "_exps" in name:
+                tensors[name] = gguf.quantize(np.ascontiguousarray(values), q8_0), "Q8_0"
+                values[:] = gguf.dequantize(tensors[name][0], q8_0)
+    return metadata, tensors
+
+
+class TestInkling(Suite):
+    def make(self):
+        return make()
+
+    def publish(self, model, folder):
+        write_folder(folder, *published(model))
+
+    def convert(self, model, path):
+        write_gguf(path, "inkling", *converted(model))
+
+    def is_needed(self, name):
+        return super().is_needed(name) and not name.endswith(("input_amax", "original_shape"))
+
+    def test_nvfp4_stays_so_and_runs_on_the_cpu(self, model, ids, tmp_path):
+        self.publish(copy.deepcopy(model), tmp_path)
+        assert formats(tmp_path, r"layers\.[13]\.mlp\.experts") == {"nvfp4_scaled"}
+        assert formats(tmp_path, r"layers\.2\.mlp\.experts|shared") == {"bf16"}
+        self.test_the_cpu_agrees_with_the_reference(tmp_path, ids)
+
+    def test_what_the_multimodal_class_saves(self, model, ids, tmp_path):
+        towers = {"vision_config": {"patch_size": 2, "n_layers": 3}, "audio_config": {"mel_vocab_size": 2}}
+        config = transformers.InklingConfig(text_config=model.config.to_dict(), **towers)
+        whole = transformers.InklingForConditionalGeneration(config)
+        whole.model.language_model.load_state_dict(model.model.state_dict())
+        whole.lm_head.load_state_dict(model.lm_head.state_dict())
+        whole.save_pretrained(tmp_path)
+        self.check(tmp_path, model, ids)
+
+    def test_other_sizes(self, ids, tmp_path):
+        sizes = {"swa_head_dim": 16, "swa_num_attention_heads": 6, "d_rel": 5, "sconv_kernel_size": 3}
+        absent = dict.fromkeys(["local_layer_ids", "log_scaling_n_floor", "unpadded_vocab_size"])
+        model = make(**sizes, **absent, num_hidden_layers=6, n_shared_experts=1)
+        model.save_pretrained(tmp_path)
+        config, tensors = read_folder(tmp_path)
+        self.check(write_folder(tmp_path, config | {"layer_types": None}, tensors), model, ids)
+
+    def test_the_padding_of_the_vocabulary_is_cut_and_the_end_token_read(self, model, tmp_path):
+        self.publish(copy.deepcopy(model), tmp_path)
+        loaded = load(tmp_path, None)
+        assert (loaded.model.vocab, loaded.end_ids) == (320, {END})
+
+    def test_quant_spares_the_router_and_the_small_matrices(self, folder):
+        assert formats(folder, r"experts|q_proj|gate_proj", "q4_0") == {"q4_0"}
+        assert formats(folder, r"\.gate\.|sconv|rel_logits", "q4_0") == {"f32"}
+
+    def test_unsupported_settings_are_named(self, model, tmp_path):
+        config, tensors = published(copy.deepcopy(model))
+        write_folder(tmp_path, config, tensors)
+        for key, value in [
+            ("gate_activation", "softmax"), ("norm_after_topk", False), ("shared_expert_sink", False),
+            ("use_sconv", False), ("use_embed_norm", False), ("use_gate_bias", False), ("use_global_scale", False),
+            ("q_bias", True), ("o_bias", True), ("final_logit_softcapping", 30.0), ("hidden_act", "gelu"),
+            ("unpadded_vocab_size", 331), ("local_layer_ids", 3), ("layer_types", ["hybrid_sliding"]),
+            ("mlp_layer_types", ["dense", "moe", "moe", "moe"]), ("num_experts_per_tok", 9), ("n_shared_experts", 0),
+        ]:  # fmt: skip
+            (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": PUBLISHED | {key: value}}))
+            with pytest.raises(tenon.TenonError, match=key):
+                load(tmp_path, None)
+
+    @pytest.mark.parametrize(
+        ("key", "value"),
+        [("expert_gating_func", 1), ("rel_extent_swa", 44), ("attention.sliding_window_pattern", [True])],
+    )
+    def test_unsupported_gguf_settings_are_named(self, key, value, model, tmp_path):
+        metadata, tensors = converted(copy.deepcopy(model))
+        with pytest.raises(tenon.TenonError, match=key.removeprefix("attention.")):
+            load(write_gguf(tmp_path / "model.gguf", "inkling", metadata | {key: value}, tensors), None)
+
+
+def formats(path, pattern, quant=None):
+    return {weight.format for weight in load(path, quant).model.weights if re.search(pattern, weight.name)}
+
+
+@pytest.mark.parametrize(("name", "width"), [("inkling-small", 4096 * 2048), ("inkling", 6144 * 3072)])
+def test_the_presets_have_the_published_sizes(name, width):
+    model = load(f"shape:{name}-6-layers", None).model
+    assert [state.window for state in model.states if isinstance(state, Paged)] == [512] * 5 + [None]
+    experts = [weight for weight in model.weights if ".experts." in weight.name]
+    assert {weight.format for weight in experts} == {"nvfp4_scaled"}
+    assert sum(weight.rows * weight.columns for weight in experts) == 4 * 256 * 3 * width
+    assert all(isinstance(weight, RandomWeight) for weight in model.weights if weight.nbytes > 4 << 20)
+    assert trace(model).nodes[-1].output.width == 200058
