@@ -13,7 +13,7 @@ T = TypeVar("T")
 # A GGUF often names only one of its model's end tokens, so the usual ones are also known by their text.
 END_MARKERS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|return|>", "<|call|>",
-    "<end_of_turn>", "<turn|>", "<eos>", "</s>", "<EOT>", "<｜end▁of▁sentence｜>",
+    "<end_of_turn>", "<turn|>", "<eos>", "</s>", "<EOT>", "<｜end▁of▁sentence｜>", "<|content_model_end_sampling|>",
 )  # fmt: skip
 
 # A template's name for a token: the file's name for it.

@@ -81,6 +81,14 @@ _QWEN2 = _any_of(f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS +
 _TEKKEN = _any_of(
     f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*", _LINES, _SPACES
 )
+_O200K = _any_of(
+    f"{_LEAD}{_UPPER}*{_LOWER}+(?i:{_CONTRACTION})?", f"{_LEAD}{_UPPER}+{_LOWER}*(?i:{_CONTRACTION})?", r"\p{N}{1,3}",
+    _SYMBOLS + r"[\r\n/]*", _LINES, _SPACES,
+)  # fmt: skip
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK = _any_of(
+    r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _LINES, _SPACES
+)
 
 # By the names that GGUF files give them.
 SPLIT_RULES = {
@@ -89,8 +97,12 @@ SPLIT_RULES = {
     "llama-bpe": SplitRule((_LLAMA3,), whole_words=True, adds_bos=True),
     "qwen2": SplitRule((_QWEN2,), nfc=True),
     "tekken": SplitRule((_TEKKEN,), whole_words=True, adds_bos=True),
+    "gpt-4o": SplitRule((_O200K,), whole_words=True),
+    "deepseek-v3": SplitRule((r"\p{N}{1,3}", _HAN_AND_KANA, _DEEPSEEK)),
 }
 SPLIT_RULES |= {
+    "joyai-llm": SPLIT_RULES["deepseek-v3"],  # the name in DeepSeek-V4's files
+    "inkling": SPLIT_RULES["gpt-4o"],
     "llama3": SPLIT_RULES["llama-bpe"],
     "llama-v3": SPLIT_RULES["llama-bpe"],
     "deepseek-r1-qwen": SPLIT_RULES["qwen2"],
