@@ -1,11 +1,12 @@
 """Back ends with no model in them, and a tiny model with a tokenizer, for testing everything above the kernels."""
 
+import dataclasses
 import zlib
 
 import numpy as np
 
 from tenon.backends.reference import sample
-from tenon.core.state import PAGE_TOKENS
+from tenon.core.layout import PAGE_TOKENS
 from tenon.core.step import Backend
 
 
@@ -38,23 +39,31 @@ class Fake(Backend):
             assert chunk.tokens[0] >= 0 or (self.overlaps and not chunk.sampler.waits)
         results = []
         self.steps.append(chunks)
-        self._queue.append((results, [(chunk, list(chunk.pages)) for chunk in chunks]))
+        self._queue.append((results, [_frozen(chunk) for chunk in chunks]))
 
         def wait():
             while not results:
                 into, step = self._queue.pop(0)
-                into += [self._run(chunk, pages) for chunk, pages in step]
+                into += self._run(step)
                 self._last = into
             return results
 
         return wait
 
-    def _run(self, chunk, pages):
-        for position, token in enumerate(chunk.tokens, chunk.start):
+    def _run(self, step):
+        return [self._result(chunk, self._remember(chunk)) for chunk in step]
+
+    def _tokens(self, chunk):
+        return [token if token >= 0 else self._last[~token][0] for token in chunk.tokens]
+
+    def _remember(self, chunk):
+        for position, token in enumerate(self._tokens(chunk), chunk.start):
             page, slot = divmod(position, PAGE_TOKENS)
-            self.memory[pages[page], slot] = token if token >= 0 else self._last[~token][0]
-        end = chunk.start + len(chunk.tokens)
-        history = self.memory[pages].reshape(-1)[:end].tolist()
+            self.memory[chunk.pages[page], slot] = token
+        return self.memory[chunk.pages].reshape(-1)[: chunk.start + len(chunk.tokens)].tolist()
+
+    def _result(self, chunk, history):
+        end = len(history)
         rows = np.array([self.logits(history[: row + 1]) for row in range(end - chunk.outputs, end)], np.float32)
         return sample(rows[0], chunk.sampler, end) if chunk.sampler else rows if chunk.outputs else None
 
@@ -66,6 +75,63 @@ class Fake(Backend):
 
     def close(self):
         self.closed += 1
+
+
+class Exacting(Fake):
+    """For any layout. A page holds its role and all the tokens up to the last that was written to it.
+
+    Every page that a chunk can see must hold exactly what it should, both before and after the step's other chunks
+    have written, so a page that is stale, early, another table's or another sequence's fails at once.
+    """
+
+    def __init__(self, logits, layout, **limits):
+        super().__init__(logits, **limits)
+        self.layout, self.touched = layout, set()
+
+    def allocate(self, pages, context):
+        self.memory, self.context = [(None, b"")] * pages, context
+
+    def _run(self, step):
+        for source, destination in (copy for chunk in step for copy in chunk.copies):
+            self.memory[destination] = self.memory[source]
+            self.touched.add(destination)
+        histories = []
+        for chunk in step:
+            before = self._contents(chunk, chunk.start)
+            history = max((self.memory[page][1] for page, _, _ in before), key=len, default=b"")
+            assert len(history) == chunk.start
+            assert all(self.memory[page] == (role, history[:end]) for page, role, end in before)
+            histories.append(history + bytes(self._tokens(chunk)))
+        after = [
+            (page, (role, history[:end]), end > chunk.start)
+            for chunk, history in zip(step, histories, strict=True)
+            for page, role, end in self._contents(chunk, len(history))
+        ]
+        written = [page for page, _, is_written in after if is_written]
+        assert len(set(written)) == len(written) and all(0 <= page < len(self.memory) for page, _, _ in after)
+        assert not any(page in written for page, _, is_written in after if not is_written)
+        self.touched.update(written)
+        for page, contents, _ in after:
+            self.memory[page] = contents
+        return [self._result(chunk, history) for chunk, history in zip(step, histories, strict=True)]
+
+    def _contents(self, chunk, tokens):
+        """(page, role, how many tokens it knows) for all that `chunk` can see of the first `tokens`."""
+        layout, length = self.layout, -(-tokens // PAGE_TOKENS)
+        firsts = [max(chunk.start + 1 - window, 0) // PAGE_TOKENS for window in layout.windows]
+        tables = [(chunk.pages, 0)] * layout.keeps_history + list(zip(chunk.windows, firsts, strict=True))
+        assert len(chunk.slot) == layout.slot_pages and len(chunk.pages) >= length
+        return [(page, ~part, tokens) for part, page in enumerate(chunk.slot) if tokens] + [
+            (table[index], role, min((index + 1) * PAGE_TOKENS, tokens))
+            for role, (table, first) in enumerate(tables)
+            for index in range(first, length)
+        ]
+
+
+def _frozen(chunk):
+    """A chunk's lists are good only during `launch`."""
+    windows = [list(table) for table in chunk.windows]
+    return dataclasses.replace(chunk, pages=list(chunk.pages), windows=windows, slot=list(chunk.slot))
 
 
 def hashed_logits(history, vocab=8):

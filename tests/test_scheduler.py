@@ -7,15 +7,24 @@ import sys
 
 import numpy as np
 import pytest
-from fakes import Fake, hashed_logits
+from fakes import Exacting, hashed_logits
 
 from tenon.backends.reference import sample
 from tenon.core.engine import Engine
+from tenon.core.layout import PAGE_TOKENS, Layout
 from tenon.core.request import Request
 from tenon.core.sampling import Sampler, Sampling
-from tenon.core.state import PAGE_TOKENS, PagePool
+from tenon.core.state import PagePool
 
 VOCAB = 8
+LAYOUTS = {
+    "plain": Layout(),
+    "windows": Layout(windows=(33, 33, 70)),
+    "windows-alone": Layout(keeps_history=False, windows=(40,)),
+    "slot": Layout(slot_pages=3),
+    "slot-alone": Layout(keeps_history=False, slot_pages=2),
+    "everything": Layout(windows=(16, 64), slot_pages=2),
+}
 
 
 class NoRepeats:
@@ -30,9 +39,9 @@ class NoRepeats:
         return np.array([0xFF ^ 1 << self.last], np.uint32)
 
 
-def make_engine(pages, prefix_cache=True, **limits):
-    backend = Fake(hashed_logits, **limits)
-    backend.allocate(pages, pages * PAGE_TOKENS)
+def make_engine(pages, prefix_cache=True, layout=LAYOUTS["plain"], **limits):
+    backend = Exacting(hashed_logits, layout, **limits)
+    backend.allocate(pages, 1 << 20)
     return Engine(backend, pages, prefix_cache)
 
 
@@ -75,8 +84,8 @@ def random_case(rng, room, stems):
 
 def check_pool(engine):
     scheduler = engine.scheduler
-    scheduler.pool.check(page for request in scheduler.running for page in request.pages)
-    assert not any(request.pages for request in scheduler.waiting)
+    scheduler.pool.check(itertools.chain(scheduler.cache.pinned, *(one.tables.held() for one in scheduler.running)))
+    assert not any(request.tables.held() for request in scheduler.waiting)
 
 
 def drain(engine, most_steps=5000):
@@ -98,7 +107,28 @@ def test_random_loads_lose_no_token_leak_no_page_and_starve_nobody(seed, overlap
     engine = make_engine(pages, rng.random() < 0.8, overlaps=overlaps, **limits)
     room = min(pages, 4) * PAGE_TOKENS
     stems = [rng.choices(range(VOCAB), k=room) for _ in range(2)]
-    to_come, cases = [random_case(rng, room, stems) for _ in range(14)], []
+    run_load(engine, rng, [random_case(rng, room, stems) for _ in range(14)])
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_random_loads_on_every_layout(name, seed, overlaps):
+    rng, layout = random.Random(f"{name} {seed}"), LAYOUTS[name]
+    room = rng.choice([96, 200, 420])
+    pages = int(layout.sequence_pages(room) * rng.choice([1, 1.2, 2, 3, 6]))
+    limits = {"step_tokens": rng.choice([17, 64, 258, 1000]), "step_outputs": rng.choice([3, 16, 64])}
+    engine = make_engine(pages, rng.random() < 0.9, layout, overlaps=overlaps, **limits)
+    stems, cases = [rng.choices(range(VOCAB), k=room) for _ in range(2)], []
+    for _ in range(12):
+        cases.append(random_case(rng, room, stems))
+        cases[-1].request.last_message = rng.randrange(cases[-1].request.prompt_tokens)
+        stems.append(cases[-1].expected)
+    run_load(engine, rng, cases[::-1])
+
+
+def run_load(engine, rng, to_come):
+    cases = []
     while to_come or engine.busy:
         while to_come and rng.random() < 0.3:
             cases.append(to_come.pop())
@@ -117,9 +147,10 @@ def test_random_loads_lose_no_token_leak_no_page_and_starve_nobody(seed, overlap
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("prefix_cache", [False, True])
-def test_sixteen_long_generations_with_room_for_four(overlaps, prefix_cache):
-    engine = make_engine(4 * 4, prefix_cache, overlaps=overlaps)
+@pytest.mark.parametrize(("name", "prefix_cache"), [("plain", False), ("plain", True), ("everything", True)])
+def test_sixteen_long_generations_with_room_for_four(overlaps, name, prefix_cache):
+    layout = LAYOUTS[name]
+    engine = make_engine(4 * layout.sequence_pages(4 * PAGE_TOKENS), prefix_cache, layout, overlaps=overlaps)
     cases = [Case([n % VOCAB, n // VOCAB], 4 * PAGE_TOKENS - 2, Sampling(seed=n)) for n in range(16)]
     for case in cases:
         engine.submit(case.request)
@@ -151,7 +182,7 @@ def test_a_prefix_hit_is_shared_and_not_computed_again():
     engine.submit(longer.request)
     engine.submit(same.request)
     engine.advance()
-    assert longer.request.pages[:3] == first.request.pages[:3]
+    assert longer.request.tables.history[:3] == first.request.tables.history[:3]
     assert [len(chunk.tokens) for chunk in engine.backend.steps[-1]] == [1, 1, PAGE_TOKENS]
     assert [case.request.cached_tokens for case in (first, longer, same)] == [0, 96, 64]
     assert engine.figures().cached_tokens == 96 + 64
@@ -180,12 +211,12 @@ def test_the_same_page_after_another_beginning_is_no_hit():
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     pool = PagePool(4)
     for keys in [b"a1", b"a2"], [b"b1", b"b2"]:
-        pages = pool.acquire([], 2)
+        pages = pool.take(2)
         for key, page in zip(keys, pages, strict=True):
             pool.publish(key, page)
         pool.release(pages)
-    pool.release(pool.acquire(pool.find([b"a1", b"a2"]), 0))
-    pool.check(pool.acquire([], 1))
+    pool.keep(pool.find([b"a1", b"a2"]))
+    pool.check(pool.take(1))
     assert (len(pool.find([b"a1", b"a2"])), len(pool.find([b"b1", b"b2"]))) == (2, 1)
 
 
@@ -222,18 +253,23 @@ def test_a_cancellation_that_another_thread_has_only_begun_sends_no_unknown_toke
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_ctrl_c_at_any_point_of_a_step_corrupts_nothing(overlaps):
+@pytest.mark.parametrize(("name", "pages", "outputs"), [("plain", 2, 64), ("everything", 15, 1)])
+def test_ctrl_c_at_any_point_of_a_step_corrupts_nothing(name, pages, outputs, overlaps):
     """Python delivers a signal when a function starts or a built-in returns. This tries each such point in turn."""
     originals = [Case([1] * 31, 3), Case([2] * 31, 3, constrained=True), Case([1] * 5, 1, scored=4)]
+    if name == "everything":  # the first takes a snapshot, and the second starts from it
+        originals = [Case([1] * 63, 2), Case([1] * 40, 1)]
     lost = 0
     for point in itertools.count():
-        engine, cases, points = make_engine(2, overlaps=overlaps), copy.deepcopy(originals), itertools.count()
+        engine = make_engine(pages, layout=LAYOUTS[name], overlaps=overlaps, step_outputs=outputs)
+        cases, points = copy.deepcopy(originals), itertools.count()
         for case in cases:
             engine.submit(case.request)
 
         def interrupt(frame, event, _, point=point, points=points):
             in_core = "core" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
-            if in_core and event in ("call", "c_return") and next(points) == point:
+            on_device = frame.f_back.f_code.co_name == "sample"
+            if in_core and not on_device and event in ("call", "c_return") and next(points) == point:
                 raise KeyboardInterrupt
 
         try:
@@ -252,4 +288,5 @@ def test_ctrl_c_at_any_point_of_a_step_corrupts_nothing(overlaps):
         lost += len(failed)
         for case in set(cases) - set(failed):
             case.check()
+    assert (cases[1].request.cached_tokens > 0) == (name == "everything")
     assert point > 200 and lost < point / 3

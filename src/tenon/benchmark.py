@@ -9,16 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from tenon.core import ops
+from tenon.core.cuts import LOOSE_TOKENS
 from tenon.core.graph import Model, trace
+from tenon.core.layout import PAGE_TOKENS, Paged, pages_for
 from tenon.core.sampling import GREEDY_BELOW, require
-from tenon.core.state import PAGE_TOKENS, pages_for
+from tenon.core.step import Backend
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 from tenon.llm import LLM
 from tenon.options import Options
-from tenon.report import notice, progress
+from tenon.report import notice, progress, size_text
 
 WARM_UP_STEPS = 8
+SNAPSHOTS_EACH = 3
 # Spelled out, so that the checkpoint's own defaults cannot change what is timed.
 WHOLE_VOCABULARY = Options(top_k=0, top_p=1, min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
 
@@ -71,7 +74,7 @@ def measure(
     decode_tok_s = decode_gb_s = ceiling_gb_s = None
     if decode:
         model = llm._loaded.model
-        step_bytes = weight_bytes(model) + batch * state_bytes(model, backend.page_bytes, depth, gen)
+        step_bytes = weight_bytes(model, batch) + batch * state_bytes(model, backend, depth, gen)
         decode_tok_s = statistics.median(decode)
         decode_gb_s = step_bytes * decode_tok_s / batch / 1e9
         ceiling_gb_s = _ceiling_gb_s(llm)
@@ -106,24 +109,45 @@ def check_settings(prompt: int, gen: int, depth: int, batch: int, runs: int) -> 
         raise TenonError("prompt and gen are both 0, so there is nothing to time. Raise one of them.")
 
 
-def weight_bytes(model: Model) -> int:
-    """The checkpoint's bytes that every step reads. An embedding gives one row, so it counts only if it is the head."""
-    read: set[Weight] = set()
+def weight_bytes(model: Model, batch: int = 1) -> float:
+    """The checkpoint's bytes that a decode step reads. An embedding gives one row, so it counts only as the head.
+
+    Of the experts, it counts as many as `batch` tokens would choose between them if they chose at random.
+    """
+    share_read: dict[Weight, float] = {}
     for node in trace(model).nodes:
         match node.op:
             case ops.Linear(weights) | ops.Rowwise(vectors=weights):
-                read.update(weights)
-            case ops.RmsNorm(weight):
-                read.add(weight)
-    return sum(weight.nbytes for weight in read)
+                share_read |= dict.fromkeys(weights, 1)
+            case ops.Experts([weight]):
+                share_read[weight] = 1 - (1 - node.inputs[1].width / weight.shape[0]) ** batch
+            case ops.RmsNorm(weight) | ops.ShortConv(taps=weight) | ops.Compress(offsets=weight):
+                share_read[weight] = 1
+            case ops.Mix(matrix=Weight() as weight) | ops.Attend(sinks=Weight() as weight):
+                share_read[weight] = 1
+    return sum(share * weight.nbytes for weight, share in share_read.items())
 
 
-def state_bytes(model: Model, page_bytes: int, depth: int, gen: int) -> float:
-    """The keys and values that one sequence reads in a step, on average over `gen` steps from `depth` on."""
-    history = np.arange(depth + 1, depth + gen + 1)
-    seen = [np.minimum(history, cache.window or history).mean() for cache in model.states]
-    widths = [cache.heads * cache.dim for cache in model.states]
-    return float(np.average(seen, weights=widths)) * page_bytes / PAGE_TOKENS
+def state_bytes(model: Model, backend: Backend, depth: int, gen: int) -> float:
+    """The state that one sequence reads in a step, on average over `gen` steps from `depth` on."""
+    tokens = np.arange(depth + 1, depth + gen + 1)
+    widths = {cache: cache.heads * cache.dim for cache in model.states if isinstance(cache, Paged)}
+
+    def read(cache: Paged, most_rows: float = math.inf) -> float:
+        """The default layout gives no sizes, but there the layers share each page by their widths."""
+        size = backend.layout.sizes.get(cache, backend.page_bytes * widths[cache] / sum(widths.values()))
+        rows = np.minimum(tokens // cache.stride, min(cache.window or math.inf, most_rows))
+        return float(rows.mean()) * size / cache.page_rows
+
+    total = sum(4.0 * state.parts * state.part_values for state in model.states if not isinstance(state, Paged))
+    for node in trace(model).nodes:
+        match node.op:
+            case ops.Attend(cache, compressed=compressed, biased=biased):
+                chosen = [ids.width for ids in node.inputs[1 + biased :]]
+                total += read(cache) + (read(compressed, *chosen) if compressed else 0)
+            case ops.IndexTopK(cache):
+                total += read(cache)
+    return total
 
 
 class _Sequences:
@@ -137,7 +161,8 @@ class _Sequences:
     def seconds(self, new_tokens: int, max_tokens: int) -> float:
         """Times one call, in which each sequence reads `new_tokens` and makes `max_tokens`."""
         if self._depth:  # every time, as the last call may have evicted some pages; if not, this is one step
-            self._llm.generate([prefix + self._ids(1) for prefix in self._prefixes], max_tokens=1)
+            # A few tokens more put the snapshot at the prompt's end exactly at the depth.
+            self._llm.generate([prefix + self._ids(LOOSE_TOKENS) for prefix in self._prefixes], max_tokens=1)
         prompts = [prefix + self._ids(new_tokens) for prefix in self._prefixes]
         started = time.perf_counter()
         replies = self._llm.generate(prompts, max_tokens, self._temperature, ignore_eos=True, **WHOLE_VOCABULARY)
@@ -163,9 +188,9 @@ def _rates(label: str, runs: int, tokens: int, seconds: Callable[[], float]) -> 
 def _require_room(llm: LLM, prompt: int, gen: int, depth: int, batch: int) -> None:
     """The engine would run a batch that does not fit in turns, and the figures would then be of something else."""
     backend, scheduler = llm._engine.backend, llm._engine.scheduler
-    if depth and not scheduler.prefix_cache:
+    if depth and not scheduler.cache.enabled:
         raise TenonError("A depth is held in the prefix cache, which is switched off. Switch it on, or use depth 0.")
-    length = depth + max(prompt, gen)
+    length = depth + max(prompt, gen, LOOSE_TOKENS if depth else 0)
     if length + 1 > llm.context:  # the last token is chosen, but never read
         raise TenonError(
             f"This benchmark needs a context of {length + 1} tokens, but it holds {llm.context}. "
@@ -175,12 +200,14 @@ def _require_room(llm: LLM, prompt: int, gen: int, depth: int, batch: int) -> No
     if gen and batch > widest:
         raise TenonError(f"A step on this device holds {widest} sequences, not {batch}. Lower batch.")
     held = length if depth else gen  # at depth 0, a prompt that has been read can give its pages to the next
-    pages = batch * pages_for(held)
+    pages = batch * backend.layout.sequence_pages(held) if held else 0
+    if depth:  # each sequence's snapshot at the depth must outlast those that the timed call takes
+        pages += batch * SNAPSHOTS_EACH * backend.layout.snapshot_pages(held)
     if pages > scheduler.pool.size:
         raise TenonError(
-            f"{batch} sequences of {held} tokens need state for {pages * PAGE_TOKENS} tokens, but there is room for "
-            f"{scheduler.pool.size * PAGE_TOKENS}. Lower batch or depth, or raise cache_bytes to "
-            f"{math.ceil(pages * backend.page_bytes / 1e6)}MB."
+            f"{batch} sequences of {held} tokens need {size_text(pages * backend.page_bytes)} of state, but there is "
+            f"room for {size_text(scheduler.pool.size * backend.page_bytes)}. Lower batch or depth, or raise "
+            f"cache_bytes to {math.ceil(pages * backend.page_bytes / 1e6)}MB."
         )
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from tenon.chat.dialects import Parser
-from tenon.chat.messages import clean_tools, plain_data
+from tenon.chat.messages import clean_messages, clean_tools, plain_data
 from tenon.chat.template import ChatTemplate
 from tenon.chat.thinking import wants_thinking
 from tenon.core.engine import Engine
@@ -34,6 +34,7 @@ if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
 SAMPLING = frozenset(field.name for field in dataclasses.fields(Sampling))
 STRUCTURES = "json_schema", "regex", "grammar"
 FLAGS = "ignore_eos", "parallel_tool_calls", "continue_final_message"
+MARKUP_TOKENS = 32  # more than templates put between the last message's text and the reply
 
 
 class Preparer:
@@ -65,8 +66,9 @@ class Preparer:
         lark = dialect.grammar(tail, tools, choice, given.get("parallel_tool_calls"), _answer_grammar(given), think)
         matcher = self._compile(lark, given, tools) if lark else None
         return self._jobs(
-            ids, given, choices, matcher, lambda: dialect.parser(tail, None if choice == "none" else tools)
-        )
+            ids, given, choices, matcher, lambda: dialect.parser(tail, None if choice == "none" else tools),
+            self._before_last_message(ids, messages),
+        )  # fmt: skip
 
     def ids(self, prompt: object) -> list[int]:
         """The only way in for token ids, so none that is out of range reaches a kernel."""
@@ -87,6 +89,12 @@ class Preparer:
                 require("A token id", token, 0, vocab - 1, whole=True)
         return [int(token) for token in ids]
 
+    def _before_last_message(self, ids: list[int], messages: object) -> int:
+        """Where the prefix cache should take a snapshot. It is an estimate, and a wrong one only costs time."""
+        if not self._engine.scheduler.cache.takes_snapshots:
+            return 0
+        return max(len(ids) - len(self.tokenizer.encode(clean_messages(messages)[-1]["content"])) - MARKUP_TOKENS, 0)
+
     def _compile(self, lark: str, given: dict[str, Any], tools: object = None) -> "Matcher":
         from tenon.grammar import Compiler
 
@@ -106,6 +114,7 @@ class Preparer:
         choices: int,
         matcher: "Matcher | None",
         make_parser: Callable[[], Parser] | None = None,
+        last_message: int = 0,
     ) -> list[Job]:
         loaded, vocab = self._loaded, self._loaded.model.vocab
         max_tokens, top, stops = given.get("max_tokens", self._context), given.get("prompt_logprobs"), _stops(given)
@@ -123,6 +132,7 @@ class Preparer:
 
         def job(choice: int) -> Job:
             request = Request(ids.copy(), limit, end_ids=frozenset() if given.get("ignore_eos") else loaded.end_ids)
+            request.last_message = last_message
             if limit > len(ids):
                 own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
                 request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)

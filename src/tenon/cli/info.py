@@ -13,6 +13,7 @@ from tenon.errors import TenonError
 from tenon.report import size_text
 
 if TYPE_CHECKING:
+    from tenon.core.layout import State
     from tenon.llm import LLM
 
 
@@ -60,7 +61,8 @@ def _model(llm: "LLM") -> dict[str, str]:
     changed = [f"{name} {value:g}" for name, value in vars(loaded.sampling).items() if value != plain[name]]
     return {
         "name": loaded.name,
-        "architecture": f"{loaded.architecture}, {len(model.states)} layers",
+        "architecture": loaded.architecture,
+        "layers' state": ", ".join(f"{count} {kind}" for kind, count in Counter(map(_kind, model.states)).items()),
         "parameters": f"{sum(weight.rows * weight.columns for weight in set(model.weights)):,}",
         "vocabulary": f"{model.vocab:,} tokens" + ("" if tokenizer else ", and no tokenizer"),
         "chat template": "yes" if tokenizer and tokenizer.chat_template else "none",
@@ -69,17 +71,29 @@ def _model(llm: "LLM") -> dict[str, str]:
     }
 
 
+def _kind(state: "State") -> str:
+    from tenon.core.layout import Paged, Tail
+
+    if not isinstance(state, Paged):
+        return "tail" if isinstance(state, Tail) else "recurrent"
+    return f"window of {state.window}" if state.window else "compressed" if state.stride > 1 else "full attention"
+
+
 def _memory(llm: "LLM") -> dict[str, str]:
-    from tenon.core.state import PAGE_TOKENS
+    from tenon.core.layout import PAGE_TOKENS, pages_for
 
     model, pages, page_bytes = llm._loaded.model, llm._engine.scheduler.pool.size, llm._engine.backend.page_bytes
+    layout = llm._engine.backend.layout
+    fixed_pages = layout.sequence_pages(llm.context) - layout.keeps_history * pages_for(llm.context)
     sizes: Counter[str] = Counter()
     for weight in set(model.weights):
         sizes[weight.format] += weight.nbytes
     formats = ", ".join(f"{format} {size_text(size)}" for format, size in sizes.most_common())
     return {
         "weights": f"{size_text(sizes.total())} ({formats})",
-        "state": f"up to {size_text(pages * page_bytes)}, for {pages * PAGE_TOKENS:,} tokens",
-        "state a token": size_text(page_bytes / PAGE_TOKENS),
+        "state": f"up to {size_text(pages * page_bytes)}"
+        + (", snapshots included" if layout.forgets else f", for {pages * PAGE_TOKENS:,} tokens"),
+        "state a token": size_text(layout.keeps_history * page_bytes / PAGE_TOKENS),
+        "more state a sequence": f"up to {size_text(fixed_pages * page_bytes)}" if fixed_pages else "none",
         "context": f"{llm.context:,} tokens" + (f", of the model's {model.context:,}" * (llm.context < model.context)),
     }

@@ -25,6 +25,7 @@ class Figures:
     held_pages: int  # by running requests
     cached_pages: int  # by the prefix cache alone
     preemptions: int
+    snapshots: int  # of windows and slots, taken for the prefix cache
     prompt_tokens: int
     cached_tokens: int  # of `prompt_tokens`
     generated_tokens: int
@@ -66,6 +67,7 @@ class Engine:
             held_pages=pool.size - pool.available,
             cached_pages=pool.idle,
             preemptions=scheduler.preemptions,
+            snapshots=scheduler.cache.snapshots,
             prompt_tokens=scheduler.prompt_tokens,
             cached_tokens=scheduler.cached_tokens,
             generated_tokens=self._generated_tokens,
@@ -149,7 +151,7 @@ class Engine:
                     self._finish(request, "cancelled")
                 continue
             end = chunk.start + len(chunk.tokens)
-            self.scheduler.publish(request, end)
+            self.scheduler.cache.publish(request, end)
             if result is None:
                 continue
             self._changing = request

@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 PAGE_TOKENS = 32
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True, eq=False)
 class Paged:
     """One layer's keys and values, each [heads, dim] a row."""
@@ -67,6 +71,24 @@ class Layout:
     windows: tuple[int, ...] = ()  # of tables 1, 2, ...
     slot_pages: int = 0
     places: dict[State, list[Place]] = field(default_factory=dict)  # of each part
+    sizes: dict[State, int] = field(default_factory=dict)  # the bytes of a part
+
+    @property
+    def forgets(self) -> bool:
+        """Whether going on loses the state of earlier positions, so that to come back to one takes a snapshot."""
+        return bool(self.windows or self.slot_pages)
+
+    def visible(self, page: int) -> list[range]:
+        """For each window table, the pages before `page` that a token in it can see."""
+        return [range(max(page - pages_for(window - 1), 0), page) for window in self.windows]
+
+    def snapshot_pages(self, tokens: int) -> int:
+        """What it takes to go on after so many tokens, besides their history."""
+        return sum(map(len, self.visible(tokens // PAGE_TOKENS))) + self.slot_pages
+
+    def sequence_pages(self, tokens: int) -> int:
+        """The fewest pages in which a sequence can grow to so many tokens."""
+        return self.keeps_history * pages_for(tokens) + len(self.windows) + self.snapshot_pages(tokens - 1)
 
 
 def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int], least_page: int = 0) -> tuple[Layout, int]:
@@ -97,4 +119,4 @@ def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int], least_
         assert window
         windows += [window] * fill(members, 1 + len(windows))
     slot_pages = fill([state for state in states if not isinstance(state, Paged)], 0)
-    return Layout(bool(history), tuple(windows), slot_pages, places), page_bytes
+    return Layout(bool(history), tuple(windows), slot_pages, places, sizes), page_bytes

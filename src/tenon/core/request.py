@@ -1,14 +1,16 @@
 """One sequence on its way through the engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tenon.core.layout import PAGE_TOKENS
 from tenon.core.sampling import Sampler
-from tenon.core.state import PAGE_TOKENS, page_key
+from tenon.core.state import page_key
 from tenon.core.step import Logprob
+from tenon.core.tables import Tables
 from tenon.core.text import TextStream
 
 
@@ -21,6 +23,7 @@ class Request:
     text: TextStream | None = None  # None if the checkpoint has no tokenizer
     rows_to_score: int = 0  # the logits of this many tokens from the start go to `score`
     score: Callable[[int, NDArray[np.float32]], None] | None = None  # (first row, logits): each row once, in order
+    last_message: int = 0  # in a chat, a position shortly before the last message
 
     logprobs: list[Logprob] = field(default_factory=list)
     rows_scored: int = 0
@@ -29,23 +32,21 @@ class Request:
     cached_tokens: int | None = None  # how much of the prompt the prefix cache supplied when it first ran
 
     # The scheduler's:
-    computed: int = 0  # how many tokens have their state in `pages`, or will when the launched steps end
-    pages: list[int] = field(default_factory=list)
-    windows: list[list[int]] = field(default_factory=list)
-    slot: list[int] = field(default_factory=list)
-    published: int = 0  # how many of `pages` the prefix cache knows of
+    computed: int = 0  # how many tokens have their state in `tables`, or will when the launched steps end
+    tables: Tables = field(default_factory=Tables)
+    forks: set[int] = field(default_factory=set)  # the cuts that other prompts are likely to go on from
     place: int = 0  # its chunk's index in the last step that it was in
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
 
-    def keys(self, start: int, stop: int) -> Iterator[bytes]:
-        """The prefix-cache keys of pages `start` to `stop`, which must be full."""
-        for page in range(len(self._keys), stop):
+    def keys(self, pages: int) -> list[bytes]:
+        """The prefix-cache keys of at least its first so many pages, which must be full."""
+        for page in range(len(self._keys), pages):
             previous = self._keys[-1] if page else b""
             self._keys.append(page_key(previous, self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]))
-        return iter(self._keys[start:stop])
+        return self._keys
 
     def accept(self, token: int, logprob: Logprob | None) -> str | None:
         """Adds a chosen token, and returns the reason to finish if there is one."""

@@ -6,11 +6,15 @@ starts ahead, and a preempted request one that was set back to zero.
 """
 
 from collections import deque
+from itertools import chain, islice
 
-from tenon.core.layout import Layout
+from tenon.core.cuts import cuts_between
+from tenon.core.layout import PAGE_TOKENS, Layout
+from tenon.core.prefix import PrefixCache
 from tenon.core.request import Request
-from tenon.core.state import PAGE_TOKENS, PagePool, pages_for
+from tenon.core.state import PagePool
 from tenon.core.step import Chunk
+from tenon.core.tables import Prefix, Tables
 
 Batch = list[tuple[Request, Chunk]]
 
@@ -19,14 +23,17 @@ class Scheduler:
     """Nothing starves: any one request fits the pool, and the oldest may take the pages of all the others."""
 
     def __init__(self, pool: PagePool, layout: Layout, step_tokens: int, step_outputs: int, prefix_cache: bool) -> None:
-        self.pool, self.layout = pool, layout
-        self.prefix_cache = prefix_cache and not layout.windows and not layout.slot_pages
+        self.pool, self.layout, self.cache = pool, layout, PrefixCache(pool, layout, prefix_cache)
         self.step_tokens, self.step_outputs = step_tokens, step_outputs
         self.running: list[Request] = []  # oldest first; all are older than those that wait
         self.waiting: deque[Request] = deque()
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0  # totals, for `Engine.figures`
+        self._refused: tuple[Request, int] | None = None  # who last did not fit, and in how many pages
 
     def schedule(self) -> Batch:
+        for request in self.running if self.layout.windows else ():
+            if request.computed // PAGE_TOKENS > request.tables.page:
+                request.tables.slide(self.pool, self.layout, request.computed // PAGE_TOKENS)
         batch: Batch = []
         tokens_left, outputs_left = self.step_tokens, self.step_outputs
         preemptions, turn = self.preemptions, 0
@@ -36,9 +43,9 @@ class Scheduler:
                 break
             request = self.running[turn]
             turn += 1
-            chunk = self._next_chunk(request, tokens_left, outputs_left)
+            chunk = self._next_chunk(request, self._most_tokens(request, tokens_left), outputs_left)
             if chunk and self._make_room(request, chunk.start + len(chunk.tokens)):
-                chunk.windows, chunk.slot = request.windows, request.slot
+                self._give_state(request, chunk)
                 request.computed += len(chunk.tokens)
                 request.place = len(batch)
                 batch.append((request, chunk))
@@ -47,59 +54,78 @@ class Scheduler:
             turn = min(turn, len(self.running))  # it may have preempted itself
         return batch
 
-    def publish(self, request: Request, computed: int) -> None:
-        """Offers the prefix cache the pages that are full, now that `computed` tokens' state really exists."""
-        full = min(computed // PAGE_TOKENS, len(request.pages))
-        if full > request.published and self.prefix_cache:
-            for index, key in enumerate(request.keys(request.published, full), request.published):
-                self.pool.publish(key, request.pages[index])
-            request.published = full
-
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
         elif request in self.waiting:
             self.waiting.remove(request)
         self._set_back(request)
+        if not self.running:
+            self.cache.pin([])
 
     def restart(self, requests: list[Request]) -> None:
         """Forgets what was under way, and queues `requests` afresh. Cached pages survive, so little is lost."""
         self.pool.release_all()
+        self.cache.pinned = []
         for request in requests:
-            request.pages, request.computed, request.published = [], 0, 0
-            request.windows, request.slot = [], []
-        self.running, self.waiting = [], deque(requests)
+            request.tables, request.computed = Tables(), 0
+        self.running, self.waiting, self._refused = [], deque(requests), None
+
+    def _most_tokens(self, request: Request, tokens_left: int) -> int:
+        """A chunk ends where window pages run out, and at a cut, since a slot can be copied only between steps."""
+        start, tables = request.computed, request.tables
+        end = min(start + tokens_left, len(request.tokens))
+        if end - start <= 1:
+            return 1
+        if tables.windows:  # half of them, so that a long chunk does not empty the cache
+            end = min(end, tables.room + self.pool.available // 2 // len(tables.windows) * PAGE_TOKENS)
+        if tables.slot and self.cache.takes_snapshots:
+            end = min(cuts_between(request, start + 1, end), default=end)
+        return max(end - start, 1)
 
     def _next_chunk(self, request: Request, tokens_left: int, outputs_left: int) -> Chunk | None:
-        start, known = request.computed, len(request.tokens)
+        start, known, pages = request.computed, len(request.tokens), request.tables.history
         if start < request.rows_to_score:
             first_output = max(start, request.rows_scored)
             end = min(start + tokens_left, first_output + outputs_left, request.rows_to_score)
-            return Chunk(request.tokens[start:end], start, request.pages, max(end - first_output, 0), None)
+            return Chunk(request.tokens[start:end], start, pages, max(end - first_output, 0), None)
         if request.sampler is None:
             return None
         if start == known:  # its next token is being chosen on the device, and can be named but not read
             is_last = known + 1 == request.limit
-            return None if is_last else Chunk([~request.place], start, request.pages, 1, request.sampler)
+            return None if is_last else Chunk([~request.place], start, pages, 1, request.sampler)
         tokens = request.tokens[start : start + tokens_left]
         caught_up = start + len(tokens) == known
-        return Chunk(tokens, start, request.pages, int(caught_up), request.sampler if caught_up else None)
+        return Chunk(tokens, start, pages, int(caught_up), request.sampler if caught_up else None)
+
+    def _give_state(self, request: Request, chunk: Chunk) -> None:
+        chunk.windows, chunk.slot = request.tables.windows, request.tables.slot
+        if request.tables.origin:
+            self.cache.restore(request, chunk)
+        if self.cache.takes_snapshots:
+            for cut in cuts_between(request, chunk.start, chunk.start + len(chunk.tokens)):
+                self.cache.snapshot(request, chunk, cut)
 
     def _admit(self) -> bool:
         """Starts the oldest waiting request, if there are pages for all its known tokens."""
         if not self.waiting or len(self.running) == self.step_outputs:
             return False
-        request, hits = self.waiting[0], []
-        if self.prefix_cache:  # it holds state but no logits, so a row whose logits are wanted must be computed
-            wanted = request.rows_scored if request.rows_scored < request.rows_to_score else len(request.tokens) - 1
-            hits = self.pool.find(request.keys(0, wanted // PAGE_TOKENS))
-        length, layout = pages_for(len(request.tokens)), self.layout
-        pages = self.pool.acquire(hits, length * (1 + len(layout.windows)) + layout.slot_pages - len(hits))
-        if pages is None:
+        request = self.waiting[0]
+        if self.running and self._refused == (request, self.pool.available):
             return False
-        request.slot = [pages.pop() for _ in range(layout.slot_pages)]
-        request.windows = [[pages.pop() for _ in range(length)] for _ in layout.windows]
-        request.pages, request.published, request.computed = pages, len(hits), len(hits) * PAGE_TOKENS
+        prefix, self._refused = self.cache.find(request), None
+        if self.cache.awaits(request, prefix.tokens, self.running):
+            return False
+        self.cache.pin_if_shared(request, prefix, chain(self.running, islice(self.waiting, 1, 2)))
+        if not self._fits(request, prefix):
+            if self.running:
+                self._refused = request, self.pool.available
+                return False
+            prefix = Prefix()  # the pool is too small for a snapshot beside it
+            self.cache.pin([])
+        self.cache.plan(request, prefix)
+        request.tables = Tables.open(self.pool, self.layout, prefix, len(request.tokens))
+        request.computed = prefix.tokens
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
             self.prompt_tokens += request.prompt_tokens
@@ -107,12 +133,25 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
+    def _fits(self, request: Request, prefix: Prefix) -> bool:
+        layout = self.layout
+        needed = layout.sequence_pages(len(request.tokens))
+        if prefix.tokens:
+            needed -= len(prefix.pages) - layout.slot_pages  # the slot is copied, and the rest is shared
+        for other in self.running if layout.windows else ():  # a prefill under way has yet to fill its windows
+            needed += min(other.tables.lacks(layout, len(other.tokens)), layout.snapshot_pages(len(other.tokens)))
+        return needed <= self.pool.room_beside(prefix.pages)
+
     def _make_room(self, request: Request, tokens: int) -> bool:
         """Grows a request to hold `tokens`, preempting the youngest for pages. False if that was this one."""
-        while len(request.pages) * PAGE_TOKENS < tokens:
-            if pages := self.pool.acquire([], 1 + len(request.windows)):
-                for table, page in zip([request.pages, *request.windows], pages, strict=True):
-                    table.append(page)
+        if tokens <= request.tables.room:
+            return True
+        lacking = request.tables.lacks(self.layout, tokens)
+        for other in self.running if lacking > self.pool.available else ():
+            self.cache.abandon_snapshots(other)
+        while lacking > self.pool.available:
+            if len(self.running) == 1 and self.cache.pinned:
+                self.cache.pin([])
                 continue
             victim = self.running.pop()
             self._set_back(victim)
@@ -120,10 +159,10 @@ class Scheduler:
             self.preemptions += 1
             if victim is request:
                 return False
+        request.tables.grow(self.pool, self.layout, tokens)
         return True
 
     def _set_back(self, request: Request) -> None:
-        for pages in request.pages, request.slot, *request.windows:
-            self.pool.release(pages)
-        request.windows, request.slot = [], []
-        request.pages, request.computed, request.published = [], 0, 0
+        self.cache.leave(request)
+        self.pool.release(request.tables.held())  # history last, so that it outlasts the snapshots that need it
+        request.tables, request.computed = Tables(), 0

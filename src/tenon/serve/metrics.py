@@ -47,6 +47,7 @@ class Metrics:
             ("cached_tokens", "Tokens of prompts that came from the prefix cache.", now.cached_tokens),
             ("generated_tokens", "Tokens of replies.", now.generated_tokens),
             ("preemptions", "Times that a reply was set back to make room in the cache.", now.preemptions),
+            ("snapshots", "Snapshots of windows and recurrent state that the prefix cache took.", now.snapshots),
         ):
             yield CounterMetricFamily(f"tenon_{name}", meaning, value)
 
