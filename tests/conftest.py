@@ -2,6 +2,8 @@ import functools
 
 import pytest
 
+pytest.register_assert_rewrite("family_suite")
+
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):

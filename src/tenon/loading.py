@@ -12,7 +12,6 @@ from tenon.formats.checkpoint import open_checkpoint
 from tenon.formats.locate import locate
 from tenon.formats.quantize import FORMATS
 from tenon.formats.tokenizer import Tokenizer, tokenizer_of
-from tenon.models import shapes
 from tenon.models.source import Config
 
 SHAPE_PREFIX = "shape:"
@@ -35,8 +34,8 @@ def load(name: str | os.PathLike[str], quant: str | None) -> Loaded:
             raise TenonError(f"There is no quant format {quant!r}. Choose from: {', '.join(FORMATS)}.")
         quant = quant.lower()
     if isinstance(name, str) and name.startswith(SHAPE_PREFIX):
-        config = Config(shapes.config_of(name.removeprefix(SHAPE_PREFIX)))
-        model = models.build(config, shapes.RandomTensors(quant))
+        config, tensors = models.random_sources(name.removeprefix(SHAPE_PREFIX), quant)
+        model = models.build(config, tensors)
         return Loaded(f"{name} (random weights)", config.settings["model_type"], model, None, Sampling(), frozenset())
     checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings))))
     config, tensors = models.sources(checkpoint, quant)

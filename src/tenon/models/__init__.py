@@ -1,45 +1,68 @@
 """One short file for each family of models, found by the checkpoint's model type."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import TypeVar
 
 from tenon.core.graph import Model
 from tenon.errors import TenonError
-from tenon.formats import fp8
 from tenon.formats.checkpoint import Checkpoint
-from tenon.models import gguf_spelling, llama, qwen
+from tenon.models import deepseek_v4, gguf_spelling, gpt_oss, inkling, llama, qwen, shapes
+from tenon.models.family import Family
 from tenon.models.source import Config, Tensors
 
-FAMILIES: dict[str, Callable[[Config, Tensors], Model]] = {
-    "llama": llama.decoder,
-    "mistral": llama.mistral,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-}
+T = TypeVar("T")
+
+FAMILIES = (
+    llama.FAMILY,
+    qwen.FAMILY,
+    qwen.MOE_FAMILY,
+    gpt_oss.FAMILY,
+    deepseek_v4.FAMILY,
+    inkling.FAMILY,
+)
+MODEL_TYPES = {kind: family for family in FAMILIES for kind in family.builds}
+GGUF_ARCHITECTURES = {name: spelling for family in FAMILIES for name, spelling in family.gguf.items()}
+SHAPES = {name: settings for family in FAMILIES for name, settings in family.shapes.items()}
+
+# Of a multimodal config, `text_config` describes the text model. These are the whole model's to decide.
+OUTER_SETTINGS = "model_type", "eos_token_id", "tie_word_embeddings", "quantization_config"
 
 
 def sources(checkpoint: Checkpoint, quant: str | None) -> tuple[Config, Tensors]:
-    config, weights = (
-        gguf_spelling.translate(checkpoint) if checkpoint.is_gguf else (checkpoint.config, checkpoint.weights)
-    )
-    quantization = Config(config).section("quantization_config").settings
-    if quantization.get("quant_method") == "fp8":
-        weights = fp8.join_scales(weights, quantization)
-    return Config(config), Tensors(weights, quant)
+    if checkpoint.is_gguf:
+        spelling = _supported(checkpoint.config.get("general.architecture"), GGUF_ARCHITECTURES)
+        config, weights = gguf_spelling.translate(checkpoint, spelling)
+    else:
+        whole = Config(checkpoint.config)
+        outer = {key: whole.settings[key] for key in OUTER_SETTINGS if key in whole}
+        config = Config(whole.settings | whole.section("text_config").settings | outer)
+        weights = family_of(config).respell(config, checkpoint.weights)
+    return config, Tensors(weights, quant)
 
 
-def family_of(config: Config) -> Callable[[Config, Tensors], Model]:
+def random_sources(shape: str, quant: str | None) -> tuple[Config, Tensors]:
+    if shape.lower() not in SHAPES:
+        raise TenonError(f"There is no shape called {shape!r}. Choose from: {', '.join(SHAPES)}.")
+    config = Config(SHAPES[shape.lower()])
+    return config, shapes.RandomTensors(quant, family_of(config).draws)
+
+
+def family_of(config: Config) -> Family:
     """Refuses what the configuration alone shows that we cannot run."""
-    kind = config.settings.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise TenonError(f"The architecture {kind!r:.80} is not supported. Tenon runs: {', '.join(FAMILIES)}.")
-    config.choice("num_experts", [0], 0)
+    family = _supported(config.settings.get("model_type"), MODEL_TYPES)
     method = config.section("quantization_config").settings.get("quant_method")
-    if "quantization_config" in config and method != "fp8":
+    if "quantization_config" in config and method not in family.quantizations:
         raise TenonError(f"Checkpoints quantised by {method!r:.80} are not supported. Use the original, or a GGUF.")
-    return FAMILIES[kind]
+    return family
 
 
 def build(config: Config, tensors: Tensors) -> Model:
-    model = family_of(config)(config, tensors)
+    model = family_of(config).builds[config.settings["model_type"]](config, tensors)
     tensors.finish()
     return model
+
+
+def _supported(architecture: object, known: Mapping[str, T]) -> T:
+    if not isinstance(architecture, str) or architecture not in known:
+        raise TenonError(f"The architecture {architecture!r:.80} is not supported. Tenon runs: {', '.join(known)}.")
+    return known[architecture]

@@ -1,11 +1,12 @@
 """Respells a GGUF's settings and tensor names as transformers spells them, so that a family knows one spelling."""
 
 import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from tenon.errors import TenonError
 from tenon.formats.checkpoint import Checkpoint
-from tenon.formats.weight import Weight
+from tenon.models.source import Config, Weights, put
 
 SETTINGS = {
     "block_count": "num_hidden_layers",
@@ -17,6 +18,10 @@ SETTINGS = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.causal": "is_causal",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "rope.dimension_count": "rotary_dim",
     "rope.freq_base": "rope_theta",
     "rope.scaling.attn_factor": "rope.scaling.attn_factor",  # transformers has no such setting
 }
@@ -43,14 +48,30 @@ TENSORS = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_exps": "mlp.experts.gate_proj",
+    "ffn_up_exps": "mlp.experts.up_proj",
+    "ffn_down_exps": "mlp.experts.down_proj",
 }
 
 
-def translate(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Weight]]:
+@dataclass(frozen=True)
+class Gguf:
+    """What one architecture adds to the tables above, or changes in them."""
+
+    model_type: str
+    settings: Mapping[str, str] = field(default_factory=dict)
+    tensors: Mapping[str, str] = field(default_factory=dict)  # with or without ".weight" and ".bias"
+    # What no table can say. It gets the respelled settings and tensors, and returns them as a build wants them.
+    adjust: Callable[[Config, Weights], tuple[Config, Weights]] = lambda config, weights: (config, weights)
+
+
+def translate(checkpoint: Checkpoint, spelling: Gguf) -> tuple[Config, Weights]:
     architecture = checkpoint.config.get("general.architecture")
     prefix, weights = f"{architecture}.", checkpoint.weights
     own = {key.removeprefix(prefix): value for key, value in checkpoint.config.items() if key.startswith(prefix)}
-    config = {SETTINGS[key]: value for key, value in own.items() if key in SETTINGS}
+    settings = {**SETTINGS, **spelling.settings}
+    config: dict[str, Any] = {settings[key]: value for key, value in own.items() if key in settings}
     scaling = {name: own[key] for short, name in ROPE_SCALING.items() if (key := f"rope.scaling.{short}") in own}
     if factor := scaling.get("factor") or own.get("rope.scale_linear"):  # the second is the older key
         config["rope_scaling"] = (
@@ -58,23 +79,26 @@ def translate(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Weight]
         )
     embedding = weights.get("token_embd.weight")
     config |= {
-        "model_type": architecture,
+        "model_type": spelling.model_type,
         "vocab_size": embedding.rows if embedding else own.get("vocab_size"),
         "tie_word_embeddings": "output.weight" not in weights,
         "attention_bias": "blk.0.attn_output.bias" in weights,
         "mlp_bias": "blk.0.ffn_down.bias" in weights,
         "rope_adjacent_pairs": architecture == "llama",  # its converter reorders the rows of q and k within each head
-        "rotary_dim": own.get("rope.dimension_count"),
-        "num_experts": own.get("expert_count"),
     }
-    renamed = {_rename(name): weight for name, weight in weights.items()}
-    if len(renamed) < len(weights):
-        raise TenonError(f"{checkpoint.path} holds one tensor under two names. Convert or download it again.")
-    return config, renamed
+    names = {**TENSORS, **spelling.tensors}
+    renamed: Weights = {}
+    for name, weight in weights.items():
+        put(renamed, _rename(name, names), weight)
+    return spelling.adjust(Config(config), renamed)
 
 
-def _rename(name: str) -> str:
-    match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-    if not match or match[2] not in TENSORS:
+def _rename(name: str, names: Mapping[str, str]) -> str:
+    match = re.fullmatch(r"(?:blk\.(\d+)\.)?((\w+)(\.\w+)?)", name)
+    if not match:
         return name
-    return (f"model.layers.{match[1]}." if match[1] else "") + f"{TENSORS[match[2]]}.{match[3]}"
+    layer, whole, stem, suffix = match.groups("")
+    prefix = f"model.layers.{layer}." if layer else ""
+    if whole in names:
+        return prefix + names[whole]
+    return prefix + names[stem] + suffix if stem in names else name

@@ -2,14 +2,27 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from tenon.core import ops
-from tenon.core.formula import silu
+from tenon.core.formula import Formula, silu
 from tenon.core.graph import Value
-from tenon.core.state import Paged
+from tenon.core.layout import Paged
 from tenon.errors import TenonError
+from tenon.formats.weight import Weight
 from tenon.models.source import Config, Tensors
 
 Layer = Callable[[Value], Value]
+Gating = Callable[[Formula, Formula], Formula]  # an MLP's gate and up -> the input of its down projection
+
+
+def silu_gating(gate: Formula, up: Formula) -> Formula:
+    return silu(gate) * up
+
+
+def constant(value: float, width: int) -> Weight:
+    """The weight of a norm that has none of its own."""
+    return Weight.of(f"constant {value:g}", np.full(width, value))
 
 
 def linear(tensors: Tensors, name: str, inputs: int, outputs: int, biased: bool = False) -> Layer:
@@ -23,13 +36,25 @@ def rms_norm(config: Config, tensors: Tensors, name: str, width: int) -> Layer:
     return lambda x: ops.rms_norm(x, weight, eps)
 
 
-def swiglu(config: Config, tensors: Tensors, name: str) -> Layer:
-    config.choice("hidden_act", ["silu", "swish"], "silu")
-    hidden, inner, biased = config.count("hidden_size"), config.count("intermediate_size"), config.flag("mlp_bias")
+def gated_mlp(tensors: Tensors, name: str, hidden: int, inner: int, gating: Gating, biased: bool = False) -> Layer:
     gate = linear(tensors, f"{name}.gate_proj", hidden, inner, biased)
     up = linear(tensors, f"{name}.up_proj", hidden, inner, biased)
     down = linear(tensors, f"{name}.down_proj", inner, hidden, biased)
-    return lambda x: down(ops.rowwise(lambda g, u: silu(g) * u, gate(x), up(x)))
+    return lambda x: down(ops.rowwise(gating, gate(x), up(x)))
+
+
+def swiglu(config: Config, tensors: Tensors, name: str) -> Layer:
+    config.choice("hidden_act", ["silu", "swish"], "silu")
+    hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
+    return gated_mlp(tensors, name, hidden, inner, silu_gating, config.flag("mlp_bias"))
+
+
+def query_heads(config: Config, kv_heads: int) -> int:
+    config.choice("is_causal", [True], True)
+    heads = config.count("num_attention_heads")
+    if heads % kv_heads:
+        raise TenonError(f"The model's {heads} query heads cannot share {kv_heads} KV heads. Check its config.")
+    return heads
 
 
 def window(config: Config, layer: int, sliding: bool) -> int | None:
@@ -44,12 +69,18 @@ def window(config: Config, layer: int, sliding: bool) -> int | None:
 
 
 def attention(
-    config: Config, tensors: Tensors, name: str, cache: Paged, rope: ops.Rope, qkv_bias: bool, qk_norm: bool
+    config: Config,
+    tensors: Tensors,
+    name: str,
+    cache: Paged,
+    rope: ops.Rope,
+    qkv_bias: bool = False,
+    qk_norm: bool = False,
+    scale: float | None = None,
+    has_sinks: bool = False,
 ) -> Layer:
-    hidden, heads, dim = config.count("hidden_size"), config.count("num_attention_heads"), cache.dim
-    if heads % cache.heads:
-        raise TenonError(f"The model's {heads} query heads cannot share {cache.heads} KV heads. Check its config.")
-    config.choice("is_causal", [True], True)
+    hidden, heads, dim = config.count("hidden_size"), query_heads(config, cache.heads), cache.dim
+    sinks = tensors.vector(f"{name}.sinks", heads) if has_sinks else None
     biased = config.flag("attention_bias")
     query = linear(tensors, f"{name}.q_proj", hidden, heads * dim, biased or qkv_bias)
     key = linear(tensors, f"{name}.k_proj", hidden, cache.heads * dim, biased or qkv_bias)
@@ -65,7 +96,7 @@ def attention(
             q, k = query_norm(q), key_norm(k)
         q, k = ops.rope(q, rope), ops.rope(k, rope)
         ops.store(cache, k, v)
-        return out(ops.attend(q, cache, scale=dim**-0.5))
+        return out(ops.attend(q, cache, scale or dim**-0.5, sinks))
 
     return forward
 

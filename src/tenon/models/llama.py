@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from tenon.core import ops
 from tenon.core.graph import Model, Value
-from tenon.core.state import Paged
-from tenon.models import layers, rotary
+from tenon.core.layout import Paged
+from tenon.models import layers, rotary, shapes
+from tenon.models.family import Family
+from tenon.models.gguf_spelling import Gguf
 from tenon.models.source import Config, Tensors
 
 
@@ -15,7 +17,11 @@ def decoder(
     window_of: Callable[[int], int | None] = lambda layer: None,
     qkv_bias: bool = False,
     qk_norm: bool = False,
+    make_mlp: Callable[[int, str], layers.Layer] | None = None,
 ) -> Model:
+    """`make_mlp` takes a layer's number and its MLP's name. Without it, every layer has a dense SwiGLU."""
+    if make_mlp is None:
+        config.choice("num_experts", [0], 0)  # in a GGUF, Mixtral calls itself llama
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads, dim = config.count("num_key_value_heads", heads), config.count("head_dim", hidden // heads)
     caches: list[Paged] = []
@@ -26,7 +32,7 @@ def decoder(
         attention_norm = layers.rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
         attention = layers.attention(config, tensors, f"{name}.self_attn", caches[index], rope, qkv_bias, qk_norm)
         mlp_norm = layers.rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
-        mlp = layers.swiglu(config, tensors, f"{name}.mlp")
+        mlp = make_mlp(index, f"{name}.mlp") if make_mlp else layers.swiglu(config, tensors, f"{name}.mlp")
 
         def forward(x: Value) -> Value:
             x = ops.add(x, attention(attention_norm(x)))
@@ -51,3 +57,22 @@ def decoder(
 
 def mistral(config: Config, tensors: Tensors) -> Model:
     return decoder(config, tensors, lambda layer: layers.window(config, layer, sliding=True))
+
+
+SHAPE_KEYS = (
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size",
+    "vocab_size", "tie_word_embeddings", "max_position_embeddings", "rope_theta",
+)  # fmt: skip
+SHAPES = {
+    "smollm2-135m": (576, 30, 9, 3, 64, 1536, 49152, True, 8192, 1e5),
+    "smollm2-360m": (960, 32, 15, 5, 64, 2560, 49152, True, 8192, 1e5),
+    "smollm2-1.7b": (2048, 24, 32, 32, 64, 8192, 49152, True, 8192, 1.3e5),
+    "llama-3.2-1b": (2048, 16, 32, 8, 64, 8192, 128256, True, 131072, 5e5),
+    "llama-3.1-8b": (4096, 32, 32, 8, 128, 14336, 128256, False, 131072, 5e5),
+}
+
+FAMILY = Family(
+    {"llama": decoder, "mistral": mistral},
+    gguf={"llama": Gguf("llama")},
+    shapes=shapes.table(SHAPE_KEYS, SHAPES, model_type="llama"),
+)

@@ -1,10 +1,15 @@
-"""Qwen2 and Qwen2.5: Llama with biases on q, k and v. Qwen3: Llama with a norm on each q and k head."""
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v. Qwen3: Llama with a norm on each q and k head.
+
+Qwen3-MoE is Qwen3 with a mixture of experts in place of the MLP.
+"""
 
 from functools import partial
 
 from tenon.core.graph import Model
-from tenon.models import layers, llama
-from tenon.models.source import Config, Tensors
+from tenon.models import layers, llama, moe, shapes
+from tenon.models.family import Family, join_fp8
+from tenon.models.gguf_spelling import Gguf
+from tenon.models.source import Config, Tensors, Weights
 
 
 def qwen2(config: Config, tensors: Tensors) -> Model:
@@ -12,10 +17,63 @@ def qwen2(config: Config, tensors: Tensors) -> Model:
 
 
 def qwen3(config: Config, tensors: Tensors) -> Model:
-    return llama.decoder(Config({"head_dim": 128} | config.settings), tensors, partial(_window, config), qk_norm=True)
+    return llama.decoder(config.with_defaults(head_dim=128), tensors, partial(_window, config), qk_norm=True)
+
+
+def qwen3_moe(config: Config, tensors: Tensors) -> Model:
+    config = config.with_defaults(num_experts=config.settings.get("num_local_experts"))
+    dense_layers, step = config.counts("mlp_only_layers", [], low=0), config.count("decoder_sparse_step", 1)
+    window = config.count("sliding_window", 4096) if config.flag("use_sliding_window") else None
+
+    def make_mlp(layer: int, name: str) -> layers.Layer:
+        if layer in dense_layers or (layer + 1) % step:
+            return layers.swiglu(config, tensors, name)
+        return moe.softmax_mixture(config, tensors, name, renormalise=config.flag("norm_topk_prob"))
+
+    return llama.decoder(config, tensors, lambda layer: window, qk_norm=True, make_mlp=make_mlp)
 
 
 def _window(config: Config, layer: int) -> int | None:
     if not config.flag("use_sliding_window"):
         return None
     return layers.window(config, layer, sliding=layer >= config.count("max_window_layers", 28, low=0))
+
+
+def _respell(config: Config, weights: Weights) -> Weights:
+    return moe.stack_experts(join_fp8(config, weights))
+
+
+def _adjust_moe_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
+    return config.with_defaults(norm_topk_prob=True), weights  # a GGUF does not say, and llama.cpp always does
+
+
+DENSE_SHAPES = {
+    "qwen3-0.6b": (1024, 28, 16, 8, 128, 3072, 151936, True, 40960, 1e6),
+    "qwen3-1.7b": (2048, 28, 16, 8, 128, 6144, 151936, True, 40960, 1e6),
+    "qwen3-8b": (4096, 36, 32, 8, 128, 12288, 151936, False, 40960, 1e6),
+    "qwen3-32b": (5120, 64, 64, 8, 128, 25600, 151936, False, 40960, 1e6),
+}
+MOE_SHAPES = {
+    "qwen3-30b-a3b": (2048, 48, 32, 4, 128, 6144, 151936, False, 40960, 1e6, 768),
+    "qwen3-235b-a22b": (4096, 94, 64, 4, 128, 12288, 151936, False, 40960, 1e6, 1536),
+}
+
+FAMILY = Family(
+    {"qwen2": qwen2, "qwen3": qwen3},
+    gguf={"qwen2": Gguf("qwen2"), "qwen3": Gguf("qwen3")},
+    shapes=shapes.table(llama.SHAPE_KEYS, DENSE_SHAPES, model_type="qwen3"),
+)
+MOE_FAMILY = Family(
+    {"qwen3_moe": qwen3_moe},
+    _respell,
+    gguf={"qwen3moe": Gguf("qwen3_moe", adjust=_adjust_moe_gguf)},
+    shapes=shapes.table(
+        (*llama.SHAPE_KEYS, "moe_intermediate_size"),
+        MOE_SHAPES,
+        model_type="qwen3_moe",
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+    ),
+    draws={"embed_tokens": shapes.LOUD_EMBEDDING},
+)

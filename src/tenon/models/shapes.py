@@ -1,40 +1,42 @@
 """`shape:NAME`: a published model's true shape with random weights. Good for timing, and for nothing else."""
 
 import functools
+import math
+import re
 import zlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.errors import TenonError
+from tenon.formats import nvfp4
 from tenon.formats.quantize import quantized
 from tenon.formats.weight import Weight
 from tenon.models.source import Tensors
 
-KEYS = (
-    "model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",
-    "intermediate_size", "vocab_size", "tie_word_embeddings", "max_position_embeddings", "rope_theta",
-)  # fmt: skip
-SHAPES = {
-    "smollm2-135m": ("llama", 576, 30, 9, 3, 64, 1536, 49152, True, 8192, 1e5),
-    "smollm2-360m": ("llama", 960, 32, 15, 5, 64, 2560, 49152, True, 8192, 1e5),
-    "smollm2-1.7b": ("llama", 2048, 24, 32, 32, 64, 8192, 49152, True, 8192, 1.3e5),
-    "llama-3.2-1b": ("llama", 2048, 16, 32, 8, 64, 8192, 128256, True, 131072, 5e5),
-    "llama-3.1-8b": ("llama", 4096, 32, 32, 8, 128, 14336, 128256, False, 131072, 5e5),
-    "qwen3-0.6b": ("qwen3", 1024, 28, 16, 8, 128, 3072, 151936, True, 40960, 1e6),
-    "qwen3-1.7b": ("qwen3", 2048, 28, 16, 8, 128, 6144, 151936, True, 40960, 1e6),
-    "qwen3-8b": ("qwen3", 4096, 36, 32, 8, 128, 12288, 151936, False, 40960, 1e6),
-    "qwen3-32b": ("qwen3", 5120, 64, 64, 8, 128, 25600, 151936, False, 40960, 1e6),
-}
 POOL_VALUES = 1 << 21  # distinct random values; a matrix repeats them
+MXFP4_CODES_DEVIATION = 2.93
 
 
-def config_of(name: str) -> dict[str, Any]:
-    if name.lower() not in SHAPES:
-        raise TenonError(f"There is no shape called {name!r}. Choose from: {', '.join(SHAPES)}.")
-    return dict(zip(KEYS, SHAPES[name.lower()], strict=True))
+def table(keys: Sequence[str], rows: Mapping[str, Sequence[Any]], **common: Any) -> dict[str, dict[str, Any]]:
+    """Configs from a table with a row for each."""
+    return {name: common | dict(zip(keys, row, strict=True)) for name, row in rows.items()}
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: float = 0
+    deviation: float = 0.02
+    format: str | None = None  # that of the published model, where `quant` should not change it
+
+
+Draw = Normal | Callable[[str, tuple[int, ...]], Weight]
+
+# Every token of a sequence drifts towards one state in a deep random model, and would choose the same experts.
+# An embedding that outweighs what the layers add keeps the tokens apart, so the experts get nearly equal loads.
+LOUD_EMBEDDING = Normal(deviation=64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,25 +48,42 @@ class RandomWeight(Weight):
 
 
 class RandomTensors(Tensors):
-    def __init__(self, quant: str | None) -> None:
+    """Unless `draws` says otherwise, matrices and biases are near 0 and other vectors near 1."""
+
+    def __init__(self, quant: str | None, draws: Mapping[str, Draw]) -> None:
         super().__init__({}, quant)
+        self.draws = draws
 
     def _find(self, name: str, shape: tuple[int, ...], quant: str | None) -> Weight:
+        usual = Normal(mean=len(shape) == 1 and not name.endswith("bias"))
+        draw = next((draw for pattern, draw in self.draws.items() if re.search(pattern, name)), usual)
+        if not isinstance(draw, Normal):
+            return draw(name, shape)
         seed = zlib.crc32(name.encode())
         if len(shape) == 1:
-            return Weight.of(name, np.random.default_rng(seed).normal(1, 0.02, shape))
-        sample = quantized(Weight(name, shape, "bf16", lambda start, stop: _pool("bf16")), quant or "bf16")
-        pool, row_bytes = _pool(sample.format), sample.row_bytes
+            return Weight.of(name, np.random.default_rng(seed).normal(draw.mean, draw.deviation, shape))
+        in_bf16 = Weight(name, shape, "bf16", lambda start, stop: _pool("bf16", draw))
+        format = draw.format or quantized(in_bf16, quant or "bf16").format
+        pool = _pool(format, draw)
         first = seed % (POOL_VALUES // 256) * (len(pool) // (POOL_VALUES // 256))  # on a block's boundary
 
         def read(start: int, stop: int) -> NDArray[np.uint8]:
-            rolled = np.roll(pool, -(first + start * row_bytes))
-            return np.resize(rolled, (stop - start, row_bytes))
+            size, offset = (stop - start) * weight.row_bytes, (first + start * weight.row_bytes) % len(pool)
+            data = pool[offset : offset + size] if offset + size <= len(pool) else np.roll(pool, -offset)
+            return np.resize(data, (stop - start, weight.row_bytes))
 
-        return RandomWeight(name, shape, sample.format, read, pool, first)
+        weight = RandomWeight(name, shape, format, read, pool, first)
+        return weight
 
 
 @functools.cache
-def _pool(format: str) -> NDArray[np.uint8]:
-    values = Weight.of("random", np.random.default_rng(0).normal(0, 0.02, (POOL_VALUES // 256, 256)))
-    return quantized(values, format).read(0, values.rows).reshape(-1)
+def _pool(format: str, draw: Normal) -> NDArray[np.uint8]:
+    rng = np.random.default_rng(0)
+    if format == "mxfp4":  # random codes, under one scale
+        blocks = rng.integers(0, 256, (POOL_VALUES // 32, 17), np.uint8)
+        blocks[:, 0] = 127 + round(math.log2(draw.deviation / MXFP4_CODES_DEVIATION))
+        return blocks.reshape(-1)
+    values = Weight.of("random", rng.normal(draw.mean, draw.deviation, (POOL_VALUES // 256, 256)))
+    if format == nvfp4.FORMAT:
+        return nvfp4.encode(values.values()).reshape(-1)
+    return (values if format == "f32" else quantized(values, format)).read(0, values.rows).reshape(-1)

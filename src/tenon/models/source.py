@@ -9,6 +9,18 @@ from tenon.core.sampling import require
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 
+Weights = dict[str, Weight]
+
+
+def put(weights: Weights, name: str, weight: Weight) -> None:
+    """Files a tensor under a new name, which no other may have."""
+    if name in weights:
+        raise TenonError(
+            f"The checkpoint holds one tensor under two names, {weights[name].name:.200} and {weight.name:.200}. "
+            "Convert or download it again."
+        )
+    weights[name] = weight
+
 
 class Config:
     """Settings in the spelling of transformers. A null counts as absent; with no default, absence is an error."""
@@ -19,10 +31,16 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return key in self.settings
 
-    def count(self, key: str, default: int | None = None, low: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, low: int = 1, high: int = 2**31 - 1) -> int:
         value = self._get(key, default)
-        require(f"The model's setting {key}", value, low, 2**31 - 1, whole=True)
+        require(f"The model's setting {key}", value, low, high, whole=True)
         return int(value)
+
+    def counts(self, key: str, default: list[int] | None = None, low: int = 1) -> list[int]:
+        values = self._get(key, default)
+        if not isinstance(values, list):
+            raise TenonError(f"The model's setting {key} must be a list. Download its configuration again.")
+        return [Config({key: value}).count(key, low=low) for value in values]
 
     def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
         value = self._get(key, default)
@@ -41,11 +59,21 @@ class Config:
             )
         return value
 
+    def choice_at(self, key: str, layer: int, supported: Collection[Any]) -> Any:
+        """From a list with an entry for each layer."""
+        values = self._get(key, None)
+        if not isinstance(values, list) or layer >= len(values):
+            raise TenonError(f"The model's setting {key} must be a list with an entry for each layer. Check it.")
+        return Config({key: values[layer]}).choice(key, supported, None)
+
     def section(self, key: str) -> "Config":
         value = self._get(key, {})
         if not isinstance(value, Mapping):
             raise TenonError(f"The model's setting {key} must be an object. Download its configuration again.")
         return Config(value)
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        return Config(defaults | self.settings)
 
     def _get(self, key: str, default: Any) -> Any:
         value = self.settings.get(key, default)
@@ -67,8 +95,13 @@ class Tensors:
     def vector(self, name: str, size: int) -> Weight:
         return self._keep(self._find(name, (size,), None))
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return self._keep(self._find(name, (rows, columns), self.quant))
+    def matrix(self, name: str, *shape: int) -> Weight:
+        """[out, in], or [experts, out, in]."""
+        return self._keep(self._find(name, shape, self.quant))
+
+    def exact(self, name: str, *shape: int) -> Weight:
+        """One that `quant` leaves alone: a router, the taps of a convolution, the biases of experts."""
+        return self._keep(self._find(name, shape, None))
 
     def table(self, name: str, rows: int, columns: int) -> Weight:
         """An embedding or a head. These suffer most from rounding, so `quant` leaves them 6 bits or more."""

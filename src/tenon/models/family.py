@@ -1,0 +1,44 @@
+"""All that Tenon needs to know of a family. Its file ends with one of these, and `models.FAMILIES` lists it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tenon.core.graph import Model
+from tenon.formats import fp8
+from tenon.models.gguf_spelling import Gguf
+from tenon.models.shapes import Draw
+from tenon.models.source import Config, Tensors, Weights, put
+
+Build = Callable[[Config, Tensors], Model]
+
+
+def join_fp8(config: Config, weights: Weights) -> Weights:
+    """Makes each matrix of an "-FP8" release one with its scales."""
+    quantization = config.section("quantization_config").settings
+    return fp8.join_scales(weights, quantization) if quantization.get("quant_method") == "fp8" else weights
+
+
+@dataclass(frozen=True)
+class Family:
+    builds: Mapping[str, Build]  # by model_type
+    respell: Callable[[Config, Weights], Weights] = join_fp8  # a folder's tensors -> those that a build asks for
+    quantizations: tuple[str, ...] = ("fp8",)  # each quant_method that `respell` reads
+    gguf: Mapping[str, Gguf] = field(default_factory=dict)  # by general.architecture
+    shapes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the config of each `shape:NAME`
+    draws: Mapping[str, Draw] = field(default_factory=dict)  # its random tensors, by a pattern found in their names
+
+
+def renamed(weights: Weights, rules: Mapping[str, str | None]) -> Weights:
+    """Applies each rule in turn to each name, as `re.sub` does. A rule with None drops the tensors that it matches."""
+    result: Weights = {}
+    for name, weight in weights.items():
+        for pattern, replacement in rules.items():
+            if replacement is not None:
+                name = re.sub(pattern, replacement, name)
+            elif re.search(pattern, name):
+                break
+        else:
+            put(result, name, weight)
+    return result

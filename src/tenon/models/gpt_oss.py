@@ -1,0 +1,135 @@
+"""GPT-OSS: attention with sinks and a window in every other layer, and experts that are published in MXFP4."""
+
+import re
+
+from tenon.core import ops
+from tenon.core.formula import Formula, clip, minimum, sigmoid
+from tenon.core.graph import Model, Value
+from tenon.core.layout import Paged
+from tenon.errors import TenonError
+from tenon.formats import views
+from tenon.models import layers, moe, rotary, shapes
+from tenon.models.family import Family
+from tenon.models.gguf_spelling import Gguf
+from tenon.models.source import Config, Tensors, Weights, put
+
+LIMIT = 7.0
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+
+
+def gpt_oss(config: Config, tensors: Tensors) -> Model:
+    config = config.with_defaults(
+        attention_bias=True, head_dim=64, rms_norm_eps=1e-5, rope_parameters=YARN, rope_theta=150000, sliding_window=128
+    )
+    hidden, dim = config.count("hidden_size"), config.count("head_dim")
+    caches: list[Paged] = []
+
+    def block(index: int) -> layers.Layer:
+        name = f"model.layers.{index}"
+        cache = Paged(config.count("num_key_value_heads"), dim, layers.window(config, index, sliding=index % 2 == 0))
+        caches.append(cache)
+        attention_norm = layers.rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
+        attention = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, has_sinks=True)
+        mlp_norm = layers.rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
+        mlp = _mixture(config, tensors, f"{name}.mlp")
+
+        def forward(x: Value) -> Value:
+            x = ops.add(x, attention(attention_norm(x)))
+            return ops.add(x, mlp(mlp_norm(x)))
+
+        return forward
+
+    embed, head = layers.embedding_and_head(config, tensors)
+    rope = rotary.rotation(config, tensors, dim)
+    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
+    norm = layers.rms_norm(config, tensors, "model.norm", hidden)
+
+    def forward(tokens: Value) -> Value:
+        x = embed(tokens)
+        for layer in blocks:
+            x = layer(x)
+        return head(norm(ops.take_rows(x)))
+
+    return Model(forward, caches, tensors.taken, config.count("vocab_size"), rotary.context_length(config))
+
+
+def _mixture(config: Config, tensors: Tensors, name: str) -> layers.Layer:
+    config.choice("swiglu_limit", [LIMIT], LIMIT)
+    hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
+    count = config.count("num_local_experts")
+    k = moe.experts_per_token(config, count)
+    router, bias = tensors.exact(f"{name}.router.weight", count, hidden), tensors.vector(f"{name}.router.bias", count)
+    experts = moe.experts(tensors, f"{name}.experts", count, hidden, inner, _gating, biased=True)
+    return lambda x: experts(x, *moe.route(ops.linear(x, router, bias), k))
+
+
+def _gating(gate: Formula, up: Formula) -> Formula:
+    gate = minimum(gate, LIMIT)
+    return gate * sigmoid(1.702 * gate) * (clip(up, LIMIT) + 1)
+
+
+def _respell(config: Config, weights: Weights) -> Weights:
+    """Experts come as MXFP4 blocks and scales, or unquantised as [experts, in, out]. Gate and up alternate."""
+    result: Weights = {}
+    for name, weight in weights.items():
+        match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)", name)
+        if not match:
+            put(result, name, weight)
+            continue
+        prefix, projection, kind = match.groups()
+        if kind in ("_blocks", "_scales"):
+            blocks, scales = (f"{prefix}.{projection}_proj_{part}" for part in ("blocks", "scales"))
+            if absent := {blocks, scales} - weights.keys():
+                raise TenonError(f"The checkpoint lacks the tensor {absent.pop():.200}. Check that it is complete.")
+            if kind == "_scales":
+                continue
+            weight = views.mxfp4(views.flattened(weight), weights[scales])
+        elif not kind:
+            weight = views.transposed(weight)
+        if projection == "down":
+            parts = {"down": weight}
+        elif kind == "_bias":
+            parts = {"gate": views.every_other_column(weight, 0), "up": views.every_other_column(weight, 1)}
+        else:
+            parts = dict(zip(("gate", "up"), views.split(weight, 2, run=1), strict=True))
+        for part, view in parts.items():
+            put(result, f"{prefix}.{part}_proj.{'bias' if kind == '_bias' else 'weight'}", view)
+    return result
+
+
+def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
+    """A GGUF has no key for YaRN's `truncate`, which this family turns off."""
+    scaling = config.section("rope_scaling").settings or {"rope_type": "default"}
+    return Config(config.settings | {"rope_scaling": scaling | {"truncate": False}}), weights
+
+
+FAMILY = Family(
+    {"gpt_oss": gpt_oss},
+    _respell,
+    quantizations=("mxfp4",),
+    gguf={
+        "gpt-oss": Gguf(
+            "gpt_oss",
+            settings={"expert_count": "num_local_experts", "attention.sliding_window": "sliding_window"},
+            tensors={
+                "attn_sinks.weight": "self_attn.sinks",
+                "post_attention_norm": "post_attention_layernorm",
+                "ffn_gate_inp": "mlp.router",
+            },
+            adjust=_adjust_gguf,
+        )
+    },
+    shapes=shapes.table(
+        ("num_hidden_layers", "num_local_experts"),
+        {"gpt-oss-20b": (24, 32), "gpt-oss-120b": (36, 128)},
+        model_type="gpt_oss",
+        hidden_size=2880,
+        intermediate_size=2880,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        num_experts_per_tok=4,
+        vocab_size=201088,
+        max_position_embeddings=131072,
+    ),
+    draws={r"experts\..*\.weight": shapes.Normal(format="mxfp4"), "embed_tokens": shapes.LOUD_EMBEDDING},
+)
