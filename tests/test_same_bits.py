@@ -9,7 +9,6 @@ import tiny
 import tiny_gguf
 
 import tenon
-from tenon.core.state import PAGE_TOKENS
 
 PROMPT = tiny.ids(333)
 OTHERS = [tiny.ids(count, seed=count) for count in (1, 70, 31, 300, 2, 129, 5)]
@@ -24,7 +23,7 @@ class Subject:
         self.path, self.device, self.quant = path, device, quant
         with self.open(prefix_cache=False) as llm:
             self.logits, self.reply = llm.logits(PROMPT), llm.generate(PROMPT, **OPTIONS)
-            self.page_bytes = llm._engine.backend.page_bytes
+            self.page_bytes, self.layout = llm._engine.backend.page_bytes, llm._engine.backend.layout
 
     def open(self, **arguments):
         return tenon.LLM(self.path, self.device, self.quant, **{"threads": 2} | arguments)
@@ -94,7 +93,7 @@ def test_among_requests_that_come_and_go(subject):
 def test_cache_hit_or_miss(subject):
     with subject.open() as llm:
         llm.generate(PROMPT[:170] + OTHERS[1], max_tokens=1)
-        for cached in 160, 320:
+        for cached in 0 if subject.layout.forgets else 160, 320:  # no snapshot was taken where they part
             out = llm.generate(PROMPT, **OPTIONS)
             assert out.cached_tokens == cached
             subject.check_reply(out)
@@ -105,10 +104,9 @@ def test_cache_hit_or_miss(subject):
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_preempted_or_not(subject, prefix_cache):
-    pages = 15  # all three start, and none but the oldest can finish beside the others
-    with subject.open(
-        cache_bytes=pages * subject.page_bytes, context=pages * PAGE_TOKENS, prefix_cache=prefix_cache
-    ) as llm:
-        out = llm.generate([OTHERS[1], OTHERS[2], PROMPT], **OPTIONS)[-1]
+    prompts = [OTHERS[1], OTHERS[2], PROMPT]
+    pages = sum(subject.layout.sequence_pages(len(prompt)) for prompt in prompts)  # all start, but not all can grow
+    with subject.open(cache_bytes=pages * subject.page_bytes, context=480, prefix_cache=prefix_cache) as llm:
+        out = llm.generate(prompts, **OPTIONS)[-1]
         assert llm._engine.figures().preemptions > 0
         subject.check_reply(out)
