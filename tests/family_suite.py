@@ -204,6 +204,20 @@ class Suite:
         print(f"largest error {error:.2g}")
         assert error < EXACT
 
+    def check_with(self, changes, ids, folder):
+        self.settings = self.settings | changes
+        model = self.make()
+        model.save_pretrained(folder)
+        self.check(folder, model, ids)
+
+    def check_within(self, config, model, ids, folder):
+        """`model` as the text part of a multimodal one."""
+        whole = transformers.AutoModelForImageTextToText.from_config(config)
+        whole.model.language_model.load_state_dict(model.model.state_dict())
+        whole.lm_head.load_state_dict(model.lm_head.state_dict())
+        whole.save_pretrained(folder)
+        self.check(folder, model, ids)
+
     def test_what_transformers_saves(self, folder, model, ids):
         self.check(folder, model, ids)
 

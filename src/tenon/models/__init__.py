@@ -6,7 +6,7 @@ from typing import TypeVar
 from tenon.core.graph import Model
 from tenon.errors import TenonError
 from tenon.formats.checkpoint import Checkpoint
-from tenon.models import deepseek_v4, gguf_spelling, gpt_oss, inkling, llama, qwen, shapes
+from tenon.models import deepseek_v4, gemma3, gemma4, gguf_spelling, gpt_oss, inkling, llama, qwen, qwen3_5, shapes
 from tenon.models.family import Family
 from tenon.models.source import Config, Tensors
 
@@ -16,7 +16,10 @@ FAMILIES = (
     llama.FAMILY,
     qwen.FAMILY,
     qwen.MOE_FAMILY,
+    qwen3_5.FAMILY,
     gpt_oss.FAMILY,
+    gemma3.FAMILY,
+    gemma4.FAMILY,
     deepseek_v4.FAMILY,
     inkling.FAMILY,
 )

@@ -4,8 +4,8 @@ import re
 
 from tenon.core import ops
 from tenon.core.formula import Formula, clip, minimum, sigmoid
-from tenon.core.graph import Model, Value
-from tenon.core.layout import Paged
+from tenon.core.graph import Model
+from tenon.core.layout import Paged, State
 from tenon.errors import TenonError
 from tenon.formats import views
 from tenon.models import layers, moe, rotary, shapes
@@ -21,36 +21,16 @@ def gpt_oss(config: Config, tensors: Tensors) -> Model:
     config = config.with_defaults(
         attention_bias=True, head_dim=64, rms_norm_eps=1e-5, rope_parameters=YARN, rope_theta=150000, sliding_window=128
     )
-    hidden, dim = config.count("hidden_size"), config.count("head_dim")
-    caches: list[Paged] = []
-
-    def block(index: int) -> layers.Layer:
-        name = f"model.layers.{index}"
-        cache = Paged(config.count("num_key_value_heads"), dim, layers.window(config, index, sliding=index % 2 == 0))
-        caches.append(cache)
-        attention_norm = layers.rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
-        attention = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, has_sinks=True)
-        mlp_norm = layers.rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
-        mlp = _mixture(config, tensors, f"{name}.mlp")
-
-        def forward(x: Value) -> Value:
-            x = ops.add(x, attention(attention_norm(x)))
-            return ops.add(x, mlp(mlp_norm(x)))
-
-        return forward
-
-    embed, head = layers.embedding_and_head(config, tensors)
+    kv_heads, dim = config.count("num_key_value_heads"), config.count("head_dim")
     rope = rotary.rotation(config, tensors, dim)
-    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
-    norm = layers.rms_norm(config, tensors, "model.norm", hidden)
+    caches: list[State] = []
 
-    def forward(tokens: Value) -> Value:
-        x = embed(tokens)
-        for layer in blocks:
-            x = layer(x)
-        return head(norm(ops.take_rows(x)))
+    def sublayers(index: int, name: str) -> tuple[layers.Layer, layers.Layer]:
+        caches.append(cache := Paged(kv_heads, dim, layers.window(config, index, sliding=index % 2 == 0)))
+        attention = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, has_sinks=True)
+        return attention, _mixture(config, tensors, f"{name}.mlp")
 
-    return Model(forward, caches, tensors.taken, config.count("vocab_size"), rotary.context_length(config))
+    return layers.decoder(config, tensors, sublayers, caches)
 
 
 def _mixture(config: Config, tensors: Tensors, name: str) -> layers.Layer:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from tenon.core import ops
-from tenon.core.formula import Formula, silu
-from tenon.core.graph import Value
-from tenon.core.layout import Paged
+from tenon.core.formula import Formula, sigmoid, silu
+from tenon.core.graph import Model, Value
+from tenon.core.layout import Paged, State
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
+from tenon.models import rotary
 from tenon.models.source import Config, Tensors
 
 Layer = Callable[[Value], Value]
@@ -31,8 +32,12 @@ def linear(tensors: Tensors, name: str, inputs: int, outputs: int, biased: bool 
     return lambda x: ops.linear(x, weight, bias)
 
 
+def norm_eps(config: Config) -> float:
+    return config.number("rms_norm_eps", 1e-6, low=0)
+
+
 def rms_norm(config: Config, tensors: Tensors, name: str, width: int) -> Layer:
-    weight, eps = tensors.vector(f"{name}.weight", width), config.number("rms_norm_eps", 1e-6, low=0)
+    weight, eps = tensors.vector(f"{name}.weight", width), norm_eps(config)
     return lambda x: ops.rms_norm(x, weight, eps)
 
 
@@ -57,14 +62,19 @@ def query_heads(config: Config, kv_heads: int) -> int:
     return heads
 
 
+def is_of_type(config: Config, layer: int, kind: str, usually: bool) -> bool:
+    """Whether a layer is of `kind`, not full attention. `usually` decides for a config that lists no `layer_types`."""
+    if "layer_types" not in config:
+        return usually
+    kinds = config.settings["layer_types"]
+    if not isinstance(kinds, list) or layer >= len(kinds) or kinds[layer] not in ("full_attention", kind):
+        raise TenonError(f"The model's layer_types must give full_attention or {kind} for each layer.")
+    return bool(kinds[layer] == kind)
+
+
 def window(config: Config, layer: int, sliding: bool) -> int | None:
     """A layer's sliding window. `sliding` is the family's own rule, for a config that lists no `layer_types`."""
-    if "layer_types" in config:
-        kinds = config.settings["layer_types"]
-        kind = kinds[layer] if isinstance(kinds, list) and layer < len(kinds) else None
-        if kind not in ("full_attention", "sliding_attention"):
-            raise TenonError("The model's layer_types must give full_attention or sliding_attention for each layer.")
-        sliding = kind == "sliding_attention"
+    sliding = is_of_type(config, layer, "sliding_attention", usually=sliding)
     return config.count("sliding_window") if sliding and "sliding_window" in config else None
 
 
@@ -78,6 +88,7 @@ def attention(
     qk_norm: bool = False,
     scale: float | None = None,
     has_sinks: bool = False,
+    has_gate: bool = False,
 ) -> Layer:
     hidden, heads, dim = config.count("hidden_size"), query_heads(config, cache.heads), cache.dim
     sinks = tensors.vector(f"{name}.sinks", heads) if has_sinks else None
@@ -86,6 +97,7 @@ def attention(
     key = linear(tensors, f"{name}.k_proj", hidden, cache.heads * dim, biased or qkv_bias)
     value = linear(tensors, f"{name}.v_proj", hidden, cache.heads * dim, biased or qkv_bias)
     out = linear(tensors, f"{name}.o_proj", heads * dim, hidden, biased)
+    gate = linear(tensors, f"{name}.gate_proj", hidden, heads * dim) if has_gate else None
     if qk_norm:
         query_norm = rms_norm(config, tensors, f"{name}.q_norm", dim)
         key_norm = rms_norm(config, tensors, f"{name}.k_norm", dim)
@@ -96,7 +108,8 @@ def attention(
             q, k = query_norm(q), key_norm(k)
         q, k = ops.rope(q, rope), ops.rope(k, rope)
         ops.store(cache, k, v)
-        return out(ops.attend(q, cache, scale or dim**-0.5, sinks))
+        y = ops.attend(q, cache, scale or dim**-0.5, sinks)
+        return out(ops.rowwise(lambda y, g: y * sigmoid(g), y, gate(x)) if gate else y)
 
     return forward
 
@@ -109,3 +122,37 @@ def embedding_and_head(config: Config, tensors: Tensors) -> tuple[Layer, Layer]:
     if "lm_head.weight" in tensors or not config.flag("tie_word_embeddings"):
         head = tensors.table("lm_head.weight", vocab, hidden)
     return lambda tokens: ops.embed(tokens, table), lambda x: ops.linear(x, head)
+
+
+def decoder(
+    config: Config, tensors: Tensors, sublayers: Callable[[int, str], tuple[Layer, Layer]], states: list[State]
+) -> Model:
+    """The usual stack, with a norm before each sublayer.
+
+    `sublayers` takes a block's number and name, makes its attention and its MLP, and adds what they keep to `states`.
+    """
+    hidden = config.count("hidden_size")
+
+    def block(index: int) -> Layer:
+        name = f"model.layers.{index}"
+        attention_norm = rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
+        attention, mlp = sublayers(index, name)
+        mlp_norm = rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
+
+        def forward(x: Value) -> Value:
+            x = ops.add(x, attention(attention_norm(x)))
+            return ops.add(x, mlp(mlp_norm(x)))
+
+        return forward
+
+    embed, head = embedding_and_head(config, tensors)
+    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
+    norm = rms_norm(config, tensors, "model.norm", hidden)
+
+    def forward(tokens: Value) -> Value:
+        x = embed(tokens)
+        for layer in blocks:
+            x = layer(x)
+        return head(norm(ops.take_rows(x)))
+
+    return Model(forward, states, tensors.taken, config.count("vocab_size"), rotary.context_length(config))

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from tenon.core import ops
-from tenon.core.graph import Model, Value
-from tenon.core.layout import Paged
+from tenon.core.graph import Model
+from tenon.core.layout import Paged, State
 from tenon.models import layers, rotary, shapes
 from tenon.models.family import Family
 from tenon.models.gguf_spelling import Gguf
@@ -24,35 +23,16 @@ def decoder(
         config.choice("num_experts", [0], 0)  # in a GGUF, Mixtral calls itself llama
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads, dim = config.count("num_key_value_heads", heads), config.count("head_dim", hidden // heads)
-    caches: list[Paged] = []
-
-    def block(index: int) -> layers.Layer:
-        name = f"model.layers.{index}"
-        caches.append(Paged(kv_heads, dim, window_of(index)))
-        attention_norm = layers.rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
-        attention = layers.attention(config, tensors, f"{name}.self_attn", caches[index], rope, qkv_bias, qk_norm)
-        mlp_norm = layers.rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
-        mlp = make_mlp(index, f"{name}.mlp") if make_mlp else layers.swiglu(config, tensors, f"{name}.mlp")
-
-        def forward(x: Value) -> Value:
-            x = ops.add(x, attention(attention_norm(x)))
-            return ops.add(x, mlp(mlp_norm(x)))
-
-        return forward
-
-    embed, head = layers.embedding_and_head(config, tensors)
     rope = rotary.rotation(config, tensors, dim)
-    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
-    norm = layers.rms_norm(config, tensors, "model.norm", hidden)
     tensors.ignore("rotary_emb.inv_freq")  # old checkpoints store what `rotation` computes
+    caches: list[State] = []
 
-    def forward(tokens: Value) -> Value:
-        x = embed(tokens)
-        for layer in blocks:
-            x = layer(x)
-        return head(norm(ops.take_rows(x)))
+    def sublayers(index: int, name: str) -> tuple[layers.Layer, layers.Layer]:
+        caches.append(cache := Paged(kv_heads, dim, window_of(index)))
+        attention = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, qkv_bias, qk_norm)
+        return attention, make_mlp(index, f"{name}.mlp") if make_mlp else layers.swiglu(config, tensors, f"{name}.mlp")
 
-    return Model(forward, caches, tensors.taken, config.count("vocab_size"), rotary.context_length(config))
+    return layers.decoder(config, tensors, sublayers, caches)
 
 
 def mistral(config: Config, tensors: Tensors) -> Model:

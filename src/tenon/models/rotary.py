@@ -30,19 +30,27 @@ def context_length(config: Config) -> int:
     return max(length, int(min(stretched, 2**31 - 1)))
 
 
-def rotation(config: Config, tensors: Tensors, dim: int) -> Rope:
+def rotation(config: Config, tensors: Tensors, dim: int, turning: int | None = None, stored: bool = True) -> Rope:
+    """For heads of `dim` values, of which the first `turning` turn. `stored`: a GGUF's `rope_freqs` apply to it."""
     rope = settings(config)
-    rope.choice("partial_rotary_factor", [1.0], 1.0)
-    config.choice("rotary_dim", [dim], dim)
+    kind = rope.choice("rope_type", ["default", "linear", "llama3", "yarn", "proportional"], "default")
+    if turning is None and kind != "proportional":
+        rope.choice("partial_rotary_factor", [1.0], 1.0)
+        config.choice("rotary_dim", [dim], dim)
     config.choice("rope.scaling.attn_factor", [1.0], 1.0)
     if dim % 2 or dim > MAX_HEAD_DIM:
         raise TenonError(
             f"The model's head size is {dim}; it must be even and at most {MAX_HEAD_DIM}. Check its config."
         )
+    if turning is not None and (turning % 2 or not 0 < turning <= dim):
+        raise TenonError(f"The model's rotary size is {turning}; it must be even and at most {dim}. Check its config.")
+    still, dim = dim - (turning or dim), turning or dim
     theta, magnitude = rope.number("rope_theta", 10000, low=1.001), 1.0
     frequencies = theta ** (-np.arange(0, dim, 2) / dim)
-    kind = rope.choice("rope_type", ["default", "linear", "llama3", "yarn"], "default")
-    if kind != "default":
+    if kind == "proportional":  # the slowest pairs stand still
+        frequencies[int(rope.number("partial_rotary_factor", 1) * dim // 2) :] = 0
+        frequencies /= rope.number("factor", 1)
+    elif kind != "default":
         length = config.count("max_position_embeddings")
         original = rope.count("original_max_position_embeddings", length)
         factor = rope.number("factor", length / original if kind == "yarn" else None)
@@ -53,12 +61,14 @@ def rotation(config: Config, tensors: Tensors, dim: int) -> Rope:
         elif kind == "yarn":
             slowed, magnitude = _yarn(rope, dim, theta, original), _yarn_magnitude(rope, factor)
         frequencies = frequencies * (1 - slowed + slowed / factor)
-    if "rope_freqs.weight" in tensors:  # how GGUF holds the llama3 scaling
+    if stored and "rope_freqs.weight" in tensors:  # how GGUF holds the llama3 and proportional scalings
         with np.errstate(divide="ignore"):
             frequencies = frequencies / tensors.vector("rope_freqs.weight", dim // 2).values()[0]
     if not np.all(np.abs(frequencies) < 1e4):
         raise TenonError("The model's rotary scaling gives absurd frequencies. Check its config, or download it again.")
-    return Rope(tuple(frequencies.astype(np.float32).tolist()), magnitude, config.flag("rope_adjacent_pairs"))
+    frequencies[np.abs(frequencies) < 1e-25] = 0  # a GGUF stops a pair by dividing by 1e30
+    adjacent = config.flag("rope_adjacent_pairs")
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), magnitude, adjacent, after=still)
 
 
 def _ramp(x: NDArray[np.floating], low: float, high: float) -> NDArray[np.float64]:

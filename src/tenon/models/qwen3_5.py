@@ -1,0 +1,186 @@
+"""Qwen3.5, 3.6 and 3.8, dense and MoE. Three layers in four are a gated delta net, whose state has a fixed size."""
+
+import re
+
+import numpy as np
+
+from tenon.core import ops
+from tenon.core.formula import exp, sigmoid, silu, softplus
+from tenon.core.graph import Model, Value
+from tenon.core.layout import Paged, Recurrent, State, Tail
+from tenon.errors import TenonError
+from tenon.formats import views
+from tenon.models import layers, moe, rotary, shapes
+from tenon.models.family import Family, join_fp8, renamed
+from tenon.models.gguf_spelling import Gguf
+from tenon.models.source import Config, Tensors, Weights, put
+
+HEAD_DIM = 256
+L2_EPS = 1e-6
+
+
+def qwen3_5(config: Config, tensors: Tensors) -> Model:
+    config.choice("attention_bias", [False], False)
+    config.choice("attn_output_gate", [True], True)
+    config.choice("output_gate_type", ["silu", "swish"], "silu")
+    config.choice("mlp_only_layers", [[]], [])
+    dim, interval = config.count("head_dim", HEAD_DIM), config.count("full_attention_interval", 4)
+    fraction = rotary.settings(config).number("partial_rotary_factor", 0.25)
+    # An image's tokens have three positions each. A text's are all the same, which leaves plain RoPE.
+    rope = rotary.rotation(config, tensors, dim, turning=config.count("rotary_dim", int(dim * min(fraction, 1))))
+    states: list[State] = []
+
+    def sublayers(index: int, name: str) -> tuple[layers.Layer, layers.Layer]:
+        if layers.is_of_type(config, index, "linear_attention", usually=(index + 1) % interval != 0):
+            mixer = _gated_delta_net(config, tensors, f"{name}.linear_attn", states)
+        else:
+            states.append(cache := Paged(config.count("num_key_value_heads"), dim))
+            mixer = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, qk_norm=True, has_gate=True)
+        make_mlp = _mixture if "moe" in config.settings["model_type"] else layers.swiglu
+        return mixer, make_mlp(config, tensors, f"{name}.mlp")
+
+    return layers.decoder(config, tensors, sublayers, states)
+
+
+def _gated_delta_net(config: Config, tensors: Tensors, name: str, states: list[State]) -> layers.Layer:
+    """Yang et al. 2024, "Gated Delta Networks". Each head keeps a matrix that maps keys to values, and corrects it."""
+    hidden, kernel = config.count("hidden_size"), config.count("linear_conv_kernel_dim", low=2)
+    key_heads, key_dim = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
+    heads, value_dim = config.count("linear_num_value_heads"), config.count("linear_value_head_dim")
+    if heads % key_heads or max(key_dim, value_dim) > rotary.MAX_HEAD_DIM:
+        raise TenonError(
+            f"The model's linear_num_value_heads must be a multiple of its linear_num_key_heads, and their sizes at "
+            f"most {rotary.MAX_HEAD_DIM}. Check its config."
+        )
+    keys, values = key_heads * key_dim, heads * value_dim
+    channels = 2 * keys + values
+
+    project = layers.linear(tensors, f"{name}.in_proj_qkv", hidden, channels)
+    gate = layers.linear(tensors, f"{name}.in_proj_z", hidden, values)
+    to_beta, to_step = (tensors.exact(f"{name}.in_proj_{part}.weight", heads, hidden) for part in "ba")
+    taps = views.transposed(tensors.exact(f"{name}.conv1d.weight", channels, kernel))
+    rate = views.mapped(tensors.vector(f"{name}.A_log", heads), np.exp)
+    step_bias = tensors.vector(f"{name}.dt_bias", heads)
+    norm = layers.rms_norm(config, tensors, f"{name}.norm", value_dim)
+    out = layers.linear(tensors, f"{name}.out_proj", values, hidden)
+    # A unit vector is an RMS-normed one over the root of its size. Queries are divided by that root once more.
+    query_scale, key_scale = layers.constant(1 / key_dim, key_dim), layers.constant(key_dim**-0.5, key_dim)
+    tail, memory = Tail(channels, kernel - 1), Recurrent(heads, key_dim, value_dim)
+    states += [tail, memory]
+    tiled = config.flag("tiled_value_heads")
+
+    def forward(x: Value) -> Value:
+        qkv, z, b, a = project(x), gate(x), ops.linear(x, to_beta), ops.linear(x, to_step)
+        qkv = ops.rowwise(silu, ops.short_conv(qkv, tail, taps))
+        q = ops.rms_norm(ops.columns(qkv, 0, keys), query_scale, L2_EPS / key_dim)
+        k = ops.rms_norm(ops.columns(qkv, keys, 2 * keys), key_scale, L2_EPS / key_dim)
+        v = ops.columns(qkv, 2 * keys, channels)
+        decay = ops.rowwise(lambda a, rate, bias: exp(-rate * softplus(a + bias)), a, rate, step_bias)
+        y = ops.delta_rule(q, k, v, decay, ops.rowwise(sigmoid, b), memory, tiled)
+        return out(ops.rowwise(layers.silu_gating, z, norm(y)))
+
+    return forward
+
+
+def _mixture(config: Config, tensors: Tensors, name: str) -> layers.Layer:
+    """Routed experts, and one that every token takes as much of as its own gate says."""
+    config.choice("norm_topk_prob", [True], True)
+    hidden, inner = config.count("hidden_size"), config.count("shared_expert_intermediate_size")
+    routed = moe.softmax_mixture(config, tensors, name)
+    shared = layers.gated_mlp(tensors, f"{name}.shared_expert", hidden, inner, layers.silu_gating)
+    gate = tensors.exact(f"{name}.shared_expert_gate.weight", 1, hidden)
+    return lambda x: ops.rowwise(lambda y, s, g: y + s * sigmoid(g), routed(x), shared(x), ops.linear(x, gate))
+
+
+def _split_gates(config: Config, weights: Weights) -> Weights:
+    """For each head, `q_proj` has the rows of its query and then those of its gate."""
+    for name in [name for name in weights if name.endswith(".q_proj.weight")]:
+        weights[name], gate = views.split(weights[name], 2, run=config.count("head_dim", HEAD_DIM))
+        put(weights, name.replace(".q_proj.", ".gate_proj."), gate)
+    return weights
+
+
+def _respell(config: Config, weights: Weights) -> Weights:
+    rules = {r"^(model\.)?(language_model\.)?(visual|mtp)\.": None, r"^model\.language_model\.": "model."}
+    weights = moe.stack_experts(join_fp8(config, renamed(weights, rules)))
+    for name, weight in weights.items():
+        if name.endswith("norm.weight") and ".linear_attn." not in name:
+            weights[name] = views.mapped(weight, lambda w: 1 + w)
+        elif name.endswith(".conv1d.weight"):
+            weights[name] = views.flattened(weight)  # from [channels, 1, kernel]
+    return _split_gates(config, weights)
+
+
+def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
+    """The converter has added 1 to the norms, and reordered the value heads. We keep its order, and so its blocks."""
+    blocks = config.count("num_hidden_layers")
+    count = blocks - config.count("mtp_num_hidden_layers", 0, low=0)  # the drafter's come last
+    own: Weights = {}
+    for name, weight in weights.items():
+        if (layer := re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.", name)) and count <= int(layer[1]) < blocks:
+            continue
+        if name.endswith(".A_log"):
+            weight = views.mapped(weight, lambda negative_rate: np.log(np.maximum(-negative_rate, 1e-37)))
+        elif name.endswith(".shared_expert_gate.weight") and len(weight.shape) == 1:
+            weight = views.stacked(weight.name, [weight])
+        own[name] = weight
+    value_dim = config.count("linear_values") // config.count("linear_num_value_heads")
+    more = {"num_hidden_layers": count, "linear_value_head_dim": value_dim, "tiled_value_heads": True}
+    return Config(config.settings | more), moe.stack_experts(_split_gates(config, own))
+
+
+GGUF_SETTINGS = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.inner_size": "linear_values",
+    "full_attention_interval": "full_attention_interval",
+    "nextn_predict_layers": "mtp_num_hidden_layers",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+GGUF_TENSORS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
+}
+
+SHAPE_KEYS = (
+    "model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "linear_num_value_heads", "intermediate_size", "tie_word_embeddings",
+)  # fmt: skip
+SHAPES = {
+    "qwen3.5-0.8b": ("qwen3_5", 1024, 24, 8, 2, 16, 3584, True),
+    "qwen3.5-4b": ("qwen3_5", 2560, 32, 16, 4, 32, 9216, True),
+    "qwen3.5-9b": ("qwen3_5", 4096, 32, 16, 4, 32, 12288, False),
+    "qwen3.8-27b": ("qwen3_5", 5120, 64, 24, 4, 48, 17408, False),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe", 2048, 40, 16, 2, 32, None, False),
+}
+IN_EVERY_SHAPE = {
+    "vocab_size": 248320, "max_position_embeddings": 262144, "rope_theta": 1e7, "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+}  # fmt: skip
+
+FAMILY = Family(
+    dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5),
+    _respell,
+    gguf={
+        "qwen35": Gguf("qwen3_5", GGUF_SETTINGS, GGUF_TENSORS, _adjust_gguf),
+        "qwen35moe": Gguf("qwen3_5_moe", GGUF_SETTINGS, GGUF_TENSORS, _adjust_gguf),
+    },
+    shapes=shapes.table(SHAPE_KEYS, SHAPES, **IN_EVERY_SHAPE),
+    draws={"embed_tokens": shapes.LOUD_EMBEDDING},
+)

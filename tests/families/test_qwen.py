@@ -1,0 +1,150 @@
+import re
+
+import pytest
+import torch
+import transformers
+from family_suite import Suite, gguf_names, gguf_sizes, write_folder, write_gguf
+
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+HYBRID = {
+    "num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5,
+                        "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+}  # fmt: skip
+
+
+def with_gate_and_up_apart(tensors):
+    for name, tensor in tensors.items():
+        if name.endswith("experts.gate_up_proj"):
+            for part, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                yield name.replace("gate_up", part) + ".weight", half
+        else:
+            yield name + ".weight" * name.endswith("experts.down_proj"), tensor
+
+
+def gguf_settings(config):
+    settings = gguf_sizes(config) | {
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
+        "rope.freq_base": config.rope_parameters["rope_theta"],
+    }
+    if "moe" in config.model_type:
+        settings["expert_count"] = config.num_experts
+        settings["expert_used_count"] = config.num_experts_per_tok
+        settings["expert_feed_forward_length"] = config.moe_intermediate_size
+    return settings
+
+
+class TestQwen3Moe(Suite):
+    kind = "qwen3_moe"
+    settings = EXPERTS | {"head_dim": 32, "norm_topk_prob": True}
+
+    def publish(self, model, folder):
+        config, tensors = model.config.to_dict(), {}
+        for name, tensor in with_gate_and_up_apart(model.state_dict()):
+            if ".experts." in name:
+                tensors |= {name.replace("experts.", f"experts.{index}."): one for index, one in enumerate(tensor)}
+            else:
+                tensors[name] = tensor
+        config["num_experts"] = config.pop("num_local_experts")
+        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+        write_folder(folder, config, tensors)
+
+    def convert(self, model, path):
+        name_of = gguf_names("qwen3moe", model.config.num_hidden_layers)
+        tensors = {name_of(name): tensor for name, tensor in with_gate_and_up_apart(model.state_dict())}
+        write_gguf(path, "qwen3moe", gguf_settings(model.config), tensors)
+
+    @pytest.mark.parametrize(
+        "changes",
+        [
+            {"norm_topk_prob": False, "mlp_only_layers": [1]},
+            {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 45},
+        ],
+        ids=str,
+    )
+    def test_optional_settings(self, changes, ids, tmp_path):
+        self.check_with(changes, ids, tmp_path)
+
+
+def tile_value_heads(tensor, config, axis=0, first=0):
+    """From the value heads of each key head together, to one for each key head in turn."""
+    tensor = tensor.movedim(axis, 0)
+    key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    order = [key * (heads // key_heads) + turn for turn in range(heads // key_heads) for key in range(key_heads)]
+    pieces = tensor[first:].chunk(heads)
+    return torch.cat([tensor[:first], *(pieces[head] for head in order)]).movedim(0, axis)
+
+
+class TestQwen35(Suite):
+    kind, architecture = "qwen3_5_text", "qwen35"
+    settings = HYBRID | {"tie_word_embeddings": True}
+
+    def make(self):
+        model = super().make()
+        for name, parameter in model.named_parameters():
+            if name.endswith("norm.weight") and "linear_attn" not in name:
+                parameter.data -= 1
+            elif name.endswith("A_log"):  # from heads that forget at once to heads that remember the whole prompt
+                parameter.data += torch.linspace(-6, 1, len(parameter))
+        return model
+
+    def publish(self, model, folder):
+        """With a tower and a drafter, and experts fused."""
+        tied = model.config.tie_word_embeddings
+        tensors = {re.sub(r"^model\.", "model.language_model.", name): t for name, t in model.state_dict().items()}
+        tensors |= {"model.visual.pos_embed.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(64, 128)}
+        if tied:
+            del tensors["lm_head.weight"]
+        text = model.config.to_dict() | {"attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
+        config = {"model_type": self.kind.removesuffix("_text"), "text_config": text, "tie_word_embeddings": tied}
+        write_folder(folder, config | {"vision_config": {"depth": 27}}, tensors)
+
+    def convert(self, model, path, drafter=True):
+        config, count = model.config, model.config.num_hidden_layers
+        name_of, tensors = gguf_names(self.architecture, count), {}
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        for name, tensor in with_gate_and_up_apart({name: p.detach() for name, p in model.named_parameters()}):
+            if name.endswith("norm.weight"):
+                tensor = tensor + ("linear_attn" not in name)
+            elif "in_proj_qkv" in name or "conv1d" in name:
+                tensor = tile_value_heads(tensor.squeeze(), config, first=2 * keys)
+            elif "linear_attn" in name:
+                tensor = tile_value_heads(tensor, config, axis=int("out_proj" in name))
+            tensor = -tensor.exp() if name.endswith("A_log") else tensor.squeeze()
+            tensors[name_of(name.replace("dt_bias", "dt_proj.bias"))] = tensor
+        settings = gguf_settings(config) | {
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "full_attention_interval": 4,
+            "rope.dimension_count": config.head_dim // 2,
+            "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
+        }
+        if "moe" in self.kind:
+            settings["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
+        if drafter:
+            settings |= {"block_count": count + 1, "nextn_predict_layers": 1}
+            tensors[f"blk.{count}.nextn.eh_proj.weight"] = torch.ones(64, 128)
+            tensors[f"blk.{count}.attn_norm.weight"] = torch.ones(64)
+        write_gguf(path, self.architecture, settings, tensors)
+
+    def test_what_the_multimodal_class_saves(self, model, ids, tmp_path):
+        tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+        config = transformers.AutoConfig.for_model(
+            self.kind.removesuffix("_text"),
+            text_config=model.config.to_dict(),
+            vision_config=tower,
+            tie_word_embeddings=model.config.tie_word_embeddings,
+        )
+        self.check_within(config, model, ids, tmp_path)
+
+
+class TestQwen35Moe(TestQwen35):
+    kind, architecture = "qwen3_5_moe_text", "qwen35moe"
+    settings = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 96}
