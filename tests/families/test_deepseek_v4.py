@@ -4,11 +4,13 @@ import copy
 import json
 import re
 
+import choices
 import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
+from choices import check_against_reference
 from family_suite import Suite, randomise, read_folder, write_folder, write_gguf
 
 import tenon
@@ -189,14 +191,29 @@ class TestDeepSeekV4(Suite):
     def convert(self, model, path):
         write_gguf(path, "deepseek4", *converted(model))
 
+    def test_the_cpu_agrees_with_the_reference(self, folder, ids):
+        check_against_reference(folder, ids, "cpu")
+
+    def test_one_wrong_row_does_not_pass_for_a_near_tie(self, folder, ids, monkeypatch):
+        logits, made = choices.logits_and_choices(folder, ids, "cpu")
+        made[0][-1, 0] = min(set(range(100)) - set(made[0][-1]))
+        monkeypatch.setattr(choices, "logits_and_choices", lambda *arguments: (logits, made))
+        with pytest.raises(AssertionError, match="no near-tie"):
+            check_against_reference(folder, ids, "cpu")
+
     def is_needed(self, name):
         return super().is_needed(name) and not re.search(r"experts\.[1-6]\.", name)  # the first and last will do
 
+    def test_the_published_precision_on_the_cpu(self, model, ids, tmp_path):
+        self.publish(copy.deepcopy(model), tmp_path)
+        check_against_reference(tmp_path, ids, "cpu")
+
+    @pytest.mark.slow
     def test_fp8_experts_on_both_devices(self, model, ids, tmp_path):
         model = copy.deepcopy(model)
         write_folder(tmp_path, *published(model, expert_dtype="fp8"))
         self.check(tmp_path, model, ids)
-        self.test_the_cpu_agrees_with_the_reference(tmp_path, ids)
+        check_against_reference(tmp_path, ids, "cpu")
 
     def test_a_gguf_with_its_drafter(self, model, ids, tmp_path):
         model = copy.deepcopy(model)

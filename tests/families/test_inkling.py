@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from choices import check_against_reference
 from family_suite import Suite, randomise, read_folder, write_folder, write_gguf
 
 import tenon
@@ -168,6 +169,9 @@ class TestInkling(Suite):
     def convert(self, model, path):
         write_gguf(path, "inkling", *converted(model))
 
+    def test_the_cpu_agrees_with_the_reference(self, folder, ids):
+        check_against_reference(folder, ids, "cpu")
+
     def is_needed(self, name):
         return super().is_needed(name) and not name.endswith(("input_amax", "original_shape"))
 
@@ -175,7 +179,7 @@ class TestInkling(Suite):
         self.publish(copy.deepcopy(model), tmp_path)
         assert formats(tmp_path, r"layers\.[13]\.mlp\.experts") == {"nvfp4_scaled"}
         assert formats(tmp_path, r"layers\.2\.mlp\.experts|shared") == {"bf16"}
-        self.test_the_cpu_agrees_with_the_reference(tmp_path, ids)
+        check_against_reference(tmp_path, ids, "cpu")
 
     def test_what_the_multimodal_class_saves(self, model, ids, tmp_path):
         towers = {"vision_config": {"patch_size": 2, "n_layers": 3}, "audio_config": {"mel_vocab_size": 2}}
