@@ -1,75 +1,21 @@
 """Each CPU kernel against its plain twin, on every instruction set that this processor has."""
 
-import shutil
 import zlib
 
 import numpy as np
 import pytest
 import tiny_gguf
+from probe import Probe, random, random_weight, rounded
 
 from tenon.backends import reference
-from tenon.backends.cpu import target
-from tenon.backends.cpu.backend import CpuBackend
 from tenon.backends.cpu.layouts import LAYOUTS, Integers
 from tenon.core import formula, ops
-from tenon.core.graph import Model
+from tenon.core.layout import Paged
 from tenon.core.sampling import Sampler, Sampling
-from tenon.core.state import Paged, pages_for
-from tenon.core.step import NO_TOKEN, Chunk
+from tenon.core.step import NO_TOKEN
 from tenon.formats.weight import Weight
 
-TARGETS = [one.name for one in target.supported()]
-
-
-@pytest.fixture(
-    autouse=True,
-    params=[
-        *(pytest.param((name, None), id=name) for name in TARGETS),
-        *(pytest.param((name, "gcc"), id=f"{name}-gcc", marks=pytest.mark.slow) for name in TARGETS),
-    ],
-)
-def toolchain(request, monkeypatch):
-    name, compiler = request.param
-    monkeypatch.setenv("TENON_CPU", name)
-    if compiler:
-        if not shutil.which(compiler):
-            pytest.skip(f"{compiler} is not installed")
-        monkeypatch.setenv("CC", compiler)
-
-
-class Probe:
-    """Runs `fn` on the rows of a table. Token i is row i."""
-
-    def __init__(self, table, fn, width, states=(), threads=2):
-        table = table if isinstance(table, Weight) else Weight.of("inputs", table)
-        model = Model(lambda tokens: ops.take_rows(fn(ops.embed(tokens, table))), list(states), [], width, 4096)
-        self.backend, self.rows = CpuBackend(model, threads), table.rows
-        self.pages = np.random.default_rng(0).permutation(pages_for(table.rows)).tolist()
-        self.backend.allocate(len(self.pages), 4096)
-
-    def run(self, sizes=(64,), start=0, stop=None):
-        """Rows `start` to `stop`, in steps of `sizes` rows in turn."""
-        outputs, stop = [], stop or self.rows
-        while start < stop:
-            tokens = list(range(start, min(start + sizes[len(outputs) % len(sizes)], stop)))
-            outputs += self.backend.launch([Chunk(tokens, start, self.pages, len(tokens), None)])()
-            start += len(tokens)
-        return np.concatenate(outputs)
-
-
-def random(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def random_weight(format, rows, columns, seed=0):
-    raw = tiny_gguf.random_blocks(format, rows, columns, seed)
-    return Weight(format, (rows, columns), format, lambda start, stop: raw[start:stop])
-
-
-def rounded(x, span):
-    spans = x.reshape(-1, span)
-    limit = np.maximum(np.abs(spans).max(axis=1, keepdims=True), np.float32(1e-30))
-    return (np.rint(spans * (127 / limit)) * (limit.astype(np.float64) / 127)).reshape(x.shape)
+pytestmark = pytest.mark.usefixtures("toolchain")
 
 
 @pytest.mark.parametrize("format", LAYOUTS)
@@ -128,7 +74,7 @@ def test_a_format_with_no_kernel_is_decoded_with_a_notice(caplog):
 
 
 def test_siblings_of_different_formats_and_odd_sizes():
-    a, b, c = (random_weight(format, 75, 256, seed) for seed, format in enumerate(["q4_k", "f16", "q4_k"]))
+    a, b, c = (random_weight(format, 75, 256, seed=seed) for seed, format in enumerate(["q4_k", "f16", "q4_k"]))
     x = random(9, 256)
 
     def fn(x):
@@ -188,7 +134,9 @@ def test_attention(heads, kv_heads, dim, window):
     probe, (q, k, v) = attention_probe(x, heads, cache, threads=1)
     k, v = (part.astype(np.float16).astype(np.float32).reshape(-1, kv_heads, dim) for part in (k, v))
     y = probe.run()
-    np.testing.assert_allclose(y, reference.attend(q, k, v, np.arange(800), 0.3, window), atol=2e-5)
+    distance = np.arange(800)[:, None] - np.arange(800)
+    mask = np.where((distance >= 0) & (distance < (window or 800)), np.float32(0), np.float32(-np.inf))
+    np.testing.assert_allclose(y, reference.attend(q, k, v, 0.3, np.tile(mask, (heads, 1, 1))), atol=2e-5)
 
     probe, _ = attention_probe(x, heads, cache, threads=3)  # few rows and several threads: the keys are split
     for sizes in (1,), (3,), (4, 1, 31, 2):
@@ -208,7 +156,7 @@ def test_what_a_damaged_sequence_left_in_a_page_harms_nobody():
     x[32:] = np.nan
     probe, _ = attention_probe(x, 1, Paged(1, 16, window=1), threads=1)
     clean = probe.run(sizes=(5,), stop=20)
-    probe.backend.launch([Chunk(list(range(32, 64)), 0, probe.pages, 0, None)])()
+    probe.backend.launch([probe.chunk(list(range(32, 64)), 0, 0)])()
     np.testing.assert_array_equal(probe.run(sizes=(5,), stop=20), clean)
 
 
@@ -239,7 +187,7 @@ def test_sampling(settings, masked):
         if masked:  # down to fewer tokens than top_k
             allowed = rng.permutation(1003) <= row**1.5
             sampler.allowed = np.packbits(np.pad(allowed, (0, 21)), bitorder="little").view(np.uint32)
-        chunks.append(Chunk([row], row, probe.pages, 1, sampler))
+        chunks.append(probe.chunk([row], row, 1, sampler))
     for chunk, (token, logprob) in zip(chunks, probe.backend.launch(chunks)(), strict=True):
         expected, expected_logprob = reference.sample(logits[chunk.start], chunk.sampler, chunk.start + 1)
         assert token == expected
@@ -253,5 +201,5 @@ def test_logits_that_are_not_finite_give_no_token():
     logits = random(4, 1003)
     logits[0, 0], logits[1, 1002], logits[2, 500] = np.nan, np.inf, -np.inf
     probe, sampler = Probe(logits, lambda x: x, 1003), Sampler(Sampling(temperature=0), [], 1003)
-    results = probe.backend.launch([Chunk([row], 0, probe.pages, 1, sampler) for row in range(4)])()
+    results = probe.backend.launch([probe.chunk([row], 0, 1, sampler) for row in range(4)])()
     assert [token for token, _ in results] == [NO_TOKEN] * 3 + [logits[3].argmax()]

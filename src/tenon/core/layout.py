@@ -91,7 +91,7 @@ class Layout:
         return self.keeps_history * pages_for(tokens) + len(self.windows) + self.snapshot_pages(tokens - 1)
 
 
-def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int], least_page: int = 0) -> tuple[Layout, int]:
+def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int]) -> tuple[Layout, int]:
     """The layout and its page size, given what one page of a layer takes on a back end."""
     sizes = {x: -(-(paged_bytes(x) if isinstance(x, Paged) else 4 * x.part_values) // 256) * 256 for x in states}
     kinds: dict[int | None, list[State]] = {}
@@ -100,7 +100,7 @@ def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int], least_
             kinds.setdefault(state.window, []).append(state)
     history = kinds.pop(None, [])
     first = history or next(iter(kinds.values()), [])  # the table that grows should waste nothing
-    page_bytes = max(sum(sizes[state] for state in first), *sizes.values(), least_page)
+    page_bytes = max(sum(sizes[state] for state in first), *sizes.values(), 256)
     places: dict[State, list[Place]] = {state: [] for state in states}
 
     def fill(members: Sequence[State], first_page: int) -> int:

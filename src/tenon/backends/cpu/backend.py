@@ -1,6 +1,5 @@
 """Puts the CPU back end together: lower the model, compile its kernels, pack its weights, and run steps."""
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +13,7 @@ from tenon.backends.cpu.memory import Region, round_up
 from tenon.backends.cpu.packing import Matrix, Vector
 from tenon.backends.passes import plan_buffers
 from tenon.core.graph import Model
-from tenon.core.state import PAGE_TOKENS, Paged
+from tenon.core.layout import PAGE_TOKENS, Paged, Recurrent, Tail, lay_out
 from tenon.core.step import Backend, Chunk, Result
 from tenon.report import notice, size_text
 
@@ -45,12 +44,10 @@ class CpuBackend(Backend):
             self._libraries[pool.SOURCE], [self._libraries[text] for text in kernels], threads, STEP_OUTPUTS
         )
 
-        # A page holds all layers, so that a short conversation touches one small stretch of memory. Its size is an odd
-        # multiple of 4 KiB, or one layer's pages would all fall on the same sets of the cache.
-        lanes = self._target.lanes
-        sizes = [2 * PAGE_TOKENS * cache.heads * (cache.dim + round_up(cache.dim, lanes)) for cache in model.states]
-        self._layer_offsets = dict(zip(model.states, itertools.accumulate(sizes, initial=0), strict=False))
-        self.page_bytes = round_up(sum(sizes), 4096) | 4096
+        # A page's size is an odd multiple of 4 KiB, or a layer's pages would all fall on the same sets of the cache.
+        self.layout, page_bytes = lay_out(model.states, self._paged_bytes)
+        self.page_bytes = round_up(page_bytes, 4096) | 4096
+        self._places = {state: np.array(places, np.int64) for state, places in self.layout.places.items()}
 
     def spare_bytes(self) -> int:
         return machine.spare_memory()
@@ -58,6 +55,7 @@ class CpuBackend(Backend):
     def allocate(self, pages: int, context: int) -> None:
         rooms = [x.segment_bytes for phase in self._phases for x in phase.operands if isinstance(x, SplitRoom)]
         self._regions["state"] = Region(pages * self.page_bytes)
+        self._pool.pages = self._regions["state"].address, self.page_bytes
         self._regions["splits"] = Region(max(rooms, default=0) * (context // SEGMENT_TOKENS + 1))
 
         next_weights = []  # for each phase, the first matrix that is streamed after it
@@ -66,12 +64,18 @@ class CpuBackend(Backend):
             next_weights.append(following)
             if matrix := phase.streams:
                 following = (self._addresses[matrix], matrix.panels, matrix.size // matrix.panels)
+            elif any(isinstance(operand, Matrix) for operand in phase.operands):  # which experts is not known yet
+                following = (0, 0, 0)
         self._table = pool.Table()
         for phase, weights in zip(self._phases, reversed(next_weights), strict=True):
             self._table.add(self._libraries[phase.source], [self._address(x) for x in phase.operands], weights)
 
     def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
-        self._pool.run(self._table, self.page_bytes, chunks)
+        for chunk in chunks:
+            for source, destination in chunk.copies:
+                pages = self._regions["state"].bytes.reshape(-1, self.page_bytes)
+                pages[destination] = pages[source]
+        self._pool.run(self._table, chunks)
         results: list[Result] = []
         samples = outputs = 0
         for chunk in chunks:
@@ -98,14 +102,22 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._pool.stop()
         self._table = pool.Table()
-        self._regions, self._phases, self._addresses, self._layer_offsets = {}, [], {}, {}
+        self._regions, self._phases, self._addresses = {}, [], {}
+
+    def _paged_bytes(self, cache: Paged) -> int:
+        """See kernels/kv_page.h."""
+        assert cache.stride == 1 or not cache.values
+        padded = round_up(cache.dim, self._target.lanes)
+        return 2 * cache.heads * (PAGE_TOKENS * (cache.dim + padded) if cache.values else cache.page_rows * padded)
 
     def _address(self, operand: Operand) -> int:
         match operand:
             case Rows(buffer, offset):
                 return self._regions["arena"].address + buffer.offset + offset
-            case Paged():
-                return self._regions["state"].address + self._layer_offsets[operand]
+            case Paged() | Tail() | Recurrent():
+                return int(self._places[operand].ctypes.data)
+            case None:
+                return 0
             case SplitRoom():
                 return self._regions["splits"].address
         return self._addresses[operand]

@@ -30,7 +30,7 @@ def read_ceiling(target: Target, threads: int) -> float:
             table = pool.Table()
             table.add(kernel, [region.address])
             started = time.perf_counter()
-            readers.run(table, 0, [])
+            readers.run(table, [])
             seconds.append(time.perf_counter() - started)
     finally:
         readers.stop()

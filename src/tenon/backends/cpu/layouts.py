@@ -17,13 +17,17 @@ class Floats:
     kind = "float"
 
     def row_bytes(self, columns: int) -> int:
-        return columns * blocks.SIZES[self.format][1]
+        values, size = blocks.SIZES[self.format]
+        return columns // values * size
+
+    def input_bytes(self, columns: int) -> int:
+        return 4 * columns
 
     def tile(self, target: Target) -> tuple[int, int]:
         return target.float_tile
 
     def constants(self, target: Target) -> Constants:
-        return {f"FORMAT_{self.format.upper()}": 1, "WIDE": target.float_tile[0]}
+        return {f"FORMAT_{self.format.upper()}": 1, "BLOCK": blocks.SIZES[self.format][0], "WIDE": target.float_tile[0]}
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ LAYOUTS: dict[str, Layout] = {
         Floats("f32"),
         Floats("f16"),
         Floats("bf16"),
+        Floats("fp8"),
+        Floats("nvfp4_scaled"),
         Integers("q8_0", 8, zero=128),
         Integers("q4_0", 4, zero=8),
         Integers("q5_0", 5, zero=16),

@@ -1,6 +1,7 @@
 """From a plan to phases: for each, a kernel's source and its operands. Layers that are alike get the same sources."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,12 +18,13 @@ from tenon.backends.cpu.target import Target
 from tenon.backends.passes import Buffer
 from tenon.core import ops
 from tenon.core.graph import Model, Node, Plan, Value, trace
-from tenon.core.state import Paged
+from tenon.core.layout import Paged, State
 from tenon.formats.weight import Weight
 
 STEP_TOKENS, STEP_OUTPUTS = 258, 64
 SEGMENT_TOKENS = 256  # attention's keys are summed in segments of this length. Changing it changes the last bits.
 SPLIT_ROWS = 4  # a step of more rows has enough attention tasks without splitting the keys
+TEAM_HEADS = 16  # the most query heads in one attention task
 PREFETCH_BYTES = 8192  # how far ahead of itself a product asks for weights
 
 
@@ -42,7 +44,9 @@ class SplitRoom:
     segment_bytes: int
 
 
-Operand = Rows | Matrix | Vector | Paged | SplitRoom
+PRODUCTS = ops.Linear, ops.Experts
+OWN_KERNEL = *PRODUCTS, ops.Embed, ops.Attend, ops.ShortConv, ops.Compress, ops.DeltaRule, ops.IndexTopK
+Operand = Rows | Matrix | Vector | State | SplitRoom | None
 
 
 @dataclass(frozen=True)
@@ -63,22 +67,31 @@ def lower(model: Model, target: Target) -> list[Phase]:
 
 def _with_preparations(nodes: list[Node], target: Target) -> Iterator[Node]:
     """Adds the ops that only this back end has, and gives their results to the ops that need them."""
+    tokens = nodes[0].inputs[0]
     angles: dict[ops.Rope, Value] = {}
-    for _, neighbours in itertools.groupby(nodes, lambda node: isinstance(node.op, ops.Linear) and node.inputs[0]):
+    rounded: dict[tuple[Value, Integers], Value] = {}
+    for _, neighbours in itertools.groupby(nodes, lambda node: isinstance(node.op, PRODUCTS) and node.inputs[0]):
         group = list(neighbours)  # products of one input: all their roundings join the chain that made it
         for node in group:
             x = node.inputs[0]
-            if isinstance(node.op, ops.Rope):
-                if node.op not in angles:
-                    angles[node.op] = Value(x.graph, 2 * len(node.op.frequencies))
-                    frequencies = Weight.of("frequencies", np.array(node.op.frequencies))
-                    yield Node(row_code.Angles(frequencies, node.op.magnitude), (), angles[node.op])
-                node.inputs = (x, angles[node.op])
-            elif isinstance(node.op, ops.Linear):
-                layout = layout_of(node.op.weights[0].format, target)
-                if isinstance(layout, Integers):
-                    node.inputs = (Value(x.graph, layout.input_bytes(x.width) // 4, x.taken),)
-                    yield Node(row_code.Quantize(layout), (x,), node.inputs[0])
+            match node.op:
+                case ops.Positions():
+                    node.inputs = ()
+                case ops.Embed(table) if x is not tokens:
+                    node.op = row_code.LookUp(table)
+                case ops.Rope(frequencies, magnitude, stride=stride) as rotation:
+                    if rotation not in angles:
+                        angles[rotation] = Value(x.graph, 2 * len(frequencies))
+                        table = Weight.of("frequencies", np.array(frequencies))
+                        yield Node(row_code.Angles(table, magnitude, stride), (), angles[rotation])
+                    node.inputs = (x, angles[rotation])
+                case ops.Linear(weights) | ops.Experts(weights):
+                    layout = layout_of(weights[0].format, target)
+                    if isinstance(layout, Integers):
+                        if (x, layout) not in rounded:
+                            rounded[x, layout] = Value(x.graph, layout.input_bytes(x.width) // 4, x.taken)
+                            yield Node(row_code.Quantize(layout), (x,), rounded[x, layout])
+                        node.inputs = (rounded[x, layout], *node.inputs[1:])
         yield from group
 
 
@@ -88,24 +101,57 @@ class _Lowering:
         self.readers = Counter(value for node in plan.nodes for value in node.inputs)
         self.readers[plan.nodes[-1].output] += 1
         self.places: dict[Value, Rows] = {}
+        self.groups: dict[Value, Rows] = {}  # for experts' ids, the rows sorted by them
 
     def phases(self) -> Iterator[Phase]:
         def chain_key(node: Node) -> Node | bool:
-            return node if isinstance(node.op, ops.Embed | ops.Linear | ops.Attend) else node.output.taken
+            return node if isinstance(node.op, OWN_KERNEL) else node.output.taken
 
         for _, group in itertools.groupby(self.plan.nodes, chain_key):
             node, *rest = group
-            match node.op:
-                case ops.Embed(table):
-                    yield self._embed(Matrix((table,), self.target), self._place(node.output))
-                case ops.Linear(weights):
-                    yield self._linear(Matrix(weights, self.target), node)
-                case ops.Attend(cache, scale):
-                    yield from self._attend(cache, scale, node)
-                case _:
-                    yield self._chain([node, *rest])
-        logits = self.plan.nodes[-1].output
-        yield Phase(source("sample.c", VOCAB=logits.width, X_STRIDE=_stride(logits)), (self._place(logits),))
+            if isinstance(node.op, OWN_KERNEL):
+                yield from self._kernels(node)
+            else:
+                yield self._chain([node, *rest])
+        logits = self._place(self.plan.nodes[-1].output)
+        yield Phase(source("sample.c", VOCAB=self.plan.nodes[-1].output.width, X_STRIDE=logits.stride), (logits,))
+
+    def _kernels(self, node: Node) -> Iterator[Phase]:
+        inputs, y, width = [self._place(value) for value in node.inputs], self._place(node.output), node.output.width
+        x = inputs[0]
+        strides = {"X_STRIDE": x.stride, "Y_STRIDE": y.stride}
+        match node.op:
+            case ops.Embed(table):
+                matrix = Matrix((table,), self.target)
+                text = source("embed.c", **matrix.layout.constants(self.target), COLUMNS=width, Y_STRIDE=y.stride)
+                yield Phase(text, (matrix, y))
+            case ops.Linear(weights):
+                matrix = Matrix(weights, self.target)
+                text = self._product(matrix, **strides, TAKEN=node.output.taken, EXPERTS=0, PANELS=matrix.panels)
+                yield Phase(text, (matrix, x, y), streams=matrix)
+            case ops.Experts([weight]):
+                yield from self._experts(Matrix((weight,), self.target), node)
+            case ops.Attend() as op:
+                yield from self._attend(op, node)
+            case ops.ShortConv(tail, taps):
+                text = source("short_conv.c", **strides, CHANNELS=width, TAPS=taps.rows, TAIL_ROWS=tail.parts)
+                yield Phase(text, (x, y, tail, Vector(taps)))
+            case ops.Compress(tail, offsets, overlap):
+                sizes = {"CHANNELS": width, "GROUP": offsets.rows, "OVERLAP": overlap, "TAIL_ROWS": tail.parts}
+                text = source("compress.c", **strides, **sizes, SCORE_STRIDE=inputs[1].stride)
+                yield Phase(text, (*inputs, y, tail, Vector(offsets)))
+            case ops.DeltaRule(state, tiled):
+                names = "Q_STRIDE", "K_STRIDE", "V_STRIDE", "DECAY_STRIDE", "BETA_STRIDE", "Y_STRIDE"
+                strides = {name: rows.stride for name, rows in zip(names, [*inputs, y], strict=True)}
+                sizes = {"HEADS": state.parts, "KEY_DIM": state.key_dim, "VALUE_DIM": state.value_dim}
+                key_heads = node.inputs[1].width // state.key_dim
+                text = source("delta_rule.c", **strides, **sizes, KEY_HEADS=key_heads, TILED=tiled)
+                yield Phase(text, (*inputs, y, state))
+            case ops.IndexTopK(cache):
+                sizes = {"HEADS": node.inputs[1].width, "DIM": cache.dim, "STRIDE": cache.stride, "CHOSEN": width}
+                yield Phase(
+                    source("index_topk.c", **strides, **sizes, SHARE_STRIDE=inputs[1].stride), (*inputs, y, cache)
+                )
 
     def _place(self, value: Value) -> Rows:
         if value in self.plan.views:
@@ -116,46 +162,68 @@ class _Lowering:
             self.places[value] = Rows(Buffer(size), 0, _stride(value))
         return self.places[value]
 
-    def _embed(self, table: Matrix, y: Rows) -> Phase:
-        constants = table.layout.constants(self.target)
-        return Phase(source("embed.c", **constants, COLUMNS=table.columns, Y_STRIDE=y.stride), (table, y))
-
-    def _linear(self, matrix: Matrix, node: Node) -> Phase:
-        x, y, layout = self._place(node.inputs[0]), self._place(node.output), matrix.layout
-        text = source(
-            f"linear_{layout.kind}.c",
-            **layout.constants(self.target),
-            TAKEN=node.output.taken,
-            TILE=layout.tile(self.target)[1],
+    def _product(self, matrix: Matrix, **constants: int) -> str:
+        return source(
+            f"linear_{matrix.layout.kind}.c",
+            **matrix.layout.constants(self.target),
+            **constants,
+            TILE=matrix.layout.tile(self.target)[1],
             COLUMNS=matrix.columns,
-            PANELS=matrix.panels,
             PANEL_BYTES=matrix.size // matrix.panels,
-            X_STRIDE=x.stride,
-            Y_STRIDE=y.stride,
             PREFETCH_BYTES=PREFETCH_BYTES,
         )
-        return Phase(text, (matrix, x, y), streams=matrix)
 
-    def _attend(self, cache: Paged, scale: float, node: Node) -> Iterator[Phase]:
-        x, y, heads = self._place(node.inputs[0]), self._place(node.output), node.output.width // cache.dim
-        mix_bytes = round_up(4 * cache.dim, 64) + 64
-        for merging in False, True:
+    def _experts(self, matrix: Matrix, node: Node) -> Iterator[Phase]:
+        (x, ids), y, (count, outputs, columns) = node.inputs, self._place(node.output), matrix.weights[0].shape
+        routing = {"TAKEN": x.taken, "EXPERTS": count, "CHOSEN": ids.width}
+        if ids not in self.groups:
+            self.groups[ids] = Rows(Buffer(round_up(4 * (1 + 3 * count + STEP_TOKENS * ids.width), 64)), 0, 0)
+            text = source("group.c", **routing, X_STRIDE=self._place(ids).stride)
+            yield Phase(text, (self._place(ids), self.groups[ids]))
+        part_bytes = matrix.layout.input_bytes(columns)
+        text = self._product(
+            matrix,
+            **routing,
+            PANELS=matrix.panels // count,
+            OUTPUTS=outputs,
+            X_PART_BYTES=part_bytes if 4 * x.width > part_bytes else 0,
+            X_STRIDE=self._place(x).stride,
+            Y_STRIDE=y.stride,
+        )
+        yield Phase(text, (matrix, self._place(x), y, self.groups[ids]))
+
+    def _attend(self, op: ops.Attend, node: Node) -> Iterator[Phase]:
+        cache, heads, (queries, *more) = op.cache, node.output.width // op.cache.dim, node.inputs
+        bias, chosen = more.pop(0) if op.biased else None, more.pop() if more else None
+        x, y, mix_bytes = self._place(queries), self._place(node.output), round_up(4 * cache.dim, 64) + 64
+        bias_rows, chosen_rows = (self._place(value) if value else None for value in (bias, chosen))
+        room, sinks = SplitRoom(SPLIT_ROWS * heads * mix_bytes), Vector(op.sinks) if op.sinks else None
+        sharing = heads // cache.heads
+        for merging in (False,) if op.compressed else (False, True):
             text = source(
                 "attend.c",
                 MERGING=merging,
                 HEADS=heads,
                 KV_HEADS=cache.heads,
+                SHARING=sharing if sharing <= TEAM_HEADS else math.gcd(sharing, TEAM_HEADS),
                 DIM=cache.dim,
                 WINDOW=cache.window or 0,
-                SCALE=float(scale),
+                PLAIN=not cache.values,
+                SCALE=float(op.scale),
+                SINKS=sinks is not None,
+                EXTENT=bias.width // heads if bias else 0,
+                STRIDE=op.compressed.stride if op.compressed else 0,
+                CHOSEN=chosen.width if chosen else 0,
                 SEGMENT=SEGMENT_TOKENS,
                 SPLIT_ROWS=SPLIT_ROWS,
                 MIX_BYTES=mix_bytes,
                 WIDE=self.target.float_tile[0],
                 X_STRIDE=x.stride,
                 Y_STRIDE=y.stride,
+                BIAS_STRIDE=bias_rows.stride if bias_rows else 0,
+                CHOSEN_STRIDE=chosen_rows.stride if chosen_rows else 0,
             )
-            yield Phase(text, (x, cache, y, SplitRoom(SPLIT_ROWS * heads * mix_bytes)))
+            yield Phase(text, (x, cache, y, room, sinks, bias_rows, op.compressed, chosen_rows))
 
     def _chain(self, nodes: list[Node]) -> Phase:
         """A value that only this chain reads never reaches the arena: it stays in the thread's scratch."""

@@ -20,7 +20,7 @@ PIECES_A_JOB = 16
 
 @dataclass(frozen=True)
 class Matrix:
-    """Weights of one format and width, packed one below the other."""
+    """Weights of one format and width, packed one below the other. So are the experts of a weight."""
 
     weights: tuple[Weight, ...]
     target: Target = field(compare=False)
@@ -35,7 +35,9 @@ class Matrix:
 
     @property
     def rows(self) -> int:
-        return sum(round_up(weight.rows, ROW_MULTIPLE) for weight in self.weights)
+        return sum(
+            weight.rows // weight.shape[-2] * round_up(weight.shape[-2], ROW_MULTIPLE) for weight in self.weights
+        )
 
     @property
     def size(self) -> int:
@@ -58,7 +60,7 @@ class Vector:
 
     @property
     def size(self) -> int:
-        return round_up(4 * self.weight.columns, 64)
+        return round_up(4 * self.weight.rows * self.weight.columns, 64)
 
 
 def announce_decoded(matrices: Iterable[Matrix]) -> None:
@@ -83,15 +85,18 @@ def load_weights(
     for item in stored:
         addresses[item] = address = region.address + offset
         if isinstance(item, Vector):
-            region.bytes[offset:][: 4 * item.weight.columns].view(np.float32)[:] = item.weight.values()[0]
+            values = item.weight.values().reshape(-1)
+            region.bytes[offset:][: values.nbytes].view(np.float32)[:] = values
         else:
             row_bytes, packer = item.layout.row_bytes(item.columns), libraries[item.packer]
             piece_rows = round_up(PIECE_BYTES // row_bytes + 1, ROW_MULTIPLE)
             for weight in item.weights:
-                starts = range(0, weight.rows, piece_rows)
-                for first in range(0, len(starts), PIECES_A_JOB):
-                    jobs.append((packer, item.layout, weight, starts[first : first + PIECES_A_JOB], address))
-                address += round_up(weight.rows, ROW_MULTIPLE) * row_bytes
+                height, job_rows = weight.shape[-2], piece_rows * PIECES_A_JOB
+                for top in range(0, weight.rows, height):
+                    for first in range(0, height, job_rows):
+                        starts = range(top + first, top + min(first + job_rows, height), piece_rows)
+                        jobs.append((packer, item.layout, weight, starts, address + first * row_bytes))
+                    address += round_up(height, ROW_MULTIPLE) * row_bytes
         offset += item.size
 
     with ThreadPoolExecutor(threads) as workers, progress("Loading weights", len(jobs)) as advance:
@@ -105,12 +110,12 @@ def load_weights(
 
 def _pack(packer: ctypes.CDLL, layout: Layout, weight: Weight, starts: range, address: int) -> None:
     for start in starts:
-        stop = min(start + starts.step, weight.rows)
+        stop = min(start + starts.step, starts.stop)
         if layout.format == weight.format:
             rows = np.ascontiguousarray(weight.read(start, stop))
         else:
             rows = (
                 weight.values(start, stop).astype(np.float16 if layout.format == "f16" else np.float32).view(np.uint8)
             )
-        destination = address + start * layout.row_bytes(weight.columns)
+        destination = address + (start - starts.start) * layout.row_bytes(weight.columns)
         packer.pack(*map(ctypes.c_void_p, (rows.ctypes.data, stop - start, weight.columns, destination)))

@@ -1,6 +1,7 @@
 """The Python side of kernels/pool.c: its threads, its table of phases, and a step's message and results."""
 
 import ctypes
+import itertools
 import os
 import struct
 import time
@@ -44,23 +45,29 @@ class Pool:
         self._choices = array("i", bytes(samples * CHOICE.size))
         library.start_pool.argtypes = c_void_p, c_int, c_void_p, c_int64
         library.stop_pool.argtypes = (c_void_p,)
-        library.run_step.argtypes = c_void_p, c_void_p, c_int, c_int64, c_void_p, c_void_p, c_int, c_void_p
+        library.run_step.argtypes = c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int, c_void_p
+        library.set_pages.argtypes = c_void_p, c_void_p, c_int64
+        self.pages = (0, 0)  # the address and size of the state's pages, to be set before the first step
         self._process = 0
 
-    def run(self, table: Table, page_bytes: int, chunks: list[Chunk]) -> None:
+    def run(self, table: Table, chunks: list[Chunk]) -> None:
         """One native call, during which other Python threads run."""
         if self._process != os.getpid():  # the first step, or the first after a fork, which threads do not survive
             self._start()
         message, samplers, outputs = [len(chunks)], b"", 0
         buffers: list[object] = []  # what the samplers point to
         for chunk in chunks:
-            message += (chunk.start, len(chunk.tokens), chunk.outputs, len(chunk.pages), *chunk.tokens, *chunk.pages)
+            lists = chunk.slot, chunk.pages, *chunk.windows
+            *starts, size = itertools.accumulate(map(len, lists), initial=len(lists))
+            message += (chunk.start, len(chunk.tokens), chunk.outputs, size, *chunk.tokens, *starts)
+            for pages in lists:
+                message += pages
             if chunk.sampler:
                 samplers += _sampler_record(chunk, outputs, buffers)
             outputs += chunk.outputs
         words = array("i", message)
         self._library.run_step(
-            self._state.address, _address(table.words), table.length, page_bytes,
+            self._state.address, _address(table.words), table.length,
             _address(words), samplers, len(samplers) // SAMPLER.size, _address(self._choices),
         )  # fmt: skip
 
@@ -78,6 +85,7 @@ class Pool:
 
     def _start(self) -> None:
         self._state = Region(c_int64.in_dll(self._library, "pool_bytes").value)
+        self._library.set_pages(self._state.address, *self.pages)
         try:
             error = self._library.start_pool(
                 self._state.address, self.threads, self._scratch.address, self._scratch_bytes

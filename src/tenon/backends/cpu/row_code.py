@@ -1,5 +1,6 @@
 """Prints a chain of ops that each work within a row as one kernel."""
 
+import itertools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from tenon.backends.cpu.packing import Vector
 from tenon.core import ops
 from tenon.core.formula import Formula
 from tenon.core.graph import Node, Op, Value
-from tenon.core.state import Paged
+from tenon.core.layout import Paged
 from tenon.formats.weight import Weight
 
 OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
-FUNCTIONS = {"negative": "-", "exp": "exponential"}
+FUNCTIONS = {
+    "negative": "-", "exp": "exponential", "log": "any_logarithm", "log1p": "logarithm_of_one_plus",
+    "sqrt": "square_root", "tanh": "hyperbolic_tangent", "maximum": "maximum", "minimum": "minimum",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -30,33 +34,70 @@ class Angles(Op):
 
     frequencies: Weight
     magnitude: float
+    stride: int
+
+
+@dataclass(frozen=True)
+class LookUp(Op):
+    """An embedding by ids that a router chose. Its table is small, and kept as plain rows."""
+
+    table: Weight
 
 
 def statement(node: Node, address: Callable[[Value | Vector | Paged], str]) -> str:
     """The C for one op. `address` gives the expression for an operand's current row."""
-    width = node.inputs[0].width if node.inputs else 0
-    inputs = [f"(float *){address(value)}" for value in node.inputs]
-    if isinstance(node.op, ops.Store):
-        cache = node.op.cache
-        return _call("store", "step", "row", address(cache), *inputs, cache.heads, cache.dim)
-    output = f"(void *){address(node.output)}"
+
+    def floats(operand: Value | Weight) -> str:
+        return f"((float *){address(Vector(operand) if isinstance(operand, Weight) else operand)})"
+
+    inputs, widths = [floats(value) for value in node.inputs], [value.width for value in node.inputs]
+    y, width = floats(node.output), node.output.width
     match node.op:
+        case ops.Positions():
+            return f"{y}[0] = step->position[row];"
+        case LookUp(table):
+            return _call("look_up_rows", y, *inputs, floats(table), *widths, table.columns)
         case ops.RmsNorm(weight, eps):
-            weights = f"(float *){address(Vector(weight))}"
-            return _call("rms_norm", output, *inputs, weights, width, weight.columns, float(eps))
-        case Angles(weight, magnitude):
-            frequencies = f"(float *){address(Vector(weight))}"
-            return _call("rope_angles", output, frequencies, weight.columns, float(magnitude), "step->position[row]")
-        case ops.Rope(frequencies, _, adjacent):
-            return _call("rope", output, *inputs, width, len(frequencies), adjacent)
+            return _call("rms_norm", y, *inputs, floats(weight), width, weight.columns, float(eps))
+        case Angles(frequencies, magnitude, stride):
+            position = f"step->position[row] / {stride:d} * {stride:d}"
+            return _call("rope_angles", y, floats(frequencies), frequencies.columns, float(magnitude), position)
+        case ops.Rope(pairs, _, adjacent, before, after):
+            return _call("rope", y, *inputs, width, len(pairs), adjacent, before, after)
         case ops.Rowwise(formula, vectors):
-            operands = [f"((vf *){x})[v]" for x in (*inputs, *(address(Vector(vector)) for vector in vectors))]
+            sized = zip([*inputs, *map(floats, vectors)], [*widths, *(x.columns for x in vectors)], strict=True)
+            operands = [f"repeated({x}, v, {width // size:d})" for x, size in sized]
             loop = f"for (int v = 0; v < CEIL_DIV({width:d}, LANES); v++)"
-            return f"{loop} ((vf *){output})[v] = {_expression(formula, operands)};"
+            return f"{loop} ((vf *){y})[v] = {_expression(formula, operands)};"
+        case ops.Columns(start):
+            return _call("copy_bytes", y, f"{inputs[0]} + {start:d}", 4 * width)
+        case ops.Concat():
+            parts = zip(itertools.accumulate(widths, initial=0), inputs, widths, strict=False)
+            return " ".join(_call("copy_bytes", f"{y} + {start:d}", x, 4 * size) for start, x, size in parts)
+        case ops.Total():
+            return f"{y}[0] = {_call('total', *inputs, *widths)}"
+        case ops.Softmax():
+            return _call("softmax", y, *inputs, width)
+        case ops.TopK():
+            return _call("top_k", y, *inputs, *widths, width, f"(u64[{width:d}]){{0}}")
+        case ops.Gather():
+            return _call("gather", y, *inputs, width)
+        case ops.Mix(count, transposed, matrix):
+            sums = widths[0] // count
+            return _call(
+                "mix", y, *inputs, *([floats(matrix)] if matrix else []), sums, count, width // sums, transposed
+            )
+        case ops.Sinkhorn(size, rounds, eps):
+            return _call("sinkhorn", y, *inputs, size, rounds, float(eps))
+        case ops.Store(cache):
+            common = "step", "row", f"(Place *){address(cache)}", *inputs, cache.heads, cache.dim
+            return _call("store", *common) if cache.values else _call("store_plain", *common, cache.stride)
         case ops.TakeRows():
-            return _call("copy_bytes", output, *inputs, 4 * width)
+            return _call("copy_bytes", y, *inputs, 4 * width)
         case Quantize(layout):
-            return _call("quantize", output, *inputs, width, layout.span, layout.group, layout.zero, layout.minimum)
+            return _call(
+                "quantize", f"(char *){y}", *inputs, *widths, layout.span, layout.group, layout.zero, layout.minimum
+            )
     raise NotImplementedError(node.op)
 
 
@@ -66,7 +107,7 @@ def kernel(statements: list[str], taken: bool, scratch_bytes: int) -> str:
         [
             '#include "rows.h"',
             f"const i64 scratch_bytes = {scratch_bytes:d};",
-            f"int count_tasks(const Step *step) {{ return row_tasks(step, {rows}); }}",
+            f"int count_tasks(const Step *step, char *const *operands) {{ return row_tasks(step, {rows}); }}",
             "void run_task(const Step *step, char *const *operands, int task, void *scratch) {",
             f"  FOR_TASK_ROWS(row, {rows}) {{",
             *(f"    {line}" for line in statements),
@@ -88,4 +129,4 @@ def _expression(formula: Formula, operands: list[str]) -> str:
     terms = [_expression(operand, operands) for operand in formula.operands]
     if formula.kind in OPERATORS:
         return f"({terms[0]} {OPERATORS[formula.kind]} {terms[1]})"
-    return f"{FUNCTIONS[formula.kind]}({terms[0]})"
+    return f"{FUNCTIONS[formula.kind]}({', '.join(terms)})"

@@ -1,4 +1,5 @@
-// Causal attention over pages. Operands: the queries, the layer's pages, the output, room for split results.
+// Causal attention over pages.
+// Operands: the queries, the cache, the output, room for split results; sinks, bias, compressed cache, chosen rows.
 //
 // Keys are taken in segments that are aligned to absolute positions. Each segment gives a Mix by itself, and a query's
 // Mixes are merged from the first to the last. So the bits are the same whether one task walks all the segments or,
@@ -6,8 +7,8 @@
 #include "kv_page.h"
 #include "maths.h"
 
-#define SHARING (HEADS / KV_HEADS)  // query heads on one KV head, which read it together
-#define TILE 6                      // queries at a time
+#define TEAMS (HEADS / SHARING)  // a team is SHARING query heads, which read their KV head together
+#define TILE 6                   // queries at a time
 #define DIM_VECTORS (PADDED(DIM) / LANES)
 #define PAGE_VECTORS (PAGE_TOKENS / LANES)
 
@@ -23,6 +24,7 @@ typedef struct {
   float weights[TILE][SEGMENT + 16];
   float queries[RUN_ROWS * SHARING][DIM];
   Mix latest[TILE], merged[RUN_ROWS * SHARING];
+  u16 gathered[PLAIN || STRIDE ? SEGMENT / PAGE_TOKENS : 1][HEAD_HALVES(DIM)];
 } Scratch;
 const i64 scratch_bytes = sizeof(Scratch);
 
@@ -30,8 +32,8 @@ INLINE int first_visible(int position) { return WINDOW ? MAX(0, position + 1 - W
 
 // The most segments that a row of this step sees, or 1 if they are not to be split up.
 INLINE int splits(const Step *step) {
-  int segments = CEIL_DIV(step->longest, SEGMENT), enough_tasks = step->runs * KV_HEADS >= 8 * step->threads;
-  if (step->rows > SPLIT_ROWS || step->threads == 1 || enough_tasks) return 1;
+  int segments = CEIL_DIV(step->longest, SEGMENT), enough_tasks = step->runs * TEAMS >= 8 * step->threads;
+  if (step->rows > SPLIT_ROWS || step->threads == 1 || STRIDE || enough_tasks) return 1;
   return WINDOW ? MIN(segments, WINDOW / SEGMENT + 2) : segments;
 }
 
@@ -52,18 +54,19 @@ INLINE void merge(Mix *restrict into, const Mix *restrict next, int is_first) {
   into->largest = largest;
 }
 
-INLINE void finish(const Mix *mix, char *const *arg, i64 row, int head) {
+INLINE void finish(Mix *mix, char *const *arg, i64 row, int head) {
+  if (SINKS) merge(mix, &(Mix){.largest = ((const float *)arg[4])[head], .total = 1}, 0);
   float inverse = 1 / mix->total, *restrict y = (float *)(arg[2] + row * Y_STRIDE) + head * DIM;
   for (int i = 0; i < DIM; i++) y[i] = ((const float *)mix->values)[i] * inverse;
 }
 
 #if MERGING
 
-int count_tasks(const Step *step) { return splits(step) == 1 ? 0 : splits(step) < 16 ? 1 : MIN(HEADS, step->threads); }
+int count_tasks(const Step *step, char *const *arg) { return splits(step) == 1 ? 0 : splits(step) < 16 ? 1 : MIN(HEADS, step->threads); }
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   Mix *merged = ((Scratch *)scratch)->merged;
-  int tasks = count_tasks(step);
+  int tasks = count_tasks(step, arg);
   for (int row = 0; row < step->rows; row++)
     for (int head = HEADS * task / tasks; head < HEADS * (task + 1) / tasks; head++) {
       int position = step->position[row];
@@ -92,7 +95,9 @@ INLINE void add_rows(vf sum[][WIDE], int queries, int wide, const float *factors
 typedef struct {
   int from, to;
   u16 *keys[SEGMENT / PAGE_TOKENS];
-  const u16 *afterwards;  // what the thread will probably read next
+  const u16 *afterwards;        // what the thread will probably read next
+  int first[TILE], last[TILE];  // of each query
+  const float *bias[TILE];      // by distance from its last key, or null
 } Reach;
 
 #define EACH_PAGE(page, reach) for (int page = (reach)->from / PAGE_TOKENS; page * PAGE_TOKENS < (reach)->to; page++)
@@ -112,8 +117,10 @@ INLINE void score(Scratch *own, const float *query, const Reach *reach, int quer
 }
 
 // Turns one query's scores into weights, which are exactly 0 for the keys that only other queries of the tile see.
-static void weigh(float *scores, const Reach *reach, int first, int last, Mix *mix) {
-  int from = reach->from / LANES * LANES;
+static void weigh(float *scores, const Reach *reach, int q, Mix *mix) {
+  int from = reach->from / LANES * LANES, first = reach->first[q], last = reach->last[q];
+  if (EXTENT && reach->bias[q])
+    for (int i = MAX(last + 1 - EXTENT, reach->from); i < MIN(last + 1, reach->to); i++) scores[i] += reach->bias[q][last - i];
   vf largest = splat(-INFINITY), total = splat(0);
   for (int i = from; i < reach->to; i += LANES) {
     vf *score = (vf *)(scores + i);
@@ -141,61 +148,113 @@ INLINE void mix_values(Scratch *own, const Reach *reach, int queries) {
   }
 }
 
-// Leaves in `latest` a segment's Mixes for the queries from `first` on. `origin` is the run's start within the segment.
-INLINE void tile(Scratch *own, const Reach *reach, int first, int origin, int base, int queries) {
-  score(own, own->queries[first], reach, queries);
-  for (int q = 0; q < queries; q++) {
-    int last = origin + (first + q) / SHARING;
-    weigh(own->weights[q], reach, first_visible(base + last) - base, last, &own->latest[q]);
-  }
-  mix_values(own, reach, queries);
-}
-
+// Leaves in `latest` a segment's Mix for each query.
 #define TILE_OF(count) \
-  __attribute__((noinline)) static void tile_##count(Scratch *own, const Reach *reach, int first, int origin, int base) { \
-    tile(own, reach, first, origin, base, count); \
+  __attribute__((noinline)) static void tile_##count(Scratch *own, const float *query, const Reach *reach) { \
+    score(own, query, reach, count); \
+    for (int q = 0; q < count; q++) weigh(own->weights[q], reach, q, &own->latest[q]); \
+    mix_values(own, reach, count); \
   }
 TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
+
+// What a task works on. Its queries are numbered by row, then by head.
+typedef struct {
+  const Step *step;
+  char *const *arg;
+  Scratch *own;
+  const Chunk *run;
+  int first_head, is_split;
+} Task;
+
+// Takes in the segment at `base` for the queries `from` to `to`. `count` is 0 for the cache's own keys; for compressed
+// rows it is how many there are, of which a query sees those that are finished.
+static void take_segment(const Task *task, Reach *reach, int base, int from, int to, int count) {
+  static void (*const tiles[])(Scratch *, const float *, const Reach *) = {tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
+  Scratch *own = task->own;
+  for (int queries, left = CEIL_DIV(to - from, TILE); left; from += queries, left--) {
+    queries = (to - from) / left;
+    for (int q = 0; q < queries; q++) {
+      int nth_row = (from + q) / SHARING, position = task->run->start + nth_row, head = task->first_head + (from + q) % SHARING;
+      reach->first[q] = (count ? 0 : first_visible(position)) - base;
+      reach->last[q] = (count ? MIN(count, (position + 1) / MAX(STRIDE, 1)) - 1 : position) - base;
+      reach->bias[q] = EXTENT && !count ? ROW(task->arg[5], BIAS_STRIDE, task->run->first_row + nth_row) + head * EXTENT : 0;
+    }
+    reach->from = MAX(reach->first[0], 0), reach->to = MIN(reach->last[queries - 1] + 1, SEGMENT);
+    if (reach->from >= reach->to) continue;
+    tiles[queries - 1](own, own->queries[from], reach);
+    for (int q = 0; q < queries; q++) {
+      if (reach->last[q] < 0 || reach->first[q] >= SEGMENT) continue;
+      int nth = base / SEGMENT - (base + reach->first[q]) / SEGMENT;
+      if (task->is_split)
+        *split_mix(task->arg, task->run->first_row + (from + q) / SHARING, task->first_head + (from + q) % SHARING, nth) = own->latest[q];
+      else
+        merge(&own->merged[from + q], &own->latest[q], !count && nth == 0);
+    }
+  }
+}
+
+// Copies a row that is both key and value into the scratch, in the form of a page.
+static void gather(Scratch *own, Reach *reach, int index, const vhalf *row) {
+  u16 *keys = reach->keys[index / PAGE_TOKENS] = own->gathered[index / PAGE_TOKENS];
+  reach->afterwards = own->gathered[0];
+  for (int v = 0; v < DIM_VECTORS; v++) put_vectors(keys, index % PAGE_TOKENS, v * LANES, DIM, row[v], row[v]);
+}
+
+static void take_own_keys(const Task *task, int part) {
+  const Chunk *run = task->run;
+  const Place *place = (const Place *)task->arg[1];
+  int kv_head = task->first_head / (HEADS / KV_HEADS), first = first_visible(run->start), end = run->start + run->rows;
+  int start = (first / SEGMENT + part) * SEGMENT;
+#define KEYS_AT(position, head) (page_at(task->step, run->lists, place, position) + (i64)(head) * HEAD_HALVES(DIM))
+  for (int base = start; base < (task->is_split ? MIN(start + 1, end) : end); base += SEGMENT) {
+    Reach reach;
+    for (int at = MAX(base, PLAIN ? first : first / PAGE_TOKENS * PAGE_TOKENS); at < MIN(base + SEGMENT, end); at += PLAIN ? 1 : PAGE_TOKENS)
+      if (PLAIN) gather(task->own, &reach, at - base, plain_row(task->step, run->lists, place, at, 1, KV_HEADS, DIM) + kv_head * DIM_VECTORS);
+      else reach.keys[(at - base) / PAGE_TOKENS] = KEYS_AT(at, kv_head);
+    if (!PLAIN) reach.afterwards = base + SEGMENT < end ? KEYS_AT(base + SEGMENT, kv_head) : KEYS_AT(first, kv_head + 1);
+    take_segment(task, &reach, base, 0, run->rows * SHARING, 0);
+  }
+}
+
+// The first `count` compressed rows, or the first `count` of those that were `chosen`.
+static void take_compressed(const Task *task, int from, int to, int count, const float *chosen) {
+  for (int base = 0; base < count; base += SEGMENT) {
+    Reach reach;
+    for (int i = base; i < MIN(base + SEGMENT, count); i++) {
+      int n = chosen ? chosen[i] : i;
+      gather(task->own, &reach, i - base, plain_row(task->step, task->run->lists, (const Place *)task->arg[6], n, MAX(STRIDE, 1), 1, DIM));
+    }
+    take_segment(task, &reach, base, from, to, count);
+  }
+}
 
 // A run's rows can start in two segments, so a split step has a task more than its rows have segments.
 INLINE int tasks_a_run(const Step *step) { return splits(step) == 1 ? 1 : splits(step) + (WINDOW > 0); }
 
-int count_tasks(const Step *step) { return KV_HEADS * step->runs * tasks_a_run(step); }
+int count_tasks(const Step *step, char *const *arg) { return TEAMS * step->runs * tasks_a_run(step); }
 
-void run_task(const Step *step, char *const *arg, int task, void *scratch) {
-  static void (*const tiles[])(Scratch *, const Reach *, int, int, int) = {tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
-  Scratch *own = scratch;
-  int parts = tasks_a_run(step), is_split = parts > 1, kv_head = task / parts / step->runs;
-  const Run *run = &step->run[task / parts % step->runs];
-  int queries = run->rows * SHARING, end = run->start + run->rows;
+void run_task(const Step *step, char *const *arg, int number, void *scratch) {
+  int parts = tasks_a_run(step);
+  const Chunk *run = &step->run[number / parts % step->runs];
+  const Task task = {step, arg, scratch, run, .first_head = number / parts / step->runs * SHARING, .is_split = parts > 1};
+  int queries = run->rows * SHARING;
   for (int q = 0; q < queries; q++) {
-    const float *query = (const float *)(arg[0] + (i64)(run->first_row + q / SHARING) * X_STRIDE);
-    for (int i = 0; i < DIM; i++) own->queries[q][i] = query[(kv_head * SHARING + q % SHARING) * DIM + i] * SCALE;
+    const float *query = ROW(arg[0], X_STRIDE, run->first_row + q / SHARING) + (task.first_head + q % SHARING) * DIM;
+    for (int i = 0; i < DIM; i++) task.own->queries[q][i] = query[i] * SCALE;
   }
-
-  int start = (first_visible(run->start) / SEGMENT + task % parts) * SEGMENT;
-  for (int base = start; base < (is_split ? MIN(start + 1, end) : end); base += SEGMENT) {
-    Reach reach;
-    for (int page = 0; page < SEGMENT / PAGE_TOKENS && base + page * PAGE_TOKENS < end; page++)
-      reach.keys[page] = keys_of(step, arg[1], run->pages[base / PAGE_TOKENS + page], kv_head, DIM);
-    reach.afterwards = base + SEGMENT < end ? keys_of(step, arg[1], run->pages[(base + SEGMENT) / PAGE_TOKENS], kv_head, DIM)
-                                            : keys_of(step, arg[1], run->pages[start / PAGE_TOKENS], kv_head + 1, DIM);
-    for (int first = 0, count, left = CEIL_DIV(queries, TILE); left; first += count, left--) {
-      count = (queries - first) / left;
-      reach.from = MAX(first_visible(run->start + first / SHARING) - base, 0);
-      reach.to = MIN(run->start + (first + count - 1) / SHARING + 1 - base, SEGMENT);
-      if (reach.from >= reach.to) continue;
-      tiles[count - 1](own, &reach, first, run->start - base, base);
-      for (int q = first; q < first + count; q++) {
-        int position = run->start + q / SHARING, nth = base / SEGMENT - first_visible(position) / SEGMENT;
-        if (position < base || nth < 0) continue;
-        int row = run->first_row + q / SHARING, head = kv_head * SHARING + q % SHARING;
-        merge(is_split ? split_mix(arg, row, head, nth) : &own->merged[q], &own->latest[q - first], is_split || nth == 0);
-      }
-    }
+  take_own_keys(&task, number % parts);
+#if CHOSEN
+  for (int row = 0; row < run->rows; row++) {
+    const float *chosen = ROW(arg[7], CHOSEN_STRIDE, run->first_row + row);
+    int count = 0;
+    while (count < CHOSEN && chosen[count] >= 0) count++;
+    take_compressed(&task, row * SHARING, (row + 1) * SHARING, count, chosen);
   }
-  if (!is_split)
-    for (int q = 0; q < queries; q++) finish(&own->merged[q], arg, run->first_row + q / SHARING, kv_head * SHARING + q % SHARING);
+#elif STRIDE
+  take_compressed(&task, 0, queries, (run->start + run->rows) / STRIDE, 0);
+#endif
+  for (int q = 0; q < queries && !task.is_split; q++)
+    finish(&task.own->merged[q], arg, run->first_row + q / SHARING, task.first_head + q % SHARING);
 }
 
 #endif

@@ -9,7 +9,7 @@
 
 const i64 scratch_bytes = 0;
 
-int count_tasks(const Step *step) { return row_tasks(step, step->rows); }
+int count_tasks(const Step *step, char *const *arg) { return row_tasks(step, step->rows); }
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   FOR_TASK_ROWS(row, step->rows) unpack_row(arg[0], step->token[row], (float *)(arg[1] + row * Y_STRIDE));

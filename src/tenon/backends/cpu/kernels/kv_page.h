@@ -1,13 +1,25 @@
-// One head's share of a page, in f16: its keys as [dim][PAGE_TOKENS], then its values as [PAGE_TOKENS][dim].
-// Both of attention's products then run down the rows of a matrix, with no sum across lanes.
+// A layer's share of a page, in f16.
+//
+// Each head has its keys as [dim][PAGE_TOKENS], then its values as [PAGE_TOKENS][dim]. Both of attention's products
+// then run down the rows of a matrix, with no sum across lanes. Where a key is its own value, the page just has rows
+// of [heads][dim], and attention brings them into that form as it reads them.
 #pragma once
 #include "step.h"
 
 #define PADDED(dim) (CEIL_DIV(dim, LANES) * LANES)
 #define HEAD_HALVES(dim) (PAGE_TOKENS * ((dim) + PADDED(dim)))
 
-INLINE u16 *keys_of(const Step *step, char *layer, i64 page, int head, int dim) {
-  return (u16 *)(layer + page * step->page_bytes) + (i64)head * HEAD_HALVES(dim);
+INLINE u16 *values_after(u16 *keys, int dim) { return keys + PAGE_TOKENS * dim; }
+
+// Puts one vector of a token's key and value, from dimension `i` on.
+INLINE void put_vectors(u16 *keys, int slot, int i, int dim, vhalf key, vhalf value) {
+  UNROLLED for (int lane = 0; lane < LANES; lane++)
+    if (dim % LANES == 0 || i + lane < dim) keys[(i + lane) * PAGE_TOKENS + slot] = key[lane];
+  *(vhalf *)(values_after(keys, dim) + slot * PADDED(dim) + i) = value;
 }
 
-INLINE u16 *values_after(u16 *keys, int dim) { return keys + PAGE_TOKENS * dim; }
+// Row `n` of a cache whose keys are its values.
+INLINE vhalf *plain_row(const Step *step, const i32 *lists, const Place *place, int n, int stride, int heads, int dim) {
+  int position = (n + 1) * stride - 1;
+  return (vhalf *)(page_at(step, lists, place, position) + position % PAGE_TOKENS / stride * heads * PADDED(dim));
+}

@@ -19,8 +19,8 @@ typedef struct {
 } Input;
 
 #define EACH(r, w) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int w = 0; w < WIDE; w++)
-#define INPUT(r) ((const Input *)((const char *)x + (r) * X_STRIDE))
-#define OUTPUT(r, w) ((vf *)(y + (r) * Y_STRIDE))[w]
+#define INPUT(r) ((const Input *)((const char *)x + at.x[r]))
+#define OUTPUT(r, w) ((vf *)(y + at.y[r]))[w]
 
 // Products gather in a `part` for QUADS_A_PART quads, which is then scaled and added to a 32-bit total.
 #if TARGET_AVX2  // A part is two 16-bit sums, and must end before they can overflow.
@@ -55,7 +55,7 @@ INLINE vi add_part(vi total, vi part, vi scale) { return total + part * scale; }
 #endif
 
 // Adds 32 columns' products to `total`. `scales` has those of the unit's groups.
-INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE], int rows) {
+INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE], const Offsets at, int rows) {
   prefetch((const char *)span + PREFETCH_BYTES + unit * (sizeof(Span) * UNIT / SPAN), sizeof(Span) * UNIT / SPAN);
   vi part[TILE][WIDE];
   UNROLLED for (int q = 0; q < UNIT / 4; q++) {
@@ -75,7 +75,7 @@ INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[
 
 #if GROUPS == 1
 
-INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
+INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
   const Span *span = (const Span *)panel;
   vf sum[TILE][WIDE];
   vi total[TILE][WIDE], ones[1][WIDE];
@@ -86,7 +86,7 @@ INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
 #else
     EACH(r, w) total[r][w] = splat_int(ZERO ? INPUT(r)->start : 0);
 #endif
-    multiply_unit(span, x, 0, ones, total, rows);
+    multiply_unit(span, x, 0, ones, total, at, rows);
     EACH(r, w) sum[r][w] = fused(to_float(total[r][w]), span_scale(span, w) * INPUT(r)->scale, sum[r][w]);
   }
   EACH(r, w) OUTPUT(r, w) = sum[r][w];
@@ -95,7 +95,7 @@ INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
 #else
 
 // Adds each group's sum of inputs times its scale (`first` is 0) or minimum (GROUPS / 4).
-INLINE void weigh_sums(const Span *span, const Input *x, int first, vi total[][WIDE], int rows) {
+INLINE void weigh_sums(const Span *span, const Input *x, int first, vi total[][WIDE], const Offsets at, int rows) {
   UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++) EACH(r, w) {
     vpairs two = (vpairs)(scale_quad(span, w, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff) - SCALE_ZERO;
     total[r][w] = dot2(total[r][w], (vi)two, splat_word(INPUT(r)->sums + 2 * pair));
@@ -103,7 +103,7 @@ INLINE void weigh_sums(const Span *span, const Input *x, int first, vi total[][W
 }
 
 // The sums stay in the output, as the registers are needed for the totals and the parts.
-INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
+INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
   const Span *span = (const Span *)panel;
   EACH(r, w) OUTPUT(r, w) = splat(0);
   ROLLED for (const Input *x = (const Input *)inputs; x < (const Input *)inputs + SPANS; x++, span++) {
@@ -112,13 +112,13 @@ INLINE void tile(const char *panel, const char *inputs, char *y, int rows) {
       UNROLLED for (int w = 0; w < WIDE; w++)
         scales[group][w] = part_scale(scale_quad(span, w, group / 4) >> group % 4 * 8 & 255);
     EACH(r, w) total[r][w] = splat_int(0);
-    if (MINIMUM || ZERO) weigh_sums(span, x, MINIMUM ? GROUPS / 4 : 0, total, rows);
+    if (MINIMUM || ZERO) weigh_sums(span, x, MINIMUM ? GROUPS / 4 : 0, total, at, rows);
 #if MINIMUM
     EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), from_f16(span->minimum[w]) * INPUT(r)->scale, OUTPUT(r, w));
 #endif
     EACH(r, w) total[r][w] *= -ZERO;
     ROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
-      multiply_unit(span, x, unit, scales + unit * (UNIT / GROUP), total, rows);
+      multiply_unit(span, x, unit, scales + unit * (UNIT / GROUP), total, at, rows);
     EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), span_scale(span, w) * INPUT(r)->scale, OUTPUT(r, w));
   }
 }

@@ -26,6 +26,32 @@ INLINE vf logarithm(vf x) {
   return fused(to_float(twos), splat(0.69314718f), sum * z);
 }
 
+INLINE vf any_logarithm(vf x) {
+  return choose(x == 0, splat(-INFINITY), choose((x > 0) & (x < INFINITY), logarithm(x), choose(x < 0, x * __builtin_nanf(""), x)));
+}
+
+// The quotient undoes the rounding of 1 + x.
+INLINE vf logarithm_of_one_plus(vf x) { return choose(1 + x == 1, x, any_logarithm(1 + x) * (x / (1 + x - 1))); }
+
+INLINE vf hyperbolic_tangent(vf x) {
+  vf square = x * x, series = x + x * square * (-1 / 3.f + square * (2 / 15.f - square * (17 / 315.f)));
+  return choose(square < 1 / 32.f, series, 1 - 2 / (exponential(2 * x) + 1));
+}
+
+INLINE vf square_root(vf x) {
+  UNROLLED for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+INLINE vf maximum(vf x, vf limit) { return larger(limit, x); }  // in this order a NaN in x survives
+INLINE vf minimum(vf x, vf limit) { return smaller(limit, x); }
+
+// Larger for a larger score, and among equals for a lower index. NaN is the least, and -0 equals 0.
+INLINE u64 rank_of(float score, u32 index) {
+  u32 bits = ((vu)splat(score + 0.f))[0];
+  return (u64)(score != score ? 0 : bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (u32)~index;
+}
+
 INLINE void cosine_and_sine(double angle, float *cosine, float *sine) {
   double turns = angle * 0.15915494309189535;
   double x = (turns - (turns + 0x1.8p52 - 0x1.8p52)) * 3.141592653589793;  // half the angle, within a quarter turn

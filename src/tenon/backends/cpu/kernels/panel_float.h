@@ -1,15 +1,47 @@
-// The layout in memory of f32, f16 and bf16: panels of WIDE * LANES rows, each stored a column at a time.
+// The layout in memory of the formats whose values are floats: panels of WIDE * LANES rows, a column at a time.
+// FP8 and FP4 have scales, so they come in blocks of columns.
 #pragma once
 #include "vector.h"
 
 #define PANEL_ROWS (WIDE * LANES)
+
+// An e4m3 number's bits, moved into an f16, are that number over 256.
+INLINE vf from_e4m3_over_256(vbyte bytes) { return from_f16((vhalf)__builtin_convertvector(bytes, VECTOR(i16, LANES)) << 7 & 0xbfff); }
+
+#if FORMAT_FP8
+
+typedef struct {
+  vf scale[WIDE];  // times 256
+  vbyte codes[BLOCK][WIDE];
+} Block;
+
+INLINE vf column_vector(const Block *block, u64 k, int w) { return from_e4m3_over_256(block->codes[k][w]) * block->scale[w]; }
+
+#elif FORMAT_NVFP4_SCALED
+
+typedef struct {
+  vf scale[WIDE];  // times 128
+  vbyte group_scale[BLOCK / 16][WIDE];
+  vi codes[BLOCK / 8][WIDE];  // eight columns a lane, the first in the lowest bits
+} Block;
+
+#define DOUBLED_FP4 0, 1, 2, 3, 4, 6, 8, 12, 0, 255, 254, 253, 252, 250, 248, 244
+
+INLINE vf column_vector(const Block *block, u64 k, int w) {
+  static const u8 table[64] = {DOUBLED_FP4, DOUBLED_FP4, DOUBLED_FP4, DOUBLED_FP4};
+  vi four = look_up(table, block->codes[k / 8][w] >> (int)(k % 2 * 4) & 0x0f0f0f0f);
+  vf doubled = to_float((vi)((vu)four << (int)(24 - k % 8 / 2 * 8)) >> 24);
+  return doubled * from_e4m3_over_256(block->group_scale[k / 16][w]) * block->scale[w];
+}
+
+#else
 
 #if FORMAT_F32
 typedef u32 Element;
 #else
 typedef u16 Element;
 #endif
-typedef struct { Element row[PANEL_ROWS]; } Column;
+typedef struct { Element row[PANEL_ROWS]; } Block;
 
 // Two vectors of bf16 share one vector's lanes, so that a shift or a mask widens each.
 INLINE int place_in_column(int row) {
@@ -20,7 +52,7 @@ INLINE int place_in_column(int row) {
 #endif
 }
 
-INLINE vf column_vector(const Column *column, int w) {
+INLINE vf column_vector(const Block *column, u64 k, int w) {
 #if FORMAT_BF16
   vu both = ((const vu *)column)[w / 2];
   if (w % 2) return (vf)(both & 0xffff0000);
@@ -32,10 +64,12 @@ INLINE vf column_vector(const Column *column, int w) {
 #endif
 }
 
+#endif
+
 // One row of the matrix, as floats.
 #ifdef COLUMNS
 INLINE void unpack_row(const char *weights, i64 row, float *out) {
-  const Column *panel = (const Column *)weights + row / PANEL_ROWS * COLUMNS;
-  for (int k = 0; k < COLUMNS; k++) out[k] = column_vector(panel + k, row % PANEL_ROWS / LANES)[row % LANES];
+  const Block *panel = (const Block *)weights + row / PANEL_ROWS * (COLUMNS / BLOCK);
+  for (int k = 0; k < COLUMNS; k++) out[k] = column_vector(panel + k / BLOCK, k % BLOCK, row % PANEL_ROWS / LANES)[row % LANES];
 }
 #endif

@@ -24,7 +24,7 @@ int pthread_mutex_destroy(Opaque *), pthread_cond_destroy(Opaque *), sched_yield
 
 // `pool.py` writes these.
 typedef struct {
-  int (*count_tasks)(const Step *);
+  int (*count_tasks)(const Step *, char *const *);
   void (*run_task)(const Step *, char *const *, int, void *);
   char *const *arg;
   const char *next_weights;  // those of the next product, which has a task for each panel
@@ -99,7 +99,7 @@ static void start_phase(Pool *pool, Thread *me, int index) {
   const Step *step = &pool->step;
   for (; index < pool->phases; index++) {
     const Phase *phase = &pool->phase[index];
-    i64 tasks = phase->count_tasks(step);
+    i64 tasks = phase->count_tasks(step, phase->arg);
     if (tasks == 1) phase->run_task(step, phase->arg, 0, me->scratch);
     if (tasks <= 1) continue;
     STORE(pool->unfinished, tasks);
@@ -201,28 +201,32 @@ void stop_pool(Pool *pool) {
   pthread_mutex_destroy(&pool->mutex);
 }
 
-// `message` is the number of chunks, and then for each: start, rows, outputs, page count, its tokens, its pages.
+// `message` is the number of chunks, and then for each: start, rows, outputs, the size of its lists, tokens, lists.
 static void read_chunks(Step *step, const i32 *message) {
   step->rows = step->outputs = step->runs = step->longest = 0;
-  for (int chunks = *message++; chunks--;) {
+  step->chunks = *message++;
+  for (int c = 0; c < step->chunks; c++) {
     i32 start = message[0], rows = message[1], outputs = message[2];
-    const i32 *tokens = message + 4, *pages = tokens + rows;
-    message = pages + message[3];
+    const i32 *tokens = message + 4, *lists = tokens + rows;
+    message = lists + message[3];
     step->longest = MAX(step->longest, start + rows);
+    step->chunk[c] = (Chunk){step->rows, rows, start, lists};
     for (int i = 0; i < rows; i++) {
       int row = step->rows++;
-      step->token[row] = tokens[i], step->position[row] = start + i, step->page[row] = pages[(start + i) / PAGE_TOKENS];
+      step->token[row] = tokens[i], step->position[row] = start + i, step->lists[row] = lists;
       if (i >= rows - outputs) step->taken[step->outputs++] = row;
-      if (i % RUN_ROWS == 0) step->run[step->runs++] = (Run){row, MIN(RUN_ROWS, rows - i), start + i, pages};
+      if (i % RUN_ROWS == 0) step->run[step->runs++] = (Chunk){row, MIN(RUN_ROWS, rows - i), start + i, lists};
     }
   }
 }
 
-void run_step(Pool *pool, const Phase *phase, int phases, i64 page_bytes, const i32 *chunks, const Sampler *sampler,
-              int samples, Choice *choice) {
+void set_pages(Pool *pool, char *pages, i64 page_bytes) { pool->step.pages = pages, pool->step.page_bytes = page_bytes; }
+
+void run_step(Pool *pool, const Phase *phase, int phases, const i32 *chunks, const Sampler *sampler, int samples,
+              Choice *choice) {
   Step *step = &pool->step;
   read_chunks(step, chunks);
-  step->page_bytes = page_bytes, step->sampler = sampler, step->samples = samples, step->choice = choice;
+  step->sampler = sampler, step->samples = samples, step->choice = choice;
   pool->phase = phase, pool->phases = phases;
   STORE(pool->step_done, 0);
   start_phase(pool, pool->thread, 0);

@@ -3,7 +3,7 @@
 
 const i64 scratch_bytes = sizeof(vi);
 
-int count_tasks(const Step *step) { return TASKS; }
+int count_tasks(const Step *step, char *const *arg) { return TASKS; }
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   const char *start = arg[0] + (i64)task * TASK_BYTES;

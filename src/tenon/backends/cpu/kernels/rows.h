@@ -31,33 +31,104 @@ INLINE void rope_angles(float *restrict y, const float *frequencies, int pairs, 
   }
 }
 
-INLINE void rope(float *restrict y, const float *x, const float *angles, int width, int pairs, int adjacent) {
-  for (const float *end = x + width; x < end; x += 2 * pairs, y += 2 * pairs)
+INLINE void rope(float *restrict y, const float *x, const float *angles, int width, int pairs, int adjacent, int before,
+                 int after) {
+  if (before || after) copy_bytes(y, x, 4 * width);
+  for (int start = before; start < width; start += before + 2 * pairs + after)
     for (int i = 0; i < pairs; i++) {
-      int first = adjacent ? 2 * i : i, second = adjacent ? 2 * i + 1 : i + pairs;
+      int first = start + (adjacent ? 2 * i : i), second = first + (adjacent ? 1 : pairs);
       y[first] = x[first] * angles[i] - x[second] * angles[pairs + i];
       y[second] = x[second] * angles[i] + x[first] * angles[pairs + i];
     }
 }
 
-// A page never holds an infinity or a NaN. Attention multiplies what is left in it from other sequences by zero.
-INLINE vhalf finite_f16(vf x) { return to_f16(smaller(larger(x, splat(-65504)), splat(65504))); }
+// Vector `v` of a row in which each value of x stands `times` times.
+INLINE vf repeated(const float *x, int v, int times) {
+  if (times == 1) return ((const vf *)x)[v];
+  vf values = splat(x[v * LANES / times]);
+  if (times % LANES)
+    for (int lane = 0; lane < LANES; lane++) values[lane] = x[(v * LANES + lane) / times];
+  return values;
+}
 
-INLINE void store(const Step *step, int row, char *layer, const float *k, const float *v, int heads, int dim) {
-  int slot = step->position[row] % PAGE_TOKENS;
-  for (int head = 0; head < heads; head++, k += dim, v += dim) {
-    u16 *keys = keys_of(step, layer, step->page[row], head, dim), *values = values_after(keys, dim);
-    for (int i = 0; i < dim; i += LANES) {
-      vhalf key = finite_f16(load_within(k, i, dim));
-      UNROLLED for (int lane = 0; lane < LANES; lane++)
-        if (dim % LANES == 0 || i + lane < dim) keys[(i + lane) * PAGE_TOKENS + slot] = key[lane];
-      *(vhalf *)(values + slot * PADDED(dim) + i) = finite_f16(load_within(v, i, dim));
+INLINE void look_up_rows(float *restrict y, const float *ids, const float *table, int count, int width) {
+  for (int i = 0; i < count; i++) copy_bytes(y + i * width, table + (i64)ids[i] * width, 4 * width);
+}
+
+INLINE void gather(float *restrict y, const float *x, const float *ids, int count) {
+  for (int i = 0; i < count; i++) y[i] = x[(int)ids[i]];
+}
+
+INLINE float total(const float *x, int width) {
+  vf sum = splat(0);
+  for (int i = 0; i < width; i += LANES) sum += load_within(x, i, width);
+  return lanes_sum(sum)[0];
+}
+
+INLINE void softmax(float *restrict y, const float *x, int width) {
+  vf largest = splat(x[0]);
+  for (int i = 0; i < width; i += LANES) largest = choose(LANE_NUMBERS < width - i, larger(*(const vf *)(x + i), largest), largest);
+  largest = lanes_max(largest);
+  for (int i = 0; i < width; i += LANES) store_some(y + i, exponential(*(const vf *)(x + i) - largest), width - i);
+  float sum = total(y, width);
+  for (int i = 0; i < width; i++) y[i] /= sum;
+}
+
+// `best` is room for k ranks.
+INLINE void top_k(float *restrict y, const float *x, int width, int k, u64 *best) {
+  for (int i = 0; i < width; i++) {
+    u64 rank = rank_of(x[i], i);
+    if (i >= k && rank < best[k - 1]) continue;
+    int at = MIN(i, k - 1);
+    for (; at && best[at - 1] < rank; at--) best[at] = best[at - 1];
+    best[at] = rank;
+  }
+  for (int i = 0; i < k; i++) y[i] = (u32)~best[i];
+}
+
+INLINE void mix(float *restrict y, const float *shares, const float *x, int sums, int parts, int width, int transposed) {
+  for (int s = 0; s < sums; s++)
+    for (int i = 0; i < width; i += LANES) {
+      vf sum = splat(0);
+      for (int p = 0; p < parts; p++)
+        sum = fused(*(const vf *)(x + p * width + i), splat(shares[transposed ? p * sums + s : s * parts + p]), sum);
+      store_some(y + s * width + i, sum, width % LANES ? width - i : LANES);
+    }
+}
+
+INLINE void sinkhorn(float *restrict y, const float *x, int size, int rounds, float eps) {
+  for (int i = 0; i < size; i++) softmax(y + i * size, x + i * size, size);
+  for (int i = 0; i < size * size; i++) y[i] += eps;
+  ROLLED for (int pass = 0; pass < 2 * rounds - 1; pass++) {
+    int along = pass % 2 ? 1 : size, across = pass % 2 ? size : 1;  // columns first, then rows, and so on
+    for (int line = 0; line < size; line++) {
+      float sum = 0;
+      for (int i = 0; i < size; i++) sum += y[line * across + i * along];
+      for (int i = 0; i < size; i++) y[line * across + i * along] /= sum + eps;
     }
   }
 }
 
+// A page never holds an infinity or a NaN. Attention multiplies what is left in it from other sequences by zero.
+INLINE vhalf finite_f16(vf x) { return to_f16(smaller(larger(x, splat(-65504)), splat(65504))); }
+
+INLINE void store(const Step *step, int row, const Place *place, const float *k, const float *v, int heads, int dim) {
+  u16 *keys = page_at(step, step->lists[row], place, step->position[row]);
+  int slot = step->position[row] % PAGE_TOKENS;
+  for (int head = 0; head < heads; head++, k += dim, v += dim, keys += HEAD_HALVES(dim))
+    for (int i = 0; i < dim; i += LANES)
+      put_vectors(keys, slot, i, dim, finite_f16(load_within(k, i, dim)), finite_f16(load_within(v, i, dim)));
+}
+
+INLINE void store_plain(const Step *step, int row, const Place *place, const float *k, int heads, int dim, int stride) {
+  if ((step->position[row] + 1) % stride) return;
+  vhalf *out = plain_row(step, step->lists[row], place, step->position[row] / stride, stride, heads, dim);
+  for (int head = 0; head < heads; head++, k += dim)
+    for (int i = 0; i < dim; i += LANES) *out++ = finite_f16(load_within(k, i, dim));
+}
+
 // Rounds a row to 8 bits, with a scale for each span, as the `Input` of linear_int.c. A NaN reaches the scale.
-INLINE void quantize(char *restrict y, const float *x, int width, int span, int group, int zero, int minimum) {
+INLINE void quantize(char *restrict y, const float *x, int width, int span, int group, int zero, int has_minimum) {
   for (const float *end = x + width; x < end; x += span, y += span + 4 + MAX(4, span / group * 2)) {
     vi largest = (vi)splat(1e-30f);
     for (int i = 0; i < span; i += LANES) largest = larger_int(largest, *(const vi *)(x + i) & 0x7fffffff);
@@ -74,7 +145,7 @@ INLINE void quantize(char *restrict y, const float *x, int width, int span, int 
       i16 sum = lanes_sum_int((vi)sums)[0];
       char *after = y + span + 4;
       if (span > group) copy_bytes(after + 2 * (g / 4 * 4 + g % 2 * 2 + g % 4 / 2), &sum, 2);
-      else if (minimum) copy_bytes(after, &(float){scale * sum}, 4);
+      else if (has_minimum) copy_bytes(after, &(float){scale * sum}, 4);
       else copy_bytes(after, &(i32){-zero * sum}, 4);
     }
   }

@@ -112,7 +112,7 @@ static void report_logprobs(const float *logits, vf *scores, int wanted, Choice 
   }
 }
 
-int count_tasks(const Step *step) { return step->samples; }
+int count_tasks(const Step *step, char *const *arg) { return step->samples; }
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   Scratch *own = scratch;

@@ -21,26 +21,43 @@ typedef struct {
   struct { i32 token; float logprob; } best[MAX_LOGPROBS];
 } Choice;
 
-// Up to RUN_ROWS consecutive tokens of one sequence.
+// The step's consecutive tokens of one sequence.
 typedef struct {
   i32 first_row, rows, start;
-  const i32 *pages;
-} Run;
+  const i32 *lists;  // where each list of pages starts, then the lists: the slot, table 0, table 1, ...
+} Chunk;
+
+// A part of a layer's state: which of the sequence's tables or slot pages, and how far into the page.
+typedef struct { i64 index, offset; } Place;
 
 typedef struct {
-  i32 threads, rows, outputs, runs, samples;
+  i32 threads, rows, outputs, chunks, runs, samples;
   i32 longest;  // of the sequences, in tokens
+  char *pages;
   i64 page_bytes;
   const Sampler *sampler;
   Choice *choice;
-  i32 token[MAX_ROWS], position[MAX_ROWS], page[MAX_ROWS];  // for each row
-  i32 taken[MAX_ROWS];                                      // for each output, its row
-  Run run[MAX_ROWS];
+  i32 token[MAX_ROWS], position[MAX_ROWS];  // for each row
+  const i32 *lists[MAX_ROWS];               // for each row, its chunk's
+  i32 taken[MAX_ROWS];                      // for each output, its row
+  Chunk chunk[MAX_ROWS], run[MAX_ROWS];     // the runs are the chunks, cut to RUN_ROWS
 } Step;
+
+// A layer's share of the page that holds `position`.
+INLINE u16 *page_at(const Step *step, const i32 *lists, const Place *place, int position) {
+  return (u16 *)(step->pages + lists[lists[1 + place->index] + position / PAGE_TOKENS] * step->page_bytes + place->offset);
+}
+
+// A row of a tail, or a head of a recurrent state.
+INLINE float *part_of(const Step *step, const Chunk *chunk, const Place *places, int part) {
+  return (float *)(step->pages + chunk->lists[chunk->lists[0] + places[part].index] * step->page_bytes + places[part].offset);
+}
+
+#define ROW(operand, stride, row) ((float *)((operand) + (i64)(row) * (stride)))
 
 // A kernel cuts its work into tasks, which any threads run in any order. No result depends on the cut.
 // `arg` holds the addresses of its operands, and `scratch` is `scratch_bytes` of the thread's own.
-int count_tasks(const Step *step);
+int count_tasks(const Step *step, char *const *arg);
 void run_task(const Step *step, char *const *arg, int task, void *scratch);
 extern const i64 scratch_bytes;
 

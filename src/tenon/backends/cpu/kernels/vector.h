@@ -176,6 +176,19 @@ ACROSS_LANES(vi, lanes_sum_int, PLUS)
 ACROSS_LANES(vf, lanes_max, larger)
 ACROSS_LANES(vi, lanes_max_int, larger_int)
 
+// The first `count` lanes only, for rows that are not whole vectors. The others load as zero.
+INLINE vf load_some(const float *values, int count) {
+  if (count >= LANES) return *(const vf *)values;
+  vf x = {0};
+  copy_bytes(&x, values, 4 * count);
+  return x;
+}
+
+INLINE void store_some(float *values, vf x, int count) {
+  if (count >= LANES) *(vf *)values = x;
+  else copy_bytes(values, &x, 4 * count);
+}
+
 INLINE void prefetch(const void *start, int bytes) {
   UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch((const char *)start + line);
 }

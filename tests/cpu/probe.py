@@ -1,0 +1,68 @@
+"""Runs a few ops on a back end, as a model of their own."""
+
+import numpy as np
+import tiny_gguf
+
+from tenon.backends.cpu.backend import CpuBackend
+from tenon.backends.reference import ReferenceBackend
+from tenon.core import ops
+from tenon.core.graph import Model
+from tenon.core.state import pages_for
+from tenon.core.step import Chunk
+from tenon.formats import blocks
+from tenon.formats.weight import Weight
+
+
+class Probe:
+    """Runs `fn` on the rows of a table. Token i is row i. With `threads=None` the reference back end does it."""
+
+    def __init__(self, table, fn, width, states=(), threads=2):
+        table = table if isinstance(table, Weight) else Weight.of("inputs", table)
+        model = Model(lambda tokens: ops.take_rows(fn(ops.embed(tokens, table))), list(states), [], width, 4096)
+        self.backend, self.rows = CpuBackend(model, threads) if threads else ReferenceBackend(model), table.rows
+        layout, length = self.backend.layout, pages_for(table.rows)
+        count = (1 + len(layout.windows)) * length + layout.slot_pages
+        pages = np.random.default_rng(0).permutation(count)
+        self.slot = pages[: layout.slot_pages].tolist()
+        self.pages, *self.windows = pages[layout.slot_pages :].reshape(-1, length).tolist()
+        self.backend.allocate(count, 4096)
+
+    def chunk(self, tokens, start, outputs, sampler=None):
+        """Pages behind a window are out of range, so that reading one cannot go unnoticed."""
+        released = [max(start + 1 - window, 0) // 32 for window in self.backend.layout.windows]
+        windows = [[2**31 - 1] * count + table[count:] for count, table in zip(released, self.windows, strict=True)]
+        return Chunk(tokens, start, self.pages, outputs, sampler, windows, self.slot)
+
+    def run(self, sizes=(64,), start=0, stop=None):
+        """Rows `start` to `stop`, in steps of `sizes` rows in turn."""
+        outputs, stop = [], stop or self.rows
+        while start < stop:
+            tokens = list(range(start, min(start + sizes[len(outputs) % len(sizes)], stop)))
+            outputs += self.backend.launch([self.chunk(tokens, start, len(tokens))])()
+            start += len(tokens)
+        return np.concatenate(outputs)
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def random_weight(format, *shape, seed=0):
+    rows, columns, rng = int(np.prod(shape[:-1])), shape[-1], np.random.default_rng(seed)
+    if format in ("fp8", "nvfp4_scaled"):  # a float32 scale, then bytes that may be anything but an e4m3 NaN
+        values, size = blocks.SIZES[format]
+        raw = rng.integers(0, 256, (rows * columns // values, size), np.uint8)
+        e4m3 = raw[:, 4 : size if format == "fp8" else 8]
+        e4m3[e4m3 & 0x7F == 0x7F] = 0x7E
+        raw[:, :4] = rng.uniform(1e-4, 1e-3, (len(raw), 1)).astype(np.float32).view(np.uint8)
+        raw = raw.reshape(rows, -1)
+    else:
+        raw = tiny_gguf.random_blocks(format, rows, columns, seed)
+    return Weight(format, shape, format, lambda start, stop: raw[start:stop])
+
+
+def rounded(x, span):
+    """As the input of a product with quantised weights is."""
+    spans = x.reshape(-1, span)
+    limit = np.maximum(np.abs(spans).max(axis=1, keepdims=True), np.float32(1e-30))
+    return (np.rint(spans * (127 / limit)) * (limit.astype(np.float64) / 127)).reshape(x.shape)

@@ -1,0 +1,154 @@
+"""The kernels of sparse and hybrid models against the reference back end, on every instruction set."""
+
+import numpy as np
+import pytest
+from probe import Probe, random, random_weight, rounded
+
+from tenon.backends import reference
+from tenon.backends.cpu.layouts import LAYOUTS, Integers
+from tenon.core import formula, ops
+from tenon.core.layout import Paged, Recurrent, Tail
+from tenon.formats.weight import Weight
+
+pytestmark = pytest.mark.usefixtures("toolchain")
+
+
+def split(x, *widths):
+    ends = np.cumsum(widths).tolist()
+    return [ops.columns(x, end - width, end) for end, width in zip(ends, widths, strict=True)]
+
+
+def check(x, fn, width, states=(), atol=1e-5, rtol=1e-6):
+    """Equal to the reference within rounding, and to itself bit for bit however the rows are cut."""
+    probe = Probe(x, fn, width, states, threads=3)
+    y = probe.run()
+    np.testing.assert_allclose(y, Probe(x, fn, width, states, threads=None).run(), atol=atol, rtol=rtol)
+    for sizes in (1,), (3, 1, 31, 2, 4):
+        np.testing.assert_array_equal(probe.run(sizes), y)
+
+
+def in_f16(x):
+    return x.astype(np.float16).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "format, outputs, each", [("mxfp4", 128, False), ("q4_k", 75, True), ("bf16", 75, False), ("fp8", 64, True)]
+)
+def test_experts(format, outputs, each):
+    weight, width, layout = random_weight(format, 7, outputs, 256), 768 if each else 256, LAYOUTS[format]
+    x, scores, bias = random(50, width), random(50, 7, seed=1), random(7, outputs)
+    scores[:, 2], scores[:, 4] = 9, -9  # one expert has every row, and one has none
+
+    def fn(x):
+        x, scores = split(x, width, 7)
+        return ops.experts(x, ops.topk(scores, 3), weight, Weight.of("bias", bias))
+
+    probe, ids = Probe(np.hstack([x, scores]), fn, 3 * outputs), np.argsort(-scores)[:, :3]
+    inputs = rounded(x, layout.span) if isinstance(layout, Integers) else x
+    expected = reference.experts(inputs, ids, weight.values().reshape(weight.shape)) + bias[ids]
+    np.testing.assert_allclose(probe.run(), expected.reshape(50, -1), atol=1e-5)
+    np.testing.assert_array_equal(probe.run(sizes=range(1, 8)), probe.run())
+
+
+def test_routing():
+    x = np.round(2 * random(40, 37))  # ties, also of 0 with -0
+    x[0], x[1, :35] = np.nan, np.nan
+
+    def fn(x):
+        ids = ops.topk(x, 5)
+        shares = ops.gather(ops.softmax(x), ids)
+        return ops.concat(ids, ops.rowwise(lambda share, total: share / total, shares, ops.total(shares)))
+
+    check(x, fn, 10, atol=0)
+
+
+def test_functions():
+    x = np.concatenate([-np.logspace(-8, 1.9, 300), np.logspace(-8, 1.9, 300)]).astype(np.float32).reshape(-1, 20)
+    functions = [
+        formula.tanh, formula.softplus, formula.sigmoid, formula.sqrt, formula.log,
+        lambda x: 1 - formula.clip(x, 7), lambda x: formula.log(x - x),
+    ]  # fmt: skip
+    check(x, lambda x: ops.concat(*(ops.rowwise(fn, x) for fn in functions)), 140, atol=0, rtol=3e-6)
+
+
+@pytest.mark.parametrize("dim", [32, 5])
+def test_streams(dim):
+    matrix, per_stream = Weight.of("matrix", random(4, 9)), Weight.of("per stream", random(4))
+
+    def fn(x):
+        logits, shares, streams = split(x, 16, 4, 4 * dim)
+        shares_out = ops.sinkhorn(logits, 4, 20, 1e-6)
+        mixed = ops.rowwise(lambda a, b, c: a * b + c, ops.mix(shares_out, streams, 4, True), shares, per_stream)
+        return ops.concat(mixed, ops.mix(shares, streams, 4), ops.mix(logits, matrix, 4))
+
+    check(random(9, 20 + 4 * dim), fn, 5 * dim + 36)
+
+
+def test_partial_rope():
+    rotations = [ops.Rope((0.5, 0.1, 0.0), after=14), ops.Rope((-0.3, -0.01), 1.1, True, before=16, stride=4)]
+    check(random(70, 40), lambda x: ops.concat(*(ops.rope(x, rotation) for rotation in rotations)), 80)
+
+
+@pytest.mark.parametrize("width", [21, 1100])
+def test_short_conv(width):
+    tail, taps = Tail(width, 3), Weight.of("taps", random(4, width))
+    check(random(70, width), lambda x: ops.short_conv(x, tail, taps), width, [tail])
+
+
+@pytest.mark.parametrize("key_dim, value_dim, tiled", [(32, 128, False), (10, 21, True)])
+def test_delta_rule(key_dim, value_dim, tiled):
+    state, widths = Recurrent(6, key_dim, value_dim), (2 * key_dim, 2 * key_dim, 6 * value_dim, 6, 6)
+    x = random(150, sum(widths))
+    x[:, : 4 * key_dim] *= key_dim**-0.5
+    x[:, -12:] = np.random.default_rng(0).uniform(0.3, 1, (150, 12))
+    check(x, lambda x: ops.delta_rule(*split(x, *widths), state, tiled), 6 * value_dim, [state])
+
+
+@pytest.mark.parametrize("dim, group, overlap", [(21, 4, True), (600, 4, True), (32, 128, False)])
+def test_compress(dim, group, overlap):
+    width = dim * (1 + overlap)
+    tail, offsets = Tail(2 * width, group * (1 + overlap) - 1), Weight.of("offsets", random(group, width))
+    check(random(300, 2 * width), lambda x: ops.compress(*split(x, width, width), tail, offsets, overlap), dim, [tail])
+
+
+@pytest.mark.parametrize("window, extent", [(None, 300), (40, 40)])
+def test_attention_with_sinks_and_bias(window, extent):
+    cache, sinks = Paged(2, 16, window), Weight.of("sinks", 3 * random(4))
+
+    def fn(x):
+        q, k, v, bias = split(x, 64, 32, 32, 4 * extent)
+        ops.store(cache, k, v)
+        return ops.attend(q, cache, 0.3, sinks, bias)
+
+    check(in_f16(random(600, 128 + 4 * extent)), fn, 64, [cache])
+
+
+@pytest.mark.parametrize("heads, dim, stride", [(32, 32, 128), (3, 21, 2), (4, 16, None)])
+def test_attention_where_keys_are_values(heads, dim, stride):
+    cache, compressed = Paged(1, dim, 45, values=False), stride and Paged(1, dim, stride=stride, values=False)
+
+    def fn(x):
+        q, row, pooled = split(x, heads * dim, dim, dim)
+        ops.store(cache, row)
+        if compressed:
+            ops.store(compressed, pooled)
+        return ops.attend(q, cache, 0.3, compressed=compressed)
+
+    check(in_f16(random(600, (heads + 2) * dim)), fn, heads * dim, [cache, compressed] if compressed else [cache])
+
+
+@pytest.mark.parametrize("k", [7, 270])
+def test_attention_to_chosen_rows(k):
+    cache, compressed, index = Paged(1, 16, 45, values=False), *(Paged(1, n, None, 2, False) for n in (16, 10))
+    widths = 48, 16, 16, 10, 200, 20
+    x = in_f16(random(700, sum(widths)))
+    x[:, 80:] = np.round(x[:, 80:])  # so that the index's scores are exact, and tie
+
+    def fn(x):
+        q, row, pooled, key, index_queries, shares = split(x, *widths)
+        for state, rows in (cache, row), (compressed, pooled), (index, key):
+            ops.store(state, rows)
+        chosen = ops.index_topk(index_queries, shares, index, k)
+        return ops.concat(chosen, ops.attend(q, cache, 0.3, compressed=compressed, chosen=chosen))
+
+    check(x, fn, k + 48, [cache, compressed, index])
