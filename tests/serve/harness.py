@@ -54,14 +54,14 @@ BODIES = {
 }
 
 
-def write_model(folder):
+def write_model(folder, context=CONTEXT):
     """The smallest checkpoint that loads. It has a BOS, and turn markers that are control tokens."""
     special = ("<s>", "<|im_start|>", "<|im_end|>")
     added = ("<think>", "</think>", "<tool_call>", "</tool_call>")
     tiny_vocab.write_folder(folder, special, added, adds_bos=True, eos_token="<|im_end|>", chat_template=TEMPLATE)
     config = {
         "model_type": "llama", "vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
-        "num_attention_heads": 1, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True,
+        "num_attention_heads": 1, "max_position_embeddings": context, "tie_word_embeddings": True,
     }  # fmt: skip
     (folder / "config.json").write_text(json.dumps(config))
     matrices = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -88,6 +88,9 @@ class Puppet(Fake):
         super().__init__(self._logits)
         self.script, self.fault = [], None
         self._turns = None  # a semaphore, while the test lets it take only so many steps
+
+    def spare_bytes(self):
+        return 1024  # a page is a byte
 
     def hold(self):
         self._turns = threading.Semaphore(0)

@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
-from harness import CONTEXT, HELLO, TEMPLATE, events_of, puppet_llm, refusal
+from harness import CONTEXT, HELLO, TEMPLATE, events_of, puppet_llm, refusal, write_model
 from speakers import WEATHER
+from tiny_vocab import shared_data
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 TOOL = {"name": "get_weather", "description": "The weather.", "input_schema": WEATHER["parameters"]}
@@ -219,3 +220,20 @@ def test_the_official_client_reads_a_custom_call(site):
 def test_two_tools_that_would_share_a_name_are_refused(site):
     inner = {"type": "namespace", "name": "a", "tools": [{"type": "function", "name": "b"}]}
     assert "a__b" in refusal(site.post(RESPONSES, tools=[inner, {"type": "function", "name": "a__b"}]))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "deepseek-ai-DeepSeek-V4", "google-gemma-4-31B-it", "openai-gpt-oss-120b",
+     "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"],
+)  # fmt: skip
+def test_the_agents_histories_render_in_order_with_real_templates(start, tmp_path, name):
+    template = shared_data(f"templates/{name}.jinja").read_text()
+    site = start(puppet_llm(write_model(tmp_path, context=8192), chat_template=template))
+    events_of(site.http.post(MESSAGES, json=like_claude_code("a1")))
+    assert in_order(site.prompt, "Weather?", "# Environment", "Oslo", "Snow", "Go on.", "<total_tokens>")
+    assert "You are an agent." in site.prompt
+    calls = [{"type": "custom_tool_call", "call_id": id, "name": "apply_patch", "input": f"+{id}"} for id in "AB"]
+    results = [{"type": "custom_tool_call_output", "call_id": id, "output": f"Did {id}"} for id in "AB"]
+    events_of(site.post(RESPONSES, **LIKE_CODEX, input=CODEX_INPUT + calls + results, stream=True))
+    assert in_order(site.prompt, "Fix it.", "+A", "Did A", "Did B") and "mcp__docs__search" in site.prompt

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import openai
 import pytest
-from harness import CONTEXT, HELLO, VOCAB, events_of, refusal, serving
+from harness import CONTEXT, HELLO, VOCAB, events_of, puppet_llm, refusal, serving, write_model
 from speakers import WEATHER
 
 import tenon
@@ -241,3 +241,16 @@ def test_each_client_lists_the_model(site):
     assert [(model.id, model.max_model_len) for model in site.openai.models.list()] == [("tiny", CONTEXT)]
     assert [(model.id, model.max_input_tokens) for model in site.anthropic.models.list()] == [("tiny", CONTEXT)]
     assert site.openai.models.retrieve("org/other").id == site.anthropic.models.retrieve("tiny").id == "tiny"
+
+
+def test_forty_strict_functions_with_patterns_and_long_limits(start, tmp_path):
+    site = start(puppet_llm(write_model(tmp_path, context=32768)))
+    inner = {"id": {"type": "string", "pattern": "^([a-z]+-)*[0-9]+$"}, "text": {"type": "string", "maxLength": 50_000}}
+    schema = {"type": "object", "properties": {"a": {"type": "object", "properties": inner}}}
+    tools = [
+        {"type": "function", "function": {"name": f"f{n}", "strict": True, "parameters": schema}} for n in range(40)
+    ]
+    site.says('<tool_call>\n{"name": "f39", "arguments": {"a": {"id": "ab-1", "text": "Hi"}}}\n</tool_call>')
+    reply = site.openai.chat.completions.create(model="any", messages=HELLO, tools=tools, tool_choice="required")
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("f39", {"a": {"id": "ab-1", "text": "Hi"}})
