@@ -6,6 +6,7 @@ Kernels overlap, so each is charged the time from the end of the one before it t
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
@@ -44,7 +45,7 @@ def last_step(llm: tenon.LLM, batch: int, depth: int, prompt: int) -> list[dict]
 def report(events: list[dict]) -> str:
     """Launches of one kernel are told apart by their shape and by the kernel before them."""
     charged = defaultdict(list)
-    for before, event in zip(events, events[1:], strict=False):
+    for before, event in itertools.pairwise(events):
         shape = event["args"]
         name = f"{event['name'][:28]} {shape['grid'][:2]} {shape['shared memory']}B after {before['name'][:12]}"
         charged[name].append(event["ts"] + event["dur"] - before["ts"] - before["dur"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_gguf
-from places import cases, everywhere, open_device, open_llm
+from places import cases, everywhere, open_llm
 
 import tenon
 from tenon.backends.cuda import backend
@@ -51,7 +51,9 @@ def test_each_family_in_bf16_is_as_exact_as_transformers(place, name, tmp_path):
     assert_follows_reference(tmp_path, [ids[:30]], [reply], 8 * F16)
 
 
-@pytest.mark.parametrize(("place", "formats"), cases("q4_k q4_k q4_k q6_k q4_k q5_k q4_k q6_k", "q8_0 mxfp4 iq3_s f32", quick=()))
+@pytest.mark.parametrize(
+    ("place", "formats"), cases("q4_k q4_k q4_k q6_k q4_k q5_k q4_k q6_k", "q8_0 mxfp4 iq3_s f32", quick=())
+)
 def test_a_gguf_that_mixes_formats(place, formats, tmp_path):
     path = tiny_gguf.write_random(tmp_path / "mixed.gguf", formats.split())
     with open_llm(place, path) as llm:
@@ -84,13 +86,16 @@ def test_every_bucket_as_a_batch_drains(place, name, tiny_folder, monkeypatch):
     assert_follows_reference(tiny_folder(name), prompts + prompts, replies + wide)
 
 
-@pytest.mark.parametrize(("place", "name"), cases("qwen3", quick=[]))
-def test_a_seed_gives_the_same_bits_with_and_without_overlap(place, name, tiny_folder):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "quant"), [("shape:qwen3-0.6b", None), ("shape:qwen3-1.7b", "q4_k")])
+def test_overlapping_kernels_changes_no_bit(name, quant):
+    """A kernel that touched its inputs too early would show here, in thousands of steps of a full-sized model."""
     replies = []
-    for overlapped in True, False, True:
-        with open_llm(place, tiny_folder(name), Tuning(overlapped=overlapped)) as llm:
-            replies.append([llm.generate([tiny.ids(9)] * count, 900, seed=3, **OPTIONS) for count in (1, 5)])
-    assert replies[0] == replies[1] == replies[2]
+    for overlapped in True, False:
+        with open_llm("gpu", name, Tuning(overlapped=overlapped), 1 << 30, quant=quant, context=2048) as llm:
+            batches = [[tiny.ids(9)], [tiny.ids(50)] * 5, [tiny.ids(20)] * 70]
+            replies.append([llm.generate(prompts, 1500 // len(prompts), seed=3, **OPTIONS) for prompts in batches])
+    assert replies[0] == replies[1]
 
 
 @pytest.mark.parametrize(("place", "name"), cases("qwen3", quick=[]))
@@ -101,19 +106,6 @@ def test_penalties_and_an_fp8_cache(place, name, tiny_folder):
         replies = llm.generate(prompts, 60, presence_penalty=100, **OPTIONS)
     assert all(len(set(reply.token_ids)) == 60 for reply in replies)
     assert_follows_reference(tiny_folder(name), prompts, replies, 32 * F16)
-
-
-@pytest.mark.gpu
-def test_the_pool_takes_the_free_memory_and_gives_it_back(tiny_folder):
-    device = open_device("gpu")
-    before = device.free_bytes()
-    with tenon.LLM(tiny_folder("qwen3"), device="cuda") as llm:
-        assert len(llm.generate(tiny.ids(300), 5, ignore_eos=True).token_ids) == 5
-        assert device.free_bytes() < 0.2 * before
-        with pytest.raises(tenon.TenonError, match="GPU memory"):
-            tenon.LLM("shape:qwen3-32b", device="cuda")
-    assert device.free_bytes() > 0.9 * before
-    device.close()
 
 
 @pytest.mark.gpu

@@ -85,7 +85,7 @@ def test_sizes_that_fill_no_tile(place, shape):
 @pytest.mark.parametrize(("place", "format"), cases("bf16", "q4_k", "q6_k", quick=[]))
 def test_the_tilings_of_a_large_model(place, format):
     model = mlp(matrix(format, 300, 4096), format, inner=12288)
-    with both_backends(place, *model, tuning=Tuning(unpacked_bytes=64 << 20, own_quantised_tokens=64)) as (cuda, plain):
+    with both_backends(place, *model, tuning=Tuning(unpacked_bytes=64 << 20)) as (cuda, plain):
         expected = plain.launch([Chunk(list(range(200)), 0, [0] * 7, 200, None)])()[0]
         for count in 1, 7, 16, 30, 64, 200:
             assert error(logits(cuda, range(count)), expected[:count]) < (BF16 if format == "bf16" else F16)

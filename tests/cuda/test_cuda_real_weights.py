@@ -1,6 +1,7 @@
 """On real weights, the GPU is at most 1.5 times as far from the f32 reference as transformers is in bf16."""
 
 import copy
+import json
 import os
 
 import numpy as np
@@ -37,6 +38,11 @@ def in_bf16(model, weights=()):
     return model
 
 
+def report(weights, **divergences):
+    """For bench/gpu.py's table."""
+    print(f"\nKL {json.dumps({'weights': weights, **divergences})}")
+
+
 def decoded_logits(llm, ids, copies):
     """One token at a time, as the first of `copies` sequences."""
     backend, pages = llm._engine.backend, np.arange(copies * 32).reshape(copies, 32).tolist()
@@ -46,26 +52,43 @@ def decoded_logits(llm, ids, copies):
 
 @pytest.mark.parametrize(
     ("source", "quant"),
-    [("bf16", None), ("f32", "f16"), ("f32", "q8_0"), ("f32", "q4_0"), ("f32", "q4_k"), ("f32", "q6_k"), ("f32", "fp8")],
+    [
+        ("bf16", None),
+        ("f32", "f16"),
+        ("f32", "q8_0"),
+        ("f32", "q4_0"),
+        ("f32", "q4_k"),
+        ("f32", "q6_k"),
+        ("f32", "fp8"),
+    ],
 )
-def test_kl_from_the_reference(real, source, quant, record_property):
+def test_kl_from_the_reference(real, source, quant):
     folder, model, ids = real
     with tenon.LLM(folder / source, device="reference", quant=quant) as reference:
         truth = reference.logits(ids)
         theirs = tiny.mean_kl(truth, tiny.logits(in_bf16(model, reference._loaded.model.weights), ids))
     with open_llm("gpu", folder / source, quant=quant, cache_bytes=1 << 28) as llm:
-        paths = {"prefill": llm.logits(ids), "decode": decoded_logits(llm, ids, 1), "batch": decoded_logits(llm, ids, 12)}
+        paths = {
+            "prefill": llm.logits(ids),
+            "decode": decoded_logits(llm, ids, 1),
+            "batch": decoded_logits(llm, ids, 12),
+        }
     ours = {name: tiny.mean_kl(truth, logits) for name, logits in paths.items()}
-    record_property("kl", {"weights": quant or source, "transformers": theirs, **ours})
-    print({"weights": quant or source, "transformers": theirs, **ours})
+    report(quant or source, **ours, transformers=theirs)
     assert all(kl <= 1.5 * theirs for kl in ours.values())
 
 
-def test_an_fp8_cache_costs_less_than_4_bit_weights(real, record_property):
+def test_an_fp8_cache_costs_less_than_4_bit_weights(real):
     folder, model, ids = real
     truth = tiny.logits(model, ids)
-    with open_llm("gpu", folder / "f32", kv_dtype="fp8") as llm, open_llm("gpu", folder / "f32", quant="q4_0") as coarse:
-        ours = {"prefill": tiny.mean_kl(truth, llm.logits(ids)), "decode": tiny.mean_kl(truth, decoded_logits(llm, ids, 1))}
+    with (
+        open_llm("gpu", folder / "f32", kv_dtype="fp8") as llm,
+        open_llm("gpu", folder / "f32", quant="q4_0") as coarse,
+    ):
+        ours = {
+            "prefill": tiny.mean_kl(truth, llm.logits(ids)),
+            "decode": tiny.mean_kl(truth, decoded_logits(llm, ids, 1)),
+        }
         limit = tiny.mean_kl(truth, coarse.logits(ids))
-    print({"weights": "f16, with an FP8 cache", **ours}, limit)
+    report("f16, FP8 cache", **ours)
     assert all(kl < limit for kl in ours.values())

@@ -1,8 +1,10 @@
 """The back ends, which give the ops their meaning: `reference` plainly, the others fast."""
 
+from tenon.backends.cuda import libraries
 from tenon.core.graph import Model
 from tenon.core.step import Backend
 from tenon.errors import TenonError
+from tenon.report import notice
 
 
 def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str | None = None) -> Backend:
@@ -10,7 +12,7 @@ def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str |
         raise TenonError(f"There is no device {device!r}. Choose auto, cpu, cuda or reference.")
     if kv_dtype not in (None, "fp8"):
         raise TenonError(f"There is no kv_dtype {kv_dtype!r:.60}. Choose 'fp8', or leave it out for 16 bits.")
-    if device == "cuda":
+    if device == "cuda" or (device == "auto" and _gpu_is_usable()):
         from tenon.backends.cuda.backend import CudaBackend
         from tenon.backends.cuda.driver import Gpu
 
@@ -24,3 +26,15 @@ def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str |
     from tenon.backends.cpu.backend import CpuBackend
 
     return CpuBackend(model, threads)
+
+
+def _gpu_is_usable() -> bool:
+    """A GPU that is there but cannot be used is worth a word, as the CPU is many times slower."""
+    if not libraries.driver():
+        return False
+    try:
+        libraries.require_gpu()
+    except TenonError as error:
+        notice(f"Running on the CPU, though there is a GPU. {error}")
+        return False
+    return True

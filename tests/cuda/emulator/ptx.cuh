@@ -9,7 +9,6 @@
 inline u8* shared_memory() { return emulator::shared; }
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() { emulator::waited = true; }
-inline void prefetch_to_l2(const void*) {}
 template <class T> T load_fresh(const T* from) { return *from; }
 
 // A copy lands as late as it may, so a kernel that reads too early reads NaN.

@@ -142,7 +142,7 @@ class CudaBackend(Backend):
         target, card = self._target, self._device.card
         return {
             "device": "cuda",
-            "processor": f"{card.name} ({card.architecture}, {card.processors} multiprocessors)",
+            "gpu": f"{card.name} ({card.architecture}, {card.processors} multiprocessors)",
             "kernels": f"NVRTC and cuBLAS; {target.half.name.lower()} products, f32 sums",
             "weights": size_text(sum(map(stack_bytes, self._resident.matrices))),
             "keys and values": "fp8" if target.fp8_cache else "f16",
@@ -185,6 +185,8 @@ def _target(model: Model, device: Device, fp8_cache: bool, tuning: Tuning) -> Ta
             f"This model has heads of {dim} values, {group} to a KV head, but the GPU's kernels take at most "
             f"{MAX_HEAD} values and {tile_queries} heads. Use device='cpu'."
         )
-    spare_splits = max(2 * device.card.processors // max((cache.heads for cache in caches), default=1), 1)
+    spare_splits = max(
+        int(tuning.split_blocks * device.card.processors) // max((cache.heads for cache in caches), default=1), 1
+    )
     geometry = Geometry(tile_queries // group, spare_splits, tuning.split_pages)
     return Target(program, device.card, tuning, geometry, half_type(matrices_of(program)), fp8_cache)

@@ -37,7 +37,7 @@ class Kernel:
 
 @functools.cache
 def specialise(
-    name: str, threads: int, shared_bytes: int = 0, formula: Formula | None = None, **constants: Constant
+    name: str, threads: int, shared_bytes: int = 0, formula: Formula | None = None, /, **constants: Constant
 ) -> Kernel:
     constants = {"threads": threads, "shared_bytes": shared_bytes, **constants}
     lines = [f"#define NAME {name}", *(_declaration(key.upper(), value) for key, value in constants.items())]

@@ -14,7 +14,7 @@ from tenon.backends.cuda.fusion import IDENTITY, Operand, Program
 from tenon.backends.cuda.kernel import Constant, Kernel, specialise
 from tenon.backends.cuda.layouts import TILE_ROWS, layout_of, padded, tiles_for
 from tenon.backends.cuda.resident import Resident, head_page_bytes
-from tenon.backends.cuda.tiling import Tuning, tile_attention, tile_product, token_tile
+from tenon.backends.cuda.tiling import Tuning, pages_that_fit, tile_product, token_tile
 from tenon.backends.cuda.weights import tile_bytes
 from tenon.backends.passes import Buffer, plan_buffers
 from tenon.core import ops
@@ -124,7 +124,7 @@ class Lowering:
         table, output = stage.table, self._place(stage.output)
         layout = layout_of(table.format).constants(table.columns)
         kernel = specialise(
-            "embed", ROW_THREADS, 0, None, **layout, half=self._target.half, output=output.type, stride=output.stride
+            "embed", ROW_THREADS, **layout, half=self._target.half, output=output.type, stride=output.stride
         )
         tokens = self._section(self._sections.tokens)
         arguments = output, self._resident.matrices[table,], tokens, self._resident.sampler.chosen
@@ -163,7 +163,7 @@ class Lowering:
         norm, rope = (op, None) if isinstance(op, ops.RmsNorm) else (None, op)
         dim = op.weight.columns if isinstance(op, ops.RmsNorm) else 2 * len(op.frequencies)
         kernel = specialise(
-            "heads", ROW_THREADS, 0, None, **_norm_constants(norm), **_rope_constants(rope), dim=dim,
+            "heads", ROW_THREADS, **_norm_constants(norm), **_rope_constants(rope), dim=dim,
             heads=stage.output.width // dim, input=source.type, input_stride=source.stride,
             output=output.type, stride=output.stride,
         )  # fmt: skip
@@ -195,8 +195,7 @@ class Lowering:
             **layout.constants(columns), **_operand_constants(operands), **_norm_constants(norm),
             half=target.half, tokens=tokens, parts=stage.parts, part_tiles=part_tiles,
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
-            blocks=tiling.blocks, row_tiles=tiling.row_tiles, stages=tiling.stages, max_bands=tiling.max_bands,
-            prefetched=tiling.prefetched, late_start=target.tuning.late_start,
+            row_tiles=tiling.row_tiles, stages=tiling.stages, max_bands=tiling.max_bands,
         )  # fmt: skip
         arguments = output, self._resident.matrices[stage.weights], source, self._norm(norm), rows, *operands
         self._calls.append((kernel, (tiling.grid, -(-rows // tokens)), arguments))
@@ -215,7 +214,7 @@ class Lowering:
             matrix: Argument = self._resident.matrices[stage.weights] + first * tile_bytes(first_weight)
             if not layout.dense:
                 packed, matrix = matrix, self._buffer(count * TILE_ROWS, stride, half)
-                kernel = specialise("unpack", ROW_THREADS, 0, None, **layout.constants(columns), half=half)
+                kernel = specialise("unpack", ROW_THREADS, **layout.constants(columns), half=half)
                 self._calls.append((kernel, (-(-units * 32 // ROW_THREADS), count), (matrix, packed)))
             gemm = Gemm(rows, count * TILE_ROWS, columns, half, products.type, products.stride, stride, source.stride)
             self._calls.append((gemm, (1, 1), (products.from_column(first * TILE_ROWS), matrix, source)))
@@ -238,22 +237,17 @@ class Lowering:
         projections = *sources, *map(self._norm, stage.norms), resident.frequencies.get(stage.rope, 0)
         pages, tables = resident.caches.get(cache, 0), self._section(at.tables)
         page_bytes, head_blocks = head_page_bytes(cache, target.fp8_cache), cache.heads * -(-heads // cache.heads // 8)
-        tiling = tile_attention(target.card, target.tuning, page_bytes, few_tokens=bucket.rows <= 8)
+        tuning, fitting = target.tuning, pages_that_fit(target.card, page_bytes)
+        stages, warps = min(tuning.tile_stages, fitting), min(tuning.token_warps, fitting)
         arguments: Sequence[Argument]
         if bucket.mixed:
             queries = self._buffer(bucket.rows, heads * -(-cache.dim // 32) * 32, Type.F16)
             arguments = queries, pages, self._section(at.positions), self._section(at.pages), *projections
-            self._calls.append((specialise("store", ROW_THREADS, 0, None, **constants), (bucket.rows, 1), arguments))
-            kernel = specialise(
-                "attend_tile", 32 * tiling.tile_warps, tiling.tile_stages * page_bytes, None, **constants,
-                stages=tiling.tile_stages, blocks=target.tuning.tile_blocks if cache.dim <= 128 else 1,
-            )  # fmt: skip
+            self._calls.append((specialise("store", ROW_THREADS, **constants), (bucket.rows, 1), arguments))
+            kernel = specialise("attend_tile", 32 * tuning.tile_warps, stages * page_bytes, **constants, stages=stages)
             arguments = output, queries, pages, self._section(at.tiles), tables
             self._calls.append((kernel, (cache.heads, at.tile_count), arguments))
-        kernel = specialise(
-            "attend_token", 32 * tiling.token_warps, tiling.token_warps * page_bytes, None, **constants,
-            stored=bucket.mixed, blocks=max(12 // tiling.token_warps, 2), prefetch=target.tuning.token_prefetch and bucket.rows <= 8,
-        )  # fmt: skip
+        kernel = specialise("attend_token", 32 * warps, warps * page_bytes, **constants, stored=bucket.mixed)
         partials = self._buffer(at.split_count, heads * (cache.dim + 2), Type.F32)
         arguments = output, pages, self._section(at.splits), tables, partials, resident.arrivals, *projections
         self._calls.append((kernel, (head_blocks, at.split_count), arguments))

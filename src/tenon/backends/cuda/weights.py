@@ -46,7 +46,7 @@ def pack_kernel(weight: Weight, half: Type) -> Kernel:
     return specialise(
         "pack",
         32 * PACK_WARPS,
-        **layout_of(format).constants(weight.columns),  # type: ignore[arg-type]
+        **layout_of(format).constants(weight.columns),
         half=half,
         format=[*QUANTISED, format].index(format),
         source=PLAIN.get(format, 0),

@@ -19,7 +19,7 @@ struct Args {
 
 static_assert(SHARED_BYTES == STAGES * 2 * SIDE_BYTES && STAGES >= 2);
 
-KERNEL(BLOCKS) {
+KERNEL(1) {
     let_next_kernel_start();
     const Tile tile = args.tiles[blockIdx.y];
     if (tile.tokens || blockIdx.y == 0) wait_for_inputs();

@@ -47,7 +47,7 @@ struct Joined {
     }
 };
 
-KERNEL(BLOCKS) {
+KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     let_next_kernel_start();
     __shared__ Turns turns;
     __shared__ float norms[2][DIM], heads[OWN + 2][DIM], own_scores[OWN];
@@ -78,9 +78,6 @@ KERNEL(BLOCKS) {
     int next_number = number_of(first_page + WARPS);
     fetch(first_number, 0);
     fetch(first_number, 1);
-    if (PREFETCH && next_number >= 0)
-        for (int at = lane * 64; at < 2 * SIDE_BYTES; at += 32 * 64)
-            prefetch_to_l2(args.cache + page_offset(next_number, kv_head) + at);
     turns.fill(from.frequencies, split.position);
     UNROLL for (int which = 0; which < 2; which++)
         for (int i = threadIdx.x; NORMED[which] && i < DIM; i += THREADS) norms[which][i] = from.norms[which][i];

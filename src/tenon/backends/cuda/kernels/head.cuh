@@ -8,8 +8,7 @@ struct Turns {
 
     // By the whole block. Needs a barrier after it.
     INLINE void fill(const float* frequencies, int position) {
-        if (!ROTATED) return;
-        for (int pair = threadIdx.x; pair < DIM / 2; pair += THREADS) {
+        for (int pair = threadIdx.x; ROTATED && pair < DIM / 2; pair += THREADS) {
             // The fast sine is good near zero only, so whole turns are taken off first, with 2 pi in two parts.
             const float angle = __fmul_rn(position, frequencies[pair]), turns = rintf(angle * 0.15915494f);
             const float rest = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));

@@ -123,12 +123,6 @@ INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
     }
 }
 
-// A warp asks for one unit to be brought to the L2 cache.
-INLINE void prefetch_unit(const u8* matrix, int tile, int unit, int lane) {
-    if (DENSE) prefetch_to_l2(matrix + ((i64(tile) * 16 + lane / 2) * PADDED_COLUMNS + unit * UNIT_COLUMNS) * 2 + lane % 2 * 64);
-    else if (lane * 64 < UNIT_BYTES) prefetch_to_l2(matrix + unit_offset(tile, unit) + lane * 64);
-}
-
 // A lane's weights in one chunk of a unit that `fetch_unit` copied.
 INLINE Fragment fetched_fragment(const u8* unit, int chunk, int lane) {
     if constexpr (DENSE) {

@@ -25,7 +25,7 @@ constexpr int STAGE_BYTES = ROW_TILES * UNIT_BYTES, RING_BYTES = WARPS * STAGES 
 constexpr int TILE_SUMS = 16 * TOKENS, SUMS_BYTES = MAX_BANDS * BAND_TILES * PARTS * WARPS * TILE_SUMS * 4;
 constexpr bool SUMS_REUSE_RING = !SINGLE && MAX_BANDS * BAND_PASSES == 1;
 constexpr int SUMS_AT = SUMS_REUSE_RING ? 0 : RING_BYTES, INPUT_AT = larger(RING_BYTES, SUMS_AT + SUMS_BYTES);
-static_assert(SHARED_BYTES == INPUT_AT + (SINGLE ? 2 * PADDED_COLUMNS : 0));
+static_assert(SHARED_BYTES >= INPUT_AT + (SINGLE ? 2 * PADDED_COLUMNS : 0));
 static_assert(SINGLE || (!NORMED && INPUT == HALF));
 
 constexpr int EACH = SINGLE ? 1 : 4;  // neighbouring outputs that a thread finishes together
@@ -59,34 +59,30 @@ INLINE Octet load_input(const Args& args, int token_tile, int unit, int chunk) {
     return COLUMNS % 8 ? keep_first(octet, COLUMNS - column) : octet;
 }
 
-KERNEL(BLOCKS) {
-    if (!LATE_START) let_next_kernel_start();
+KERNEL(SINGLE ? 2 : 1) {
+    let_next_kernel_start();
     const int lane = lane_index(), warp = warp_index();
     const int first_band = blockIdx.x * BANDS / gridDim.x, bands = (blockIdx.x + 1) * BANDS / gridDim.x - first_band;
     const int first_tile = first_band * BAND_TILES, passes = bands * BAND_PASSES;
     u8* const ring = shared_memory() + warp * STAGES * STAGE_BYTES;
 
     // An item is one step of one pass. The block's tiles alternate between the parts.
-    const auto for_units = [&](u32 item, auto action) {
-        const int pass = item / STEPS, unit = item % STEPS * WARPS + warp;
-        if (pass >= passes || (UNITS % WARPS && unit >= UNITS)) return;
-        UNROLL for (int i = 0; i < ROW_TILES; i++) {
-            const u32 own = pass * ROW_TILES + i;
-            const int tile = first_tile + own / PARTS;
-            action(i, own % PARTS * PART_TILES + (PART_TILES % BAND_TILES ? smaller(tile, PART_TILES - 1) : tile), unit);
-        }
-    };
     const auto fetch = [&](u32 item, u8* stage) {
-        for_units(item, [&](int i, int tile, int unit) { fetch_unit(stage + i * UNIT_BYTES, args.matrix, tile, unit, lane); });
+        const int pass = item / STEPS, unit = item % STEPS * WARPS + warp;
+        if (pass < passes && (UNITS % WARPS == 0 || unit < UNITS)) {
+            UNROLL for (int i = 0; i < ROW_TILES; i++) {
+                const u32 own = pass * ROW_TILES + i;
+                int tile = first_tile + own / PARTS;
+                if (PART_TILES % BAND_TILES) tile = smaller(tile, PART_TILES - 1);
+                fetch_unit(stage + i * UNIT_BYTES, args.matrix, own % PARTS * PART_TILES + tile, unit, lane);
+            }
+        }
         commit_copies();
     };
     RowShare norm;
     if constexpr (NORMED) norm = load_row(F32, args.norm);
     for (int item = 0; item < STAGES; item++) fetch(item, ring + item * STAGE_BYTES);
-    for (int item = STAGES; item < STAGES + PREFETCHED; item++)
-        for_units(item, [&](int, int tile, int unit) { prefetch_unit(args.matrix, tile, unit, lane); });
     wait_for_inputs();
-    if (LATE_START == 1) let_next_kernel_start();
 
     // The outputs, numbered [tile, token, row]. A thread's first operands are loaded now, to arrive during the sums.
     const int outputs = smaller(bands * BAND_TILES, PART_TILES - first_tile) * TILE_SUMS;
@@ -105,7 +101,6 @@ KERNEL(BLOCKS) {
         UNROLL for (int chunk = 0; chunk < AHEAD; chunk++)
             UNROLL for (int j = 0; j < TOKEN_TILES; j++) inputs[chunk][j] = load_input(args, j, warp, chunk);
     }
-    if (LATE_START == 2) let_next_kernel_start();
 
     u8* stage = ring;
     ROLLED for (int pass = 0; pass < passes; pass++) {
@@ -141,7 +136,6 @@ KERNEL(BLOCKS) {
                     if (token < TOKENS) *sums_at(pass * ROW_TILES + i, warp, token, lane / 4 + e / 2 * 8) = sums[i][j][e];
                 }
     }
-    if (LATE_START == 3) let_next_kernel_start();
     __syncthreads();
 
     for (int output = threadIdx.x * EACH; output < outputs; output += THREADS * EACH) {

@@ -58,8 +58,6 @@ template <int PENDING> INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 // Reads what another block of this kernel wrote.
 template <class T> INLINE T load_fresh(const T* from) { return __ldcg(from); }
 

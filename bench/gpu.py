@@ -1,0 +1,193 @@
+"""Checks and times the CUDA back end on this machine's GPU, and writes the tables of docs/gpu.md.
+
+    python bench/gpu.py [tests] [sanitizer] [speed] [--output FOLDER]
+
+All three parts take about four minutes on an H200 with 16 cores. They need the `cuda` and `test` extras, 40 GB of GPU
+memory, and compute-sanitizer on PATH. The exit status is 1 if a check fails or a target is missed.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-s", "-p", "no:cacheprovider"]
+ALONE = "test_cuda_device.py"  # it fills the GPU's memory
+# Between them these launch every kernel, in each of its ways of working.
+SANITISED = {
+    "test_cuda_attention.py": "(ragged and (qwen3 or odd-window or fp8 or unfused)) or left_in_a_page",
+    "test_cuda_products.py": "(gated and (bf16 or q4_k or q6_k)) or (comes_back and (q3_k or fp8)) or 54x75",
+    "test_cuda_sampling.py": "323 or candidates or not_finite",
+}
+TOOLS = "memcheck", "racecheck", "synccheck"
+
+# column: (the flags of `tenon bench`, the key of its result)
+MEASURES = {
+    "decode": ("--prompt 2048 --gen 128", "decode_tok_s"),
+    "decode at depth 8,192": ("--prompt 0 --gen 128 --depth 8192", "decode_tok_s"),
+    "prefill 2,048": ("--prompt 2048 --gen 128", "prefill_tok_s"),
+    "64 sequences at depth 512": ("--prompt 0 --gen 128 --depth 512 --batch 64", "decode_tok_s"),
+}
+MODELS = {
+    "Qwen3-0.6B bf16": "shape:qwen3-0.6b",
+    "Llama-3.2-1B bf16": "shape:llama-3.2-1b",
+    "Qwen3-8B bf16": "shape:qwen3-8b",
+    "Qwen3-8B Q4_K": "shape:qwen3-8b --quant q4_k",
+    "Qwen3-8B FP8": "shape:qwen3-8b --quant fp8 --kv-dtype fp8",
+}
+# llama.cpp (llama-cpp-python 0.3.36) on the same shapes, in the order of MEASURES. From separate runs on each card,
+# with flash attention on and without sampling.
+PEER = {
+    "H100": {
+        "Qwen3-0.6B bf16": (666, 530, 69900, 10570),
+        "Llama-3.2-1B bf16": (708, 633, 66400, 14090),
+        "Qwen3-8B bf16": (162, 147, 23250, 4940),
+        "Qwen3-8B Q4_K": (271, 231, 9940, 3830),
+    },
+    "H200": {
+        "Qwen3-0.6B bf16": (658, 536, 52200, 11550),
+        "Llama-3.2-1B bf16": (750, 657, 49400, 14910),
+        "Qwen3-8B bf16": (198, 179, 21120, 5830),
+        "Qwen3-8B Q4_K": (271, 233, 8980, 3750),
+    },
+}
+# On those two cards: (model, column): the least ratio to llama.cpp, or the least tokens/s.
+LEAST_RATIO = {
+    ("Qwen3-0.6B bf16", "decode"): 1.25,
+    ("Llama-3.2-1B bf16", "decode"): 1.25,
+    ("Qwen3-8B bf16", "decode"): 1.05,
+    ("Qwen3-8B Q4_K", "decode"): 1.25,
+    ("Qwen3-8B bf16", "64 sequences at depth 512"): 1.35,
+    ("Qwen3-8B Q4_K", "64 sequences at depth 512"): 1.35,
+}
+LEAST_RATE = {("Qwen3-8B bf16", "prefill 2,048"): 32000, ("Qwen3-8B Q4_K", "prefill 2,048"): 24000}
+MOST_START_SECONDS = 15
+START = "import tenon; tenon.LLM('shape:qwen3-8b', device='cuda').generate(list(range(512)), max_tokens=2)"
+
+
+class Report:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.failures = folder, []
+        for name in "gpu.md", "gpu.log":
+            (folder / name).write_text("")
+
+    def say(self, *lines: str) -> None:
+        print(*lines, sep="\n", flush=True)
+        with open(self.folder / "gpu.md", "a") as file:
+            print(*lines, sep="\n", file=file)
+
+    def table(self, header: list[str], rows: list[list[str]]) -> None:
+        self.say("", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), "")
+
+    def run(self, label: str, command: list[str]) -> str:
+        """Returns the command's output. If it fails, the rest still runs."""
+        threads = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}  # several of these run at once
+        done = subprocess.run(command, cwd=ROOT, env=os.environ | threads, capture_output=True, text=True)
+        with open(self.folder / "gpu.log", "a") as file:
+            file.write(f"==== {label}\n{done.stdout}{done.stderr}\n")
+        if done.returncode:
+            self.failures.append(f"{label} failed: see {self.folder / 'gpu.log'}")
+        return done.stdout
+
+    def pytest(self, label: str, command: list[str]) -> str:
+        output = self.run(label, command)
+        summary = re.findall(r"^\d+ (?:passed|failed|skipped|error).*", output, re.MULTILINE)
+        if not summary or "skipped" in summary[-1]:
+            self.failures.append(f"{label} did not run every test")
+        self.say(f"- {label}: {'; '.join(summary[-1:] + re.findall(r'[A-Z]+ SUMMARY: .*', output))}")
+        return output
+
+
+def tests(report: Report) -> None:
+    def run(path: Path) -> str:
+        return report.pytest(path.name, [*PYTEST, str(path)])
+
+    paths = [
+        path
+        for path in sorted(ROOT.glob("tests/cuda/test_*.py"))
+        if re.search("gpu|cases|everywhere", path.read_text())
+    ]
+    with ThreadPoolExecutor(len(paths)) as pool:
+        output = "".join(pool.map(run, [path for path in paths if path.name != ALONE]))
+    run(ROOT / "tests/cuda" / ALONE)
+    columns = ["prefill", "decode", "batch", "transformers"]
+    rows = [json.loads(line) for line in re.findall("^KL (.*)", output, re.MULTILINE)]
+    cells = [[row["weights"], *(f"{row[key]:.1e}" if key in row else "" for key in columns)] for row in rows]
+    report.table(["weights", "prefill", "decode", "12 sequences", "transformers in bf16"], cells)
+
+
+def sanitizer(report: Report) -> None:
+    if not shutil.which("compute-sanitizer"):
+        report.failures.append("compute-sanitizer is not on PATH. It comes with the CUDA toolkit.")
+        return
+    ours = "|".join(path.stem for path in ROOT.glob("src/tenon/backends/cuda/kernels/*.cu"))
+
+    def run(tool: str, file: str) -> None:
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex=^({ours})$"]
+        report.pytest(f"{tool}, {file}", [*command, *PYTEST, f"tests/cuda/{file}", "-k", SANITISED[file]])
+
+    with ThreadPoolExecutor(len(TOOLS) * len(SANITISED)) as pool:
+        list(pool.map(lambda job: run(*job), [(tool, file) for tool in TOOLS for file in SANITISED]))
+
+
+def speed(report: Report) -> None:
+    rows, card = [], "no GPU"
+    for model, arguments in MODELS.items():
+        command = [sys.executable, "-m", "tenon", "bench", *arguments.split(), "--device", "cuda", "--json"]
+        results = {
+            flags: json.loads(report.run(f"{model} {flags}", [*command, *flags.split()]) or "null")
+            for flags in dict.fromkeys(flags for flags, _ in MEASURES.values())
+        }
+        if not all(results.values()):
+            continue
+        first = results[MEASURES["decode"][0]]
+        card = first["backend"]["gpu"]
+        peer = next((figures.get(model) for name, figures in PEER.items() if name in card), None)
+        rows.append([model])
+        for index, (column, (flags, key)) in enumerate(MEASURES.items()):
+            rate = results[flags][key]
+            rows[-1].append(f"{rate:,.0f}" + (f" ({rate / peer[index]:.2f}x)" if peer else ""))
+            least = (
+                max(LEAST_RATIO.get((model, column), 0) * peer[index], LEAST_RATE.get((model, column), 0))
+                if peer
+                else 0
+            )
+            if rate < least:
+                report.failures.append(f"{model}, {column}: {rate:,.0f} tokens/s, and the target is {least:,.0f}")
+        rows[-1].append(f"{first['ceiling_share']:.0%} of {first['ceiling_gb_s']:,.0f} GB/s")
+    report.say("", f"{card}, tokens/s:")
+    report.table(["shape", *MEASURES, "decode reads"], rows)
+
+    started = time.perf_counter()
+    report.run("start", [sys.executable, "-c", START])
+    seconds = time.perf_counter() - started
+    report.say(f"With a warm cache, a process loads Qwen3-8B's shape, answers a prompt and ends in {seconds:.1f} s.")
+    if seconds > MOST_START_SECONDS:
+        report.failures.append(f"The start took over {MOST_START_SECONDS} s")
+
+
+def main() -> None:
+    parts = {"tests": tests, "sanitizer": sanitizer, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
+    parser.add_argument("--output", type=Path, default=ROOT / "build", help="where gpu.md and gpu.log go")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"there is no part {min(unknown)}")
+    report, started = Report(options.output), time.perf_counter()
+    for name in options.parts or parts:
+        parts[name](report)
+    report.say("", f"This took {time.perf_counter() - started:.0f} s.", *report.failures)
+    sys.exit(bool(report.failures))
+
+
+if __name__ == "__main__":
+    main()

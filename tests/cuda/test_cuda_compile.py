@@ -1,0 +1,140 @@
+"""NVRTC compiles every kernel for every generation of card, and each fits that card. This needs no GPU."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from emulated import Emulator
+
+from tenon import TenonError, cache, machine, models
+from tenon.backends.cuda import compiler
+from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.device import Card
+from tenon.backends.cuda.kernel import SOURCES, specialise
+from tenon.backends.cuda.layouts import DENSE, QUANTISED
+from tenon.backends.cuda.tiling import PRODUCT_STATIC_BYTES, TOKEN_TILES, Tuning, tile_product
+from tenon.models import shapes
+from tenon.models.source import Config, Tensors
+
+CARDS = {
+    "sm_80": Card("A100", "sm_80", 108, 163 << 10),
+    "sm_86": Card("RTX 3090", "sm_86", 82, 99 << 10),
+    "sm_89": Card("RTX 4090", "sm_89", 128, 99 << 10),
+    "sm_90": Card("H100", "sm_90", 132, 227 << 10),
+    "sm_100": Card("B200", "sm_100", 148, 227 << 10),
+    "sm_120": Card("RTX 5090", "sm_120", 170, 99 << 10),
+}
+GENERATIONS = "sm_86", "sm_90", "sm_100", "sm_120"
+
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CUDA back end is for Linux")
+
+
+class Listener(Emulator):
+    """Notes the kernels that a model asks for, and does nothing."""
+
+    def allocate(self, size):
+        return 256
+
+    def free(self, address):
+        pass
+
+    def upload(self, address, data):
+        pass
+
+    def run(self, launch):
+        pass
+
+
+class Shapes(Tensors):
+    def _find(self, name, shape, quant):
+        first = shapes.RandomTensors(None)._find(name, shape, None)
+        return first if len(shape) == 1 else shapes.RandomWeight(name, shape, self.quant, None, first.pool, 0)
+
+
+def kernels_of(architecture, format, fp8_cache=False, tuning=None, **changes):
+    """For two layers of Qwen3-8B."""
+    config = Config({**shapes.config_of("qwen3-8b"), "num_hidden_layers": 2, **changes})
+    device = Listener(CARDS[architecture], memory=1 << 40)
+    CudaBackend(models.build(config, Shapes({}, format)), device, 1, fp8_cache, tuning)
+    return sorted(device.loaded, key=lambda kernel: kernel.source)
+
+
+def one_of_each(kernels):
+    return list({kernel.name: kernel for kernel in kernels}.values())
+
+
+def assert_they_fit(kernels, architecture):
+    with ThreadPoolExecutor(machine.cores()) as pool:
+        compiled = list(pool.map(lambda kernel: compiler.compile_kernel(kernel, architecture), kernels))
+    for kernel, (binary, log) in zip(kernels, compiled, strict=True):
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+        (registers,) = map(int, re.findall(r"Used (\d+) registers", log))
+        assert binary.startswith(b"\x7fELF") and "warning" not in log, log
+        assert static + kernel.shared_bytes <= CARDS[architecture].block_shared_bytes, kernel.source
+        assert registers * kernel.threads <= 1 << 16
+        if kernel.name == "product" and re.search(r"int TOKENS = (1|8);", kernel.source):
+            assert " 0 bytes spill stores" in log, kernel.source
+
+
+@pytest.mark.parametrize(
+    "architecture", ["sm_90", *(pytest.param(a, marks=pytest.mark.slow) for a in CARDS if a != "sm_90")]
+)
+def test_every_source_file(architecture):
+    unfused = [
+        kernel for kernel in kernels_of(architecture, "bf16", tuning=Tuning(fused=False)) if kernel.name == "heads"
+    ]
+    kernels = one_of_each([*unfused, *kernels_of(architecture, "q4_k"), specialise("read", 256)])
+    assert {kernel.name for kernel in kernels} == {path.stem for path in SOURCES.glob("*.cu")}
+    assert_they_fit(kernels, architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", GENERATIONS)
+def test_every_kernel_of_a_large_model(architecture):
+    assert_they_fit(list({*kernels_of(architecture, "bf16"), *kernels_of(architecture, "q4_k")}), architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", GENERATIONS)
+def test_every_format_and_the_largest_heads(architecture):
+    kernels = set()
+    for format in "f16", *QUANTISED:
+        own = [kernel for kernel in kernels_of(architecture, format) if "int LOW_BITS" in kernel.source]
+        kernels.update(one_of_each([k for k in own if k.name != "product" or "int TOKENS = 1;" in k.source]))
+    for fp8_cache in False, True:
+        own = kernels_of(architecture, "bf16", fp8_cache, head_dim=256, num_key_value_heads=2)
+        kernels.update(kernel for kernel in own if "int KV_HEADS" in kernel.source)
+    assert_they_fit(list(kernels), architecture)
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_products_of_every_size_fit_shared_memory(card):
+    for layout in DENSE, *QUANTISED.values():
+        for hidden, inner in (64, 160), (576, 1536), (1024, 3072), (4096, 14336), (5120, 27648), (8192, 29568):
+            for columns, parts, rows in (
+                (hidden, 2, inner),
+                (inner, 1, hidden),
+                (hidden, 1, hidden),
+                (hidden, 1, 262144),
+            ):
+                for tokens in TOKEN_TILES:
+                    tiling = tile_product(card, Tuning(), layout, columns, parts, rows // 16, tokens)
+                    assert tiling.shared_bytes + PRODUCT_STATIC_BYTES <= card.block_shared_bytes
+
+
+def test_binaries_are_cached_and_damage_is_mended(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENON_CACHE", str(tmp_path))
+    kernel = specialise("read", 64)
+    first = compiler.binaries([kernel], "sm_86")
+    (entry,) = cache.entries()
+    entry.path.write_bytes(b"damaged")
+    assert compiler.binaries([kernel], "sm_86") == first
+    monkeypatch.setattr(compiler, "compile_kernel", None)
+    assert compiler.binaries([kernel], "sm_86") == first
+
+
+def test_a_card_that_nvrtc_does_not_know():
+    with pytest.raises(TenonError, match="upgrade nvidia-cuda-nvrtc"):
+        compiler.compile_kernel(specialise("read", 64), "sm_990")

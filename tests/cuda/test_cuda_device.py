@@ -1,0 +1,105 @@
+"""Choosing the device, and its memory. The test on a real GPU takes all of that, so nothing else may run beside it."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import tiny
+from emulated import Emulator
+from places import open_device
+
+import tenon
+from tenon.backends.cuda import libraries
+from tenon.backends.cuda.backend import CudaBackend
+from tenon.loading import load
+
+
+@pytest.fixture
+def machine_with(monkeypatch):
+    """Pretends that the machine has a GPU and a driver. Returns the classes that stand in for the back ends."""
+
+    def pretend(capability=(9, 0), cuda=13000, extra=True):
+        driver = mock.Mock()
+        driver.cuDriverGetVersion = lambda version: setattr(version._obj, "value", cuda)
+        monkeypatch.setattr(libraries, "driver", lambda: driver if capability else None)
+        monkeypatch.setattr(libraries, "attribute", lambda number: capability[number - libraries.CAPABILITY_MAJOR])
+        if extra:
+            monkeypatch.setattr(libraries, "toolkit", mock.Mock())
+            monkeypatch.setattr("tenon.backends.cuda.driver.Gpu.__init__", lambda _: libraries.require_gpu() and None)
+        else:
+            monkeypatch.setattr(libraries, "toolkit", libraries.toolkit.__wrapped__)
+            monkeypatch.setattr(libraries.ctypes, "CDLL", mock.Mock(side_effect=OSError))
+        monkeypatch.setattr("tenon.backends.cpu.backend.CpuBackend", lambda *_: "cpu")
+        monkeypatch.setattr("tenon.backends.cuda.backend.CudaBackend", lambda *_, **__: "cuda")
+
+    import tenon.backends.cpu.backend
+    import tenon.backends.cuda.driver  # noqa: F401  # before ctypes is replaced
+
+    return pretend
+
+
+def choose(device, kv_dtype=None):
+    from tenon.backends import open_backend
+
+    return open_backend(device, None, None, kv_dtype)
+
+
+def test_auto_takes_a_gpu_that_is_ready(machine_with, caplog):
+    machine_with()
+    assert (choose("auto"), choose("cuda", "fp8"), choose("cpu")) == ("cuda", "cuda", "cpu")
+    assert not caplog.text
+
+
+def test_without_a_gpu(machine_with, caplog):
+    machine_with(capability=None)
+    assert choose("auto") == "cpu" and not caplog.text
+    with pytest.raises(tenon.TenonError, match="No NVIDIA GPU"):
+        choose("cuda")
+    with pytest.raises(tenon.TenonError, match="only on a GPU"):
+        choose("auto", "fp8")
+    with pytest.raises(tenon.TenonError, match="no kv_dtype 'int4'"):
+        choose("auto", "int4")
+
+
+@pytest.mark.parametrize(
+    ("machine", "remedy"),
+    [
+        ({"extra": False}, "pip install 'tenon-llm[cuda]'"),
+        ({"capability": (7, 5)}, "Ampere"),
+        ({"cuda": 12080}, "driver 580"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_says_why(machine_with, caplog, machine, remedy):
+    machine_with(**machine)
+    assert choose("auto") == "cpu" and remedy in caplog.text
+    with pytest.raises(tenon.TenonError) as refusal:
+        choose("cuda")
+    assert remedy in str(refusal.value)
+
+
+def test_looking_for_a_gpu_imports_none_of_the_back_end():
+    code = "import sys, tenon.backends; print(*[name for name in sys.modules if '.cuda.' in name or name == 'torch'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["tenon.backends.cuda.libraries"]
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_is_read():
+    device = Emulator(memory=100 << 20)
+    with pytest.raises(tenon.TenonError, match=r"needs 2\d\d MB of GPU memory, but 105 MB is free"):
+        CudaBackend(load("shape:smollm2-135m", None).model, device, 1, fp8_cache=False)
+    assert not device.ran
+
+
+@pytest.mark.gpu
+def test_the_pool_takes_the_free_memory_and_gives_it_back():
+    device = open_device("gpu")
+    before = device.free_bytes()
+    with tenon.LLM("shape:qwen3-0.6b") as llm:
+        assert llm._engine.backend.describe()["device"] == "cuda"
+        assert device.free_bytes() < 0.2 * before
+        replies = llm.generate([tiny.ids(1 + 9 * index) for index in range(300)], 5, logprobs=5, presence_penalty=1)
+        assert {len(reply.token_ids) for reply in replies} == {5}
+        with pytest.raises(tenon.TenonError, match="GPU memory"):
+            tenon.LLM("shape:qwen3-32b", device="cuda")
+    assert device.free_bytes() > 0.9 * before
+    device.close()
