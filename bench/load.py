@@ -10,7 +10,6 @@ is needed and no prefix cache helps. Throughput is generated tokens over the who
 import argparse
 import asyncio
 import json
-import multiprocessing
 import os
 import random
 import statistics
@@ -18,7 +17,6 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -30,6 +28,7 @@ from serving import serve
 
 TOKEN_IDS = range(10, 300)  # in every vocabulary
 MODEL_FLAGS = {"device": str, "quant": str, "context": int, "threads": int, "cache_bytes": int}
+CACHE_BYTES = 4_000_000_000  # with --serve the model is loaded twice, so neither may take all of a GPU's memory
 REQUEST_SECONDS = 600
 
 
@@ -159,33 +158,26 @@ def percentiles(seconds: list[float]) -> dict[str, float]:
     return {f"p{percent}": 1000 * ranked[-(-percent * len(ranked) // 100) - 1] for percent in (50, 99)}
 
 
-def in_process(model: str, arguments: dict[str, Any], load: Load, runs: int) -> list[float]:
-    """The same work as whole batches, one after another: the best that the engine can do with this many at once."""
+def compare(model: str, arguments: dict[str, Any], load: Load, runs: int) -> dict[str, Any]:
+    """The server and `LLM.generate` take turns, so that a machine whose speed drifts treats both alike.
+
+    In process, the same work is done as whole batches: the best that the engine can do with this many at once.
+    """
     import tenon
 
-    with tenon.LLM(model, **arguments) as llm:
+    def generate(load: Load) -> float:
+        batches = [[load.new_prompt() for _ in range(load.clients)] for _ in range(load.requests)]
+        start = time.perf_counter()
+        replies = [llm.generate(batch, load.gen, load.temperature, ignore_eos=True) for batch in batches]
+        return sum(len(reply.token_ids) for batch in replies for reply in batch) / (time.perf_counter() - start)
 
-        def rate(load: Load) -> float:
-            batches = [[load.new_prompt() for _ in range(load.clients)] for _ in range(load.requests)]
-            start = time.perf_counter()
-            replies = [llm.generate(batch, load.gen, load.temperature, ignore_eos=True) for batch in batches]
-            return sum(len(reply.token_ids) for batch in replies for reply in batch) / (time.perf_counter() - start)
-
-        rate(load.warm_up())
-        return [rate(load) for _ in range(runs)]
-
-
-def compare(model: str, arguments: dict[str, Any], load: Load, runs: int, rounds: int) -> dict[str, Any]:
-    """Only one of the two is loaded at a time, since each may take all of a device's memory."""
+    arguments = {"cache_bytes": CACHE_BYTES} | arguments
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items()]
-    served, rates = [], []
-    for _ in range(rounds):
-        with serve(model, *flags, f"--queue={2 * load.clients}") as server:
-            served += over_http(Target(f"{server.url}/v1", server.key, model), load, runs)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:  # as the server's was
-            rates += fresh_process.submit(in_process, model, arguments, load, runs).result()
-    result = summary(served, load)
-    share = result["http_tok_s"] / statistics.median(rates)
+    with serve(model, *flags, f"--queue={2 * load.clients}") as server, tenon.LLM(model, **arguments) as llm:
+        target = Target(f"{server.url}/v1", server.key, model)
+        pairs = [(uvloop.run(run_clients(target, one)), generate(one)) for one in [load.warm_up(), *[load] * runs]][1:]
+    result, rates = summary([served for served, _ in pairs], load), [rate for _, rate in pairs]
+    share = statistics.median(http / own for http, own in zip(result["http_runs_tok_s"], rates, strict=True))
     return result | {"in_process_tok_s": statistics.median(rates), "in_process_runs_tok_s": rates, "http_share": share}
 
 
@@ -202,7 +194,7 @@ def show(load: Load, result: dict[str, Any]) -> None:
         if runs := result.get(f"{key}_runs_tok_s"):
             print(f"{label:15}{result[f'{key}_tok_s']:,.1f} tokens/s (from {min(runs):,.1f} to {max(runs):,.1f})")
     if "http_share" in result:
-        print(f"{'HTTP keeps':15}{result['http_share']:.1%}")
+        print(f"{'HTTP keeps':15}{result['http_share']:.1%} (the median over pairs of runs)")
     for label, key in (
         ("first token", "first_token_ms"),
         ("per token", "per_token_ms"),
@@ -231,8 +223,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=at_least(1), default=64, help="tokens in each prompt")
     parser.add_argument("--gen", type=at_least(2), default=128, help="tokens in each reply")
     parser.add_argument("--temperature", type=float, default=1.0)
-    parser.add_argument("--runs", type=at_least(1), default=3, help="after a warm-up; the median throughput counts")
-    parser.add_argument("--rounds", type=at_least(1), default=1, help="with --serve: take turns, to even out drift")
+    parser.add_argument("--runs", type=at_least(1), default=5, help="after a warm-up; the median throughput counts")
     parser.add_argument("--json", action="store_true")
     for name, kind in MODEL_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="with --serve: as for tenon.LLM")
@@ -243,7 +234,7 @@ def main() -> None:
         parser.error(f"--{min(arguments).replace('_', '-')} goes only with --serve")
     try:
         if args.serve:
-            result = compare(args.serve, arguments, load, args.runs, args.rounds)
+            result = compare(args.serve, arguments, load, args.runs)
         else:
             url, key = args.url.rstrip("/"), os.environ.get("TENON_API_KEY")
             result = summary(over_http(Target(url, key, args.model or first_model(url, key)), load, args.runs), load)

@@ -69,7 +69,7 @@ def test_the_load_script_gives_no_figure_for_work_that_was_not_done(site):
 
 
 def test_the_load_script_compares_with_the_same_work_in_process(model_folder):
-    sizes = "--clients", 2, "--prompt", 5, "--gen", 4, "--runs", 1
+    sizes = "--clients", 2, "--prompt", 5, "--gen", 4, "--runs", 1, "--cache-bytes", 10**6
     result = json.loads(
         python(BENCH / "load.py", "--serve", model_folder, "--device", "reference", *sizes, "--json").stdout
     )
