@@ -128,10 +128,9 @@ def sanitizer(report: Report) -> None:
     if not shutil.which("compute-sanitizer"):
         report.failures.append("compute-sanitizer is not on PATH. It comes with the CUDA toolkit.")
         return
-    ours = "|".join(path.stem for path in ROOT.glob("src/tenon/backends/cuda/kernels/*.cu"))
 
     def run(tool: str, file: str) -> None:
-        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex=^({ours})$"]
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         report.pytest(f"{tool}, {file}", [*command, *PYTEST, f"tests/cuda/{file}", "-k", SANITISED[file]])
 
     with ThreadPoolExecutor(len(TOOLS) * len(SANITISED)) as pool:

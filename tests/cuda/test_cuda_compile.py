@@ -11,7 +11,9 @@ from tenon import TenonError, cache, machine, models
 from tenon.backends.cuda import compiler
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.device import Card
-from tenon.backends.cuda.kernel import SOURCES, specialise
+from tenon.backends.cuda.kernel import SOURCES, Kernel, specialise
+from tenon.backends.cuda.lowering import Lowering
+from tenon.backends.cuda.batch import Bucket, round_up
 from tenon.backends.cuda.layouts import DENSE, QUANTISED
 from tenon.backends.cuda.tiling import PRODUCT_STATIC_BYTES, TOKEN_TILES, Tuning, tile_product
 from tenon.models import shapes
@@ -53,11 +55,14 @@ class Shapes(Tensors):
         return first if len(shape) == 1 else shapes.RandomWeight(name, shape, self.quant, None, first.pool, 0)
 
 
+def two_layers(format, **changes):
+    """Of Qwen3-8B."""
+    return models.build(Config({**shapes.config_of("qwen3-8b"), "num_hidden_layers": 2, **changes}), Shapes({}, format))
+
+
 def kernels_of(architecture, format, fp8_cache=False, tuning=None, **changes):
-    """For two layers of Qwen3-8B."""
-    config = Config({**shapes.config_of("qwen3-8b"), "num_hidden_layers": 2, **changes})
     device = Listener(CARDS[architecture], memory=1 << 40)
-    CudaBackend(models.build(config, Shapes({}, format)), device, 1, fp8_cache, tuning)
+    CudaBackend(two_layers(format, **changes), device, 1, fp8_cache, tuning)
     return sorted(device.loaded, key=lambda kernel: kernel.source)
 
 
@@ -122,6 +127,30 @@ def test_products_of_every_size_fit_shared_memory(card):
                 for tokens in TOKEN_TILES:
                     tiling = tile_product(card, Tuning(), layout, columns, parts, rows // 16, tokens)
                     assert tiling.shared_bytes + PRODUCT_STATIC_BYTES <= card.block_shared_bytes
+
+
+@pytest.mark.parametrize("format", ["bf16", "q4_k"])
+def test_no_step_needs_a_kernel_that_loading_did_not_compile(format):
+    device = Listener(CARDS["sm_90"], memory=1 << 40)
+    backend = CudaBackend(two_layers(format), device, 1, fp8_cache=False)
+    sizes = sorted({round_up(count) for count in range(1, backend.step_tokens + 1)})
+    buckets = [Bucket(size, size, False) for size in sizes if size <= backend.step_outputs]
+    buckets += [Bucket(size, outputs, True) for size in sizes[3:] for outputs in (0, 1, 8, 16, 32, 64, 128, 256)]
+    for bucket in buckets:
+        launches = Lowering(backend._target, backend._resident, bucket).launches(0)
+        assert {launch.work for launch in launches if isinstance(launch.work, Kernel)} <= device.loaded
+
+
+def test_a_layer_is_five_kernels_for_one_token():
+    backend = CudaBackend(two_layers("q4_k"), Listener(CARDS["sm_90"], memory=1 << 40), 1, fp8_cache=False)
+    launches = Lowering(backend._target, backend._resident, Bucket(1, 1, False)).launches(0)
+    layer = ["product", "attend_token", "product", "product", "product"]
+    assert [launch.work.name for launch in launches] == ["embed", *layer, *layer, "product", "score", "cut", "draw"]
+
+
+def test_heads_that_are_too_large_are_refused():
+    with pytest.raises(TenonError, match="heads of 512"):
+        kernels_of("sm_90", "bf16", head_dim=512)
 
 
 def test_binaries_are_cached_and_damage_is_mended(tmp_path, monkeypatch):

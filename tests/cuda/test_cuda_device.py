@@ -53,7 +53,7 @@ def test_auto_takes_a_gpu_that_is_ready(machine_with, caplog):
 
 def test_without_a_gpu(machine_with, caplog):
     machine_with(capability=None)
-    assert choose("auto") == "cpu" and not caplog.text
+    assert choose("auto") == "cpu" and not caplog.text and not libraries.describe()
     with pytest.raises(tenon.TenonError, match="No NVIDIA GPU"):
         choose("cuda")
     with pytest.raises(tenon.TenonError, match="only on a GPU"):
@@ -72,7 +72,7 @@ def test_without_a_gpu(machine_with, caplog):
 )
 def test_a_gpu_that_cannot_be_used_says_why(machine_with, caplog, machine, remedy):
     machine_with(**machine)
-    assert choose("auto") == "cpu" and remedy in caplog.text
+    assert choose("auto") == "cpu" and remedy in caplog.text and remedy in libraries.describe()["gpu"]
     with pytest.raises(tenon.TenonError) as refusal:
         choose("cuda")
     assert remedy in str(refusal.value)

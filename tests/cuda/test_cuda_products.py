@@ -1,5 +1,7 @@
 """Packing, embeddings, products and what is fused into them, against the reference back end."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny_gguf
@@ -92,9 +94,12 @@ def test_the_tilings_of_a_large_model(place, format):
 
 
 @everywhere
-def test_our_own_product_gives_the_same_bits_in_any_batch(place):
-    with both_backends(place, *mlp(matrix("q4_k", 300, 256), "q4_k", inner=768), tuning=OWN) as (cuda, _):
-        assert np.array_equal(logits(cuda, range(5)), logits(cuda, range(19))[:5])
+def test_our_own_product_can_give_the_same_bits_in_any_batch(place):
+    model = mlp(matrix("q4_k", 300, 256), "q4_k", inner=768)
+    with both_backends(place, *model, tuning=replace(OWN, single_warps=OWN.batch_warps)) as (cuda, _):
+        together = logits(cuda, range(19))
+        assert np.array_equal(logits(cuda, range(5)), together[:5])
+        assert np.array_equal(logits(cuda, [3]), together[3:4])
 
 
 @everywhere

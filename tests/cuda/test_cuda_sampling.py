@@ -73,6 +73,7 @@ def test_every_setting(place, vocab):
 @everywhere
 def test_more_candidates_than_shared_memory_holds(place):
     logits = np.random.default_rng(0).normal(0, 0.3, (8, 5003)).astype(np.float32)
+    logits[4:] /= 1000  # nearly all in one bin of the histogram
     settings = [{"top_p": 0.3}, {"top_k": 2000}, {"top_k": 4500, "top_p": 0.2}, {"top_p": 0.9}] * 2
     assert_as_reference(place, logits, [Sampler(Sampling(seed=i, **one), [], 5003) for i, one in enumerate(settings)])
 

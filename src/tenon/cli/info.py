@@ -40,12 +40,14 @@ def _machine() -> dict[str, str]:
 
     from tenon import cache, machine
     from tenon.backends.cpu import target
+    from tenon.backends.cuda import libraries
 
     return {
         "tenon": f"{version('tenon-llm')}, on Python {platform.python_version()}",
         "system": f"{platform.system()} {platform.machine()}",
         "cores": str(machine.cores()),
         **target.describe(),
+        **libraries.describe(),
         "free memory": size_text(machine.free_memory()),
         "cache": str(cache.root()),
     }

@@ -37,6 +37,7 @@ void land_copies(int pending);
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
+#define ceilf __builtin_ceilf
 #define rintf __builtin_rintf
 #define isfinite __builtin_isfinite
 #define __expf __builtin_expf
@@ -60,7 +61,17 @@ inline u32 __byte_perm(u32 low, u32 high, u32 choice) {
 inline void __threadfence() {}
 inline void __syncthreads() { emulator::barrier(); }
 inline void __syncwarp() { emulator::exchange({}); }
-inline u32 atomicAdd(u32* at, u32 amount) { return (*at += amount) - amount; }
+template <class T, class U> T atomicAdd(T* at, U amount) { return (*at += amount) - amount; }
+
+inline int __syncthreads_count(bool vote) {
+    static int votes;
+    emulator::barrier();
+    if (threadIdx.x == 0) votes = 0;
+    emulator::barrier();
+    votes += vote;
+    emulator::barrier();
+    return votes;
+}
 
 inline u32 atomicInc(u32* at, u32 limit) {
     const u32 old = *at;

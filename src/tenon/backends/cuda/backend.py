@@ -40,6 +40,7 @@ class CudaBackend(Backend):
     ) -> None:
         """Takes over `device`, and closes it even if loading fails."""
         self._model, self._device = model, device
+        self.usual_tokens = self.step_outputs * model.context  # the most that running requests could hold
         try:
             self._target = target = _target(model, device, fp8_cache, tuning or Tuning())
             self.page_bytes = sum(cache.heads * head_page_bytes(cache, fp8_cache) for cache in model.states)
@@ -149,7 +150,7 @@ class CudaBackend(Backend):
         }
 
     def read_ceiling(self) -> float:
-        device, passes_, threads = self._device, 20, 256
+        device, repeats, threads = self._device, 20, 256
         device.enter()
         size = min(device.free_bytes() // 2 >> 20, 2048) << 20
         memory, done = device.allocate(size), device.fence()
@@ -157,13 +158,13 @@ class CudaBackend(Backend):
         seconds = []
         for _ in range(4):
             started = time.perf_counter()
-            for _ in range(passes_):
+            for _ in range(repeats):
                 device.run(read)
             done.place()
             done.wait()
             seconds.append(time.perf_counter() - started)
         device.free(memory)
-        return size * passes_ / min(seconds)
+        return size * repeats / min(seconds)
 
     def close(self) -> None:
         self._device.close()
@@ -185,8 +186,6 @@ def _target(model: Model, device: Device, fp8_cache: bool, tuning: Tuning) -> Ta
             f"This model has heads of {dim} values, {group} to a KV head, but the GPU's kernels take at most "
             f"{MAX_HEAD} values and {tile_queries} heads. Use device='cpu'."
         )
-    spare_splits = max(
-        int(tuning.split_blocks * device.card.processors) // max((cache.heads for cache in caches), default=1), 1
-    )
+    spare_splits = max(device.card.processors // max((cache.heads for cache in caches), default=1), 1)
     geometry = Geometry(tile_queries // group, spare_splits, tuning.split_pages)
     return Target(program, device.card, tuning, geometry, half_type(matrices_of(program)), fp8_cache)

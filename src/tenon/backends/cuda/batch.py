@@ -46,6 +46,7 @@ def bucket_of(chunks: list[Chunk]) -> Bucket:
     rows, outputs = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks)
     if rows == outputs == len(chunks):
         return Bucket(round_up(rows), round_up(rows), mixed=False)
+    outputs = max(outputs, len(chunks) - 1)  # `Sections` counts on there being at most one chunk more
     return Bucket(max(round_up(rows), 8), outputs if outputs <= 1 else max(1 << (outputs - 1).bit_length(), 8), True)
 
 
@@ -56,7 +57,7 @@ class Sections:
         rows, outputs = -(-bucket.rows // 4) * 4, -(-bucket.outputs // 4) * 4
         self.split_tokens = bucket.outputs + SHORT_CHUNK if bucket.mixed else bucket.rows
         self.split_count = self.split_tokens + geometry.spare_splits
-        # Each chunk may end in a partial tile. The scheduler cuts at most one chunk short of its output.
+        # Each chunk may end in a partial tile.
         self.tile_count = bucket.rows // geometry.tile_tokens + bucket.outputs + 1 if bucket.mixed else 0
         self.choices = 0
         self.splits = self.choices + bucket.outputs * CHOICE.size // 4

@@ -51,11 +51,9 @@ class Gpu(Device):
         self._cuda = libraries.require_gpu()
         self._context = self._make("cuDevicePrimaryCtxRetain", 0)
         self.enter()
-        name = ctypes.create_string_buffer(256)
-        self._call("cuDeviceGetName", name, len(name), 0)
         major, minor = map(libraries.attribute, (libraries.CAPABILITY_MAJOR, libraries.CAPABILITY_MINOR))
         sizes = map(libraries.attribute, (PROCESSOR_COUNT, BLOCK_SHARED_BYTES))
-        self.card = Card(name.value.decode(), f"sm_{major}{minor}", *sizes)
+        self.card = Card(libraries.gpu_name(), f"sm_{major}{minor}", *sizes)
         self._can_overlap = major >= 9
         self._stream = self._make("cuStreamCreate", NON_BLOCKING_STREAM)
         self._functions: dict[Kernel, c_void_p] = {}
@@ -89,7 +87,7 @@ class Gpu(Device):
 
     def allocate_host(self, size: int) -> NDArray[Any]:
         address = self._own(self._make("cuMemAllocHost_v2", c_size_t(size)), "cuMemFreeHost")
-        return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
         data = np.ascontiguousarray(data)

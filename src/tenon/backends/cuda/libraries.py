@@ -33,6 +33,24 @@ def attribute(number: int) -> int:
     return value.value
 
 
+def gpu_name() -> str:
+    library, name = driver(), ctypes.create_string_buffer(256)
+    assert library
+    library.cuDeviceGetName(name, len(name), 0)
+    return name.value.decode(errors="replace")
+
+
+def describe() -> dict[str, str]:
+    """The GPU, if there is one, and what keeps Tenon from using it."""
+    if not driver():
+        return {}
+    try:
+        require_gpu()
+    except TenonError as error:
+        return {"gpu": f"{gpu_name()}. {error}"}
+    return {"gpu": gpu_name()}
+
+
 def require_gpu() -> ctypes.CDLL:
     """The driver, if everything that the back end needs is there."""
     library, version = driver(), ctypes.c_int()

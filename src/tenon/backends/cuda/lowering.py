@@ -197,7 +197,8 @@ class Lowering:
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
             row_tiles=tiling.row_tiles, stages=tiling.stages, max_bands=tiling.max_bands,
         )  # fmt: skip
-        arguments = output, self._resident.matrices[stage.weights], source, self._norm(norm), rows, *operands
+        matrix = self._resident.matrices[stage.weights]
+        arguments: list[Argument] = [output, matrix, source, self._norm(norm), rows, *operands]
         self._calls.append((kernel, (tiling.grid, -(-rows // tokens)), arguments))
 
     def _library_product(self, stage: fusion.Product) -> None:
@@ -234,11 +235,12 @@ class Lowering:
             "normed": tuple(norm is not None for norm in stage.norms),
             "eps": tuple(float(norm.eps if norm else 0) for norm in stage.norms),
         }  # fmt: skip
-        projections = *sources, *map(self._norm, stage.norms), resident.frequencies.get(stage.rope, 0)
+        projections: list[Argument] = [*sources, *map(self._norm, stage.norms), resident.frequencies.get(stage.rope, 0)]
         pages, tables = resident.caches.get(cache, 0), self._section(at.tables)
         page_bytes, head_blocks = head_page_bytes(cache, target.fp8_cache), cache.heads * -(-heads // cache.heads // 8)
         tuning, fitting = target.tuning, pages_that_fit(target.card, page_bytes)
-        stages, warps = min(tuning.tile_stages, fitting), min(tuning.token_warps, fitting)
+        stages = min(tuning.tile_stages, fitting)
+        warps = min(tuning.few_token_warps if bucket.rows <= 8 else tuning.token_warps, fitting)
         arguments: Sequence[Argument]
         if bucket.mixed:
             queries = self._buffer(bucket.rows, heads * -(-cache.dim // 32) * 32, Type.F16)

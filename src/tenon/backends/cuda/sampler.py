@@ -10,7 +10,7 @@ from tenon.core.sampling import MAX_LOGPROBS, Sampler
 from tenon.core.step import NO_TOKEN, Chunk, Logprob
 
 WORKSPACE_BYTES = 24 * 1024 + 16
-STRAND_WARPS, CUT_WARPS = 8, 8
+STRAND_WARPS, CUT_WARPS = 8, 16
 ADJUSTMENT = np.dtype([("token", "i4"), ("penalty", "f4"), ("shift", "f4")])
 
 
@@ -87,7 +87,7 @@ class DeviceSampler:
             data += np.array([(token, *change) for token, change in sampler.adjustments.items()], ADJUSTMENT).tobytes()
             offsets[sampler] = first, len(data)
             if sampler.allowed is not None:
-                data += sampler.allowed.tobytes()
+                data += sampler.allowed.tobytes().ljust(4 * -(-self._vocab // 32), b"\0")
         if len(data) > self._extras_bytes:
             smaller, self._extras = self._extras, self._device.allocate(2 * len(data))
             self._extras_bytes = 2 * len(data)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tenon.backends.cuda.device import Card
-from tenon.backends.cuda.layouts import Layout
+from tenon.backends.cuda.layouts import TILE_ROWS, Layout
 
 TOKEN_TILES = 1, 8, 16, 32, 64  # a product has a kernel for each
 MAX_STAGES = 8
@@ -20,12 +20,15 @@ class Tuning:
     own_dense_tokens: int = 32
     own_quantised_tokens: int = 64
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
-    product_warps: int = 8  # it fixes the order of a product's sums
-    ring_bytes: int = 96 << 10  # of weights on their way to a block
-    lone_bytes: int = 100 << 10  # a block that has more weights than this keeps its multiprocessor to itself
+    # A product's warps fix the order of its sums: if these two are equal, a token gets the same bits in any batch.
+    single_warps: int = 16
+    batch_warps: int = 8
+    dense_ring_bytes: int = 96 << 10  # of weights on their way to a block
+    quantised_ring_bytes: int = 64 << 10
+    lone_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
     token_warps: int = 4  # of attention for one token
+    few_token_warps: int = 8  # the same in a step of up to 8 tokens, which cannot fill the card
     split_pages: int = 8  # the least history that is worth a block of its own
-    split_blocks: float = 1  # for each multiprocessor, the blocks that a step may spend on splitting histories
     tile_warps: int = 8  # of attention for a run of tokens
     tile_stages: int = 3
 
@@ -50,10 +53,11 @@ def tile_product(
     card: Card, tuning: Tuning, layout: Layout, columns: int, parts: int, part_tiles: int, tokens: int
 ) -> ProductTiling:
     """`tokens` is one of TOKEN_TILES."""
-    units, limit, warps = layout.units(columns), card.block_shared_bytes - PRODUCT_STATIC_BYTES, tuning.product_warps
+    units, limit = layout.units(columns), card.block_shared_bytes - PRODUCT_STATIC_BYTES
+    warps = tuning.single_warps if tokens == 1 else tuning.batch_warps
     while warps > 4 and warps >= 2 * units:
         warps //= 2
-    tile_sums_bytes = warps * 16 * tokens * 4
+    tile_sums_bytes = warps * TILE_ROWS * tokens * 4
 
     # Each block reads all the input, so with many tokens a warp uses it on several tiles, if that leaves enough blocks.
     row_tiles = 1 if tokens == 1 else 2 if tokens == 8 else 4
@@ -76,13 +80,13 @@ def tile_product(
     sums_reuse_ring = tokens > 1 and max_bands * band_passes == 1
     beside_ring = (2 * units * layout.unit_columns if tokens == 1 else 0) + (0 if sums_reuse_ring else sums_bytes)
     stage_bytes, steps = warps * row_tiles * layout.unit_bytes, max_bands * band_passes * -(-units // warps)
-    wanted = max(tuning.ring_bytes // stage_bytes, 2)
+    wanted = max((tuning.dense_ring_bytes if layout.dense else tuning.quantised_ring_bytes) // stage_bytes, 2)
     stages = max(min(wanted, steps, MAX_STAGES, (limit - beside_ring) // stage_bytes), 1)
     shared_bytes = max(stages * stage_bytes + beside_ring, sums_bytes)
 
     # A kernel that starts early takes the first places that come free, and may get two blocks on one multiprocessor
     # and none on another. Asking for over half of the shared memory rules that out.
-    if grid <= card.processors and steps * stage_bytes > tuning.lone_bytes:
+    if grid <= card.processors and max_bands * band_tiles * parts * TILE_ROWS * columns > tuning.lone_weights:
         shared_bytes = max(shared_bytes, card.block_shared_bytes // 2 + 512)
     return ProductTiling(warps, row_tiles, stages, max_bands, shared_bytes, grid)
 

@@ -69,7 +69,8 @@ def upload_matrices(device: Device, stacks: Sequence[Stack], half: Type, threads
     if needed > free:
         raise TenonError(
             f"This model needs {size_text(needed)} of GPU memory, but {size_text(free)} is free. Close other programs "
-            "that use the GPU, use a smaller model or format (such as quant='q4_k'), or use device='cpu'."
+            "that use the GPU, give other open LLMs a cache_bytes, use a smaller model or format (such as "
+            "quant='q4_k'), or use device='cpu'."
         )
     if rare := [weight for weight in weights if not _packable(weight)]:
         notice(

@@ -1,78 +1,137 @@
 // Finds where top-k and top-p cut a row's scores, with no sorting, and reports its likeliest tokens. A block has a row.
-// Probabilities are summed as integers, so the order in which threads meet them cannot move a cut.
+//
+// A first look narrows the cut down to a few candidates, and a search among those finds it. Probabilities are summed
+// as integers, so the order in which threads meet them cannot move a cut.
 #include "sampling.cuh"
 
-constexpr int OWN_STRANDS = ceil_div(STRANDS, THREADS), MAX_CANDIDATES = 4096;
-constexpr float MASS_OF_TOP = 0x1p40f, NO_MASS_BELOW = -28;
+constexpr int OWN_STRANDS = ceil_div(STRANDS, THREADS), MAX_CANDIDATES = 4096, FEW_CANDIDATES = 128;
+constexpr int BINS = 1024, BINS_IN_NAT = 32;  // a token under the last bin has no mass
+constexpr float MASS_OF_TOP = 0x1p40f;
 
 template <class T, class Op> INLINE T reduce_again(T value, Op op) {
     __syncthreads();
     return reduce_block(value, op);
 }
 
-INLINE u32 larger_key(u32 a, u32 b) { return a > b ? a : b; }
 INLINE u64 mass_of(u32 key) { return expf(value_of(key)) * MASS_OF_TOP; }
+INLINE u64 share_of(u64 mass, float share) { return Largest()(u64(double(mass) * share), u64(1)); }
 
-// The largest key for which `weight_from(key)`, summed over the block, is at least `goal`; 0 if there is none.
-template <class T, class Weight> INLINE u32 search(T goal, Weight weight_from) {
+// The largest key that passes a test which all smaller keys pass too; 0 if there is none.
+template <class Test> INLINE u32 bisect(Test passes) {
     u32 key = 0;
     ROLLED for (u32 bit = 1u << 31; bit; bit /= 2)
-        if (reduce_again(weight_from(key | bit), Sum()) >= goal) key |= bit;
+        if (passes(key | bit)) key |= bit;
     return key;
 }
 
-INLINE u32 find_cut(const Choice& choice, const float* scores, const Strand* strands, float top_score) {
-    __shared__ u32 candidates[MAX_CANDIDATES], found;
-    const auto scaled_key = [&](float score) { return key_of((score - top_score) / choice.temperature); };
+// A row's scores, as the keys of (score - top score) / temperature.
+struct Row {
+    const float* scores;
+    float top_score, temperature;
+
+    INLINE u32 key(float score) const { return key_of((score - top_score) / temperature); }
+
+    // Each thread gets some of the keys.
+    template <class Action> INLINE void for_keys(Action action) const {
+        const auto load = [&](int first) { return load_values<8>(F32, scores, first < VOCAB ? first : 0); };
+        auto next = load(threadIdx.x * 8);
+        ROLLED for (int first = threadIdx.x * 8; first < VOCAB; first += THREADS * 8) {
+            const auto own = next;
+            next = load(first + THREADS * 8);
+            UNROLL for (int i = 0; i < 8; i++)
+                if (first + i < VOCAB) action(key(own.at[i]));
+        }
+    }
+};
+
+// The keys from `lowest` to `highest`. If there are too many to keep, they are read from the row each time.
+struct Candidates {
+    u32 keys[MAX_CANDIDATES], count, lowest, highest;
+
+    INLINE void reset(u32 from, u32 to) {
+        if (threadIdx.x == 0) count = 0, lowest = from, highest = to;
+        __syncthreads();
+    }
+
+    INLINE void offer(u32 key) {
+        if (key < lowest || key > highest) return;
+        if (const u32 index = atomicAdd(&count, 1); index < MAX_CANDIDATES) keys[index] = key;
+    }
+
+    // The number, or the mass, of those from `from` up.
+    INLINE u64 weight_from(const Row& row, u32 from, bool by_mass) const {
+        u64 weight = 0;
+        const auto add = [&](u32 key) {
+            if (key >= from && key >= lowest && key <= highest) weight += by_mass ? mass_of(key) : 1;
+        };
+        if (count > MAX_CANDIDATES) row.for_keys(add);
+        else ROLLED for (u32 i = threadIdx.x; i < count; i += THREADS) add(keys[i]);
+        return reduce_again(weight, Sum());
+    }
+
+    // The largest key from which up they weigh `goal`; 0 if there is none.
+    INLINE u32 cut_at(const Row& row, u64 goal, bool by_mass) const {
+        if (count > FEW_CANDIDATES) return bisect([&](u32 from) { return weight_from(row, from, by_mass) >= goal; });
+        u32 own = 0;  // each of the first threads tries one of them
+        u64 weight = 0;
+        if (threadIdx.x < count) {
+            own = keys[threadIdx.x];
+            for (u32 i = 0; i < count; i++) weight += keys[i] < own ? 0 : by_mass ? mass_of(keys[i]) : 1;
+        }
+        return reduce_again(weight >= goal ? own : 0, Largest());
+    }
+};
+
+// The k best tokens are no worse than the k-th best of the strands' maxima, so only about k strands are read.
+INLINE u32 cut_with_top_k(const Choice& choice, const Row& row, const Strand* strands, Candidates& candidates) {
+    const auto strand_of = [](int i, int lane) { return i * THREADS + lane * WARPS + warp_index(); };
     u32 tops[OWN_STRANDS];
     UNROLL for (int i = 0; i < OWN_STRANDS; i++) {
-        const int strand = i * THREADS + threadIdx.x;
-        tops[i] = strand < STRANDS ? scaled_key(strands[strand].top_score) : 0;
+        const int strand = strand_of(i, lane_index());
+        tops[i] = strand < STRANDS ? row.key(strands[strand].top_score) : 0;
     }
-    const auto for_keys_from = [&](u32 floor, auto action) {  // a warp reads those of its strands that reach the floor
-        UNROLL for (int i = 0; i < OWN_STRANDS; i++)
-            for (u32 lanes = __ballot_sync(ALL_LANES, tops[i] >= larger_key(floor, 1)); lanes; lanes &= lanes - 1) {
-                const int first = (i * THREADS + warp_index() * 32 + __ffs(lanes) - 1) * STRAND + lane_index();
-                float own[STRAND / 32];
-                UNROLL for (int j = 0; j < STRAND / 32; j++) own[j] = scores[smaller(first + 32 * j, VOCAB - 1)];
-                UNROLL for (int j = 0; j < STRAND / 32; j++)
-                    if (const u32 key = scaled_key(own[j]); first + 32 * j < VOCAB && key >= floor) action(key);
-            }
-    };
-
-    // A floor that the cut cannot be under. For top-k it is the k-th best of the strands' maxima. For top-p alone,
-    // all the tokens under it cannot together weigh 1 - p.
-    u32 floor = key_of(logf((1 - choice.top_p) / VOCAB) - 0.01f);
-    if (choice.top_k)
-        floor = search(u32(choice.top_k), [&](u32 from) {
-            u32 count = 0;
-            UNROLL for (int i = 0; i < OWN_STRANDS; i++) count += tops[i] >= from;
-            return count;
-        });
-    if (threadIdx.x == 0) found = 0;
+    const u32 floor = bisect([&](u32 from) {
+        int count = 0;
+        UNROLL for (int i = 0; i < OWN_STRANDS; i++) count += __syncthreads_count(tops[i] >= from);
+        return count >= choice.top_k;
+    });
+    candidates.reset(floor, ~0u);
+    UNROLL for (int i = 0; i < OWN_STRANDS; i++)
+        for (u32 lanes = __ballot_sync(ALL_LANES, tops[i] && tops[i] >= floor); lanes; lanes &= lanes - 1) {
+            const int first = strand_of(i, __ffs(lanes) - 1) * STRAND + lane_index();
+            float own[STRAND / 32];
+            UNROLL for (int j = 0; j < STRAND / 32; j++) own[j] = row.scores[smaller(first + 32 * j, VOCAB - 1)];
+            UNROLL for (int j = 0; j < STRAND / 32; j++)
+                if (first + 32 * j < VOCAB) candidates.offer(row.key(own[j]));
+        }
     __syncthreads();
-    for_keys_from(floor, [&](u32 key) {
-        if (const u32 index = atomicAdd(&found, 1); index < MAX_CANDIDATES) candidates[index] = key;
+    const u32 cut = candidates.cut_at(row, choice.top_k, false);
+    if (choice.top_p == 1) return cut;
+    return candidates.cut_at(row, share_of(candidates.weight_from(row, cut, true), choice.top_p), true);
+}
+
+// A histogram of mass shows the bin that holds the cut. Bin b has the scaled scores from -b / BINS_IN_NAT up.
+INLINE u32 cut_with_top_p(const Choice& choice, const Row& row, Candidates& candidates) {
+    __shared__ u64 masses[BINS];
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) masses[bin] = 0;
+    __syncthreads();
+    row.for_keys([&](u32 key) {
+        if (const u64 mass = mass_of(key)) atomicAdd(&masses[int(ceilf(value_of(key) * -BINS_IN_NAT))], mass);
     });
     __syncthreads();
-    const auto sum_from = [&](u32 from, auto weigh) {  // of the candidates, or if they did not fit, of the row itself
-        decltype(weigh(0)) sum = 0;
-        if (found > MAX_CANDIDATES) for_keys_from(larger_key(from, floor), [&](u32 key) { sum += weigh(key); });
-        else ROLLED for (u32 i = threadIdx.x; i < found; i += THREADS) sum += candidates[i] >= from ? weigh(candidates[i]) : 0;
-        return sum;
-    };
-
-    u32 cut = 0;
-    if (choice.top_k) cut = search(u32(choice.top_k), [&](u32 from) { return sum_from(from, [](u32) { return 1u; }); });
-    if (choice.top_p < 1) {
-        const auto weigh = [](u32 key) { return mass_of(key); };
+    const auto mass_before = [&](int stop) {
         u64 mass = 0;
-        if (choice.top_k) mass = sum_from(cut, weigh);
-        else for_keys_from(key_of(NO_MASS_BELOW), [&](u32 key) { mass += weigh(key); });
-        const u64 goal = Largest()(u64(double(reduce_again(mass, Sum())) * choice.top_p), u64(1));
-        cut = larger_key(cut, search(goal, [&](u32 from) { return sum_from(larger_key(from, cut), weigh); }));
-    }
-    return cut;
+        for (int bin = threadIdx.x; bin < stop; bin += THREADS) mass += masses[bin];
+        return reduce_again(mass, Sum());
+    };
+    const u64 goal = share_of(mass_before(BINS), choice.top_p);
+    int bin = 0;
+    ROLLED for (int step = BINS / 2; step; step /= 2)
+        if (mass_before(bin + step) < goal) bin += step;
+
+    candidates.reset(key_of(float(-bin) / BINS_IN_NAT), key_of(float(1 - bin) / BINS_IN_NAT) - 1);
+    row.for_keys([&](u32 key) { candidates.offer(key); });
+    return candidates.cut_at(row, goal - mass_before(bin), true);
 }
 
 // The best tokens in turn: the best strand, then its best token that is left, then what that strand has next.
@@ -119,8 +178,12 @@ KERNEL(1) {
     top_score = choice.adjusted() ? reduce_again(top_score, Largest()) : top_logit;
 
     u32 cut = 0;
-    if (isfinite(top_logit) && choice.temperature > 0 && (choice.top_k || choice.top_p < 1))
-        cut = find_cut(choice, (choice.adjusted() ? args.scores : args.logits) + row * STRIDE, work.strands, top_score);
+    if (isfinite(top_logit) && choice.temperature > 0) {
+        __shared__ Candidates candidates;
+        const Row scaled = {(choice.adjusted() ? args.scores : args.logits) + row * STRIDE, top_score, choice.temperature};
+        if (choice.top_k) cut = cut_with_top_k(choice, scaled, work.strands, candidates);
+        else if (choice.top_p < 1) cut = cut_with_top_p(choice, scaled, candidates);
+    }
     if (isfinite(top_logit) && choice.logprobs >= 0) {
         float total = 0;
         UNROLL for (int i = 0; i < OWN_STRANDS; i++)
