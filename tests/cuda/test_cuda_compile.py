@@ -10,11 +10,11 @@ from emulated import Emulator
 from tenon import TenonError, cache, machine, models
 from tenon.backends.cuda import compiler
 from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.batch import Bucket, round_up
 from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.kernel import SOURCES, Kernel, specialise
-from tenon.backends.cuda.lowering import Lowering
-from tenon.backends.cuda.batch import Bucket, round_up
 from tenon.backends.cuda.layouts import DENSE, QUANTISED
+from tenon.backends.cuda.lowering import Lowering
 from tenon.backends.cuda.tiling import PRODUCT_STATIC_BYTES, TOKEN_TILES, Tuning, tile_product
 from tenon.models import shapes
 from tenon.models.source import Config, Tensors

@@ -86,7 +86,9 @@ template <class T> T __shfl_sync(u32, T value, int lane) {
     return value;
 }
 
-template <class T> T __shfl_xor_sync(u32 lanes, T value, int step) { return __shfl_sync(lanes, value, threadIdx.x % 32 ^ step); }
+template <class T> T __shfl_xor_sync(u32 lanes, T value, int step) {
+    return __shfl_sync(lanes, value, threadIdx.x % 32 ^ step);
+}
 
 inline u32 __ballot_sync(u32, bool vote) {
     const emulator::Message* lanes = emulator::exchange({.word = vote});

@@ -21,7 +21,9 @@ inline float f16_to_float(u16 bits) { return emulator::every_f16[bits]; }
 inline u32 f16_pair(float low, float high) { return emulator::to_f16(low) | emulator::to_f16(high) << 16; }
 
 inline u32 bf16_pair(float low, float high) {
-    const auto round = [](u32 bits) { return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+    const auto round = [](u32 bits) {
+        return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
     return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 
@@ -37,11 +39,14 @@ template <bool BF16> void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, 
     for (int e = 0; e < 4; e++)
         for (int other = 0; other < 4; other++)
             for (int i = 0; i < 4; i++)
-                sums[e] += lanes[4 * g + other].floats[e / 2 * 4 + i] * lanes[4 * (2 * t + e % 2) + other].floats[8 + i];
+                sums[e] +=
+                    lanes[4 * g + other].floats[e / 2 * 4 + i] * lanes[4 * (2 * t + e % 2) + other].floats[8 + i];
 }
 
 inline u32 pair_multiply_add(u32 a, u32 b, u32 c) {
-    const auto half = [&](int shift) { return fmaf(f16_to_float(a >> shift), f16_to_float(b >> shift), f16_to_float(c >> shift)); };
+    const auto half = [&](int shift) {
+        return fmaf(f16_to_float(a >> shift), f16_to_float(b >> shift), f16_to_float(c >> shift));
+    };
     return f16_pair(half(0), half(16));
 }
 

@@ -121,7 +121,8 @@ static void resume(Thread& thread) {
 
 // Each warp runs as far as it can before the next, which is the schedule that a missing barrier likes least.
 static bool run_block() {
-    for (int i = 0; i < thread_count; i++) threads[i].done = false, threads[i].waits_at = nullptr, threads[i].copies.clear();
+    for (int i = 0; i < thread_count; i++)
+        threads[i].done = false, threads[i].waits_at = nullptr, threads[i].copies.clear();
     for (int left = thread_count; left;) {
         bool moved = false;
         for (int first = 0; first < thread_count; first += 32)
@@ -143,7 +144,8 @@ static bool run_block() {
 }  // namespace emulator
 
 // Returns what went wrong, or null.
-extern "C" const char* run_grid(void (*entry)(const void*), const void* args, u32 x, u32 y, int threads, int shared_bytes, bool must_wait) {
+extern "C" const char* run_grid(void (*entry)(const void*), const void* args, u32 x, u32 y, int threads,
+                                int shared_bytes, bool must_wait) {
     using namespace emulator;
     kernel = entry, arguments = args, thread_count = threads, gridDim = {x, y}, waited = misaligned = false;
     for (u32 block = 0; block < x * y; block++) {
@@ -153,5 +155,7 @@ extern "C" const char* run_grid(void (*entry)(const void*), const void* args, u3
         for (int i = 0; i < GUARD_BYTES; i++)
             if (shared[shared_bytes + i] != 0xff) return "it wrote past its shared memory";
     }
-    return misaligned ? "a copy is misaligned" : must_wait && !waited ? "no block waited for the kernel before" : nullptr;
+    return misaligned             ? "a copy is misaligned"
+           : must_wait && !waited ? "no block waited for the kernel before"
+                                  : nullptr;
 }

@@ -55,7 +55,8 @@ def tile_product(
     """`tokens` is one of TOKEN_TILES."""
     units, limit = layout.units(columns), card.block_shared_bytes - PRODUCT_STATIC_BYTES
     warps = tuning.single_warps if tokens == 1 else tuning.batch_warps
-    while warps > 4 and warps >= 2 * units:
+    input_bytes = 2 * units * layout.unit_columns if tokens == 1 else 0
+    while warps > 4 and (warps >= 2 * units or input_bytes + SUMS_BYTES + 2 * warps * layout.unit_bytes > limit):
         warps //= 2
     tile_sums_bytes = warps * TILE_ROWS * tokens * 4
 
@@ -78,7 +79,7 @@ def tile_product(
 
     sums_bytes = max_bands * band_sums_bytes
     sums_reuse_ring = tokens > 1 and max_bands * band_passes == 1
-    beside_ring = (2 * units * layout.unit_columns if tokens == 1 else 0) + (0 if sums_reuse_ring else sums_bytes)
+    beside_ring = input_bytes + (0 if sums_reuse_ring else sums_bytes)
     stage_bytes, steps = warps * row_tiles * layout.unit_bytes, max_bands * band_passes * -(-units // warps)
     wanted = max((tuning.dense_ring_bytes if layout.dense else tuning.quantised_ring_bytes) // stage_bytes, 2)
     stages = max(min(wanted, steps, MAX_STAGES, (limit - beside_ring) // stage_bytes), 1)

@@ -68,8 +68,8 @@ KERNEL(1) {
         float products[4][4] = {};
         UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
             UNROLL for (int quarter = 0; quarter < 4; quarter++)
-                multiply_octets<F16>(
-                    products[quarter], queries[0][chunk], queries[1][chunk], load_octet(keys, quarter * CHUNKS + chunk));
+                multiply_octets<F16>(products[quarter], queries[0][chunk], queries[1][chunk],
+                                     load_octet(keys, quarter * CHUNKS + chunk));
 
         const bool masked = start + PAGE_TOKENS - 1 > earliest || start < first_visible(latest);
         Octet weights[2];
@@ -88,7 +88,8 @@ KERNEL(1) {
                 multiply_octets<F16>(mixed[i], weights[0], weights[1], load_octet(values, i));
         } else {  // the rest of the page is what some earlier sequence left there
             UNROLL for (int i = 0; i < PADDED_DIM / 8; i++)
-                multiply_octets<F16>(mixed[i], weights[0], weights[1], keep_first(load_octet(values, i), end - own_start));
+                multiply_octets<F16>(mixed[i], weights[0], weights[1],
+                                     keep_first(load_octet(values, i), end - own_start));
         }
     }
 

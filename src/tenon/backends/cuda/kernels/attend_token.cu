@@ -61,7 +61,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     const int first_head = kv_head * GROUP + share * 8, own_heads = smaller(GROUP - share * 8, OWN);
     const int* const table = args.tables + split.table;
 
-    const int oldest = first_visible(split.position) / PAGE_TOKENS, pages = ceil_div(split.position, PAGE_TOKENS) - oldest;
+    const int oldest = first_visible(split.position) / PAGE_TOKENS;
+    const int pages = ceil_div(split.position, PAGE_TOKENS) - oldest;
     const int first_page = oldest + pages * split.index / split.count + warp;
     const int stop_page = oldest + pages * (split.index + 1) / split.count;
     u8 *const keys = shared_memory() + warp * 2 * SIDE_BYTES, *const values = keys + SIDE_BYTES;
@@ -97,20 +98,22 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     for_own_values([&](float& value, int which, int i) {
         value = from.load(which, split.row, (which ? kv_head : first_head) * DIM + i);
     });
-    for_own_values([&](float value, int which, int i) { heads[(which ? OWN + which - 1 : 0) + i / DIM][i % DIM] = value; });
+    for_own_values(
+        [&](float value, int which, int i) { heads[(which ? OWN + which - 1 : 0) + i / DIM][i % DIM] = value; });
     __syncthreads();
     ROLLED for (int head = warp; head < OWN + 2; head += WARPS) {
         const bool is_query = head < OWN, is_key = head == KEY;
         if (is_query && head >= own_heads) continue;
         const bool stores = !STORED && !is_query && split.index == 0 && share == 0;
         finish_head(
-            is_query ? NORMED[0] : is_key && NORMED[1], norms[is_key], is_key ? EPS[1] : EPS[0], ROTATED && head != VALUE,
-            turns, [&](int i) { return heads[head][i]; },
+            is_query ? NORMED[0] : is_key && NORMED[1], norms[is_key], is_key ? EPS[1] : EPS[0],
+            ROTATED && head != VALUE, turns, [&](int i) { return heads[head][i]; },
             [&](int i, float value) {
                 heads[head][i] = is_query ? f16_to_float(f16_pair(value, 0)) : as_cached(value);
                 if (is_query) store_value(F16, query_octets[head], i, value);
                 if (stores)
-                    store_cached(args.cache + page_offset(own_number, kv_head), !is_key, split.position % PAGE_TOKENS, i, value);
+                    store_cached(args.cache + page_offset(own_number, kv_head), !is_key, split.position % PAGE_TOKENS,
+                                 i, value);
             });
     }
     __syncthreads();
@@ -127,7 +130,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     Softmax softmax;
     float mixed[PADDED_DIM / 16][4] = {};
     ROLLED for (int page = first_page; page < stop_page; page += WARPS) {
-        const int number = next_number, own_start = page * PAGE_TOKENS + lane % 4 * 8, count = split.position - own_start;
+        const int number = next_number, own_start = page * PAGE_TOKENS + lane % 4 * 8;
+        const int count = split.position - own_start;
         next_number = number_of(page + 2 * WARPS);
         wait_for_copies<1>();
         __syncwarp();
@@ -139,12 +143,14 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         fetch(number, 0);
 
         const Octet weights = softmax.add(products, 0, true, first_visible(split.position) - own_start, count, shrink);
-        const float shrinks[2] = {__shfl_sync(ALL_LANES, shrink, lane % 4 * 8), __shfl_sync(ALL_LANES, shrink, lane % 4 * 8 + 4)};
+        const float shrinks[2] = {__shfl_sync(ALL_LANES, shrink, lane % 4 * 8),
+                                  __shfl_sync(ALL_LANES, shrink, lane % 4 * 8 + 4)};
         wait_for_copies<1>();
         __syncwarp();
         UNROLL for (int i = 0; i < PADDED_DIM / 16; i++) {
             UNROLL for (int e = 0; e < 4; e++) mixed[i][e] *= shrinks[e % 2];
-            const Octet upper = keep_first(load_octet(values, 2 * i), count), lower = keep_first(load_octet(values, 2 * i + 1), count);
+            const Octet upper = keep_first(load_octet(values, 2 * i), count);
+            const Octet lower = keep_first(load_octet(values, 2 * i + 1), count);
             multiply_octets<F16>(mixed[i], upper, lower, weights);
         }
         __syncwarp();
@@ -152,7 +158,9 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     }
 
     // Each warp leaves its partials where its pages were.
-    const auto partials_of = [](int warp) { return reinterpret_cast<Partial*>(shared_memory() + warp * 2 * SIDE_BYTES); };
+    const auto partials_of = [](int warp) {
+        return reinterpret_cast<Partial*>(shared_memory() + warp * 2 * SIDE_BYTES);
+    };
     const float total = reduce_lanes<4>(softmax.total, Sum());
     if (lane % 4 == 0) partials_of(warp)[lane / 4].top = softmax.top, partials_of(warp)[lane / 4].total = total;
     UNROLL for (int i = 0; i < PADDED_DIM / 16; i++)
@@ -163,7 +171,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     __syncthreads();
 
     const auto finish = [&](int i, const Joined& all) {
-        store_value(Type(OUTPUT), args.output, i64(split.row) * STRIDE + first_head * DIM + i, __fdividef(all.mixed, all.total));
+        store_value(Type(OUTPUT), args.output, i64(split.row) * STRIDE + first_head * DIM + i,
+                    __fdividef(all.mixed, all.total));
     };
     Partial* const partials = args.partials + (blockIdx.y - split.index) * HEADS + first_head;  // of the first split
     UNROLL for (int load = 0; load < QUERY_LOADS; load++) {
@@ -183,7 +192,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
             if (dimension == 0) part.top = all.top, part.total = all.total;
         }
     }
-    if (split.count == 1 || !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, split.count))
+    if (split.count == 1 ||
+        !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, split.count))
         return;
 
     Joined all[QUERY_LOADS];

@@ -73,7 +73,9 @@ template <int N> INLINE void store_values(Type type, void* array, i64 index, con
 }
 
 INLINE float load_value(Type type, const void* array, i64 index) { return load_values<1>(type, array, index).at[0]; }
-INLINE void store_value(Type type, void* array, i64 index, float value) { store_values<1>(type, array, index, {value}); }
+INLINE void store_value(Type type, void* array, i64 index, float value) {
+    store_values<1>(type, array, index, {value});
+}
 
 // Two e4m3 numbers, in the high byte of each half, as f16 divided by E4M3_FACTOR. Exact, subnormals included.
 constexpr float E4M3_FACTOR = 256;

@@ -135,7 +135,8 @@ INLINE u32 cut_with_top_p(const Choice& choice, const Row& row, Candidates& cand
 }
 
 // The best tokens in turn: the best strand, then its best token that is left, then what that strand has next.
-INLINE void report_best(const Choice& choice, const float* logits, const Workspace& work, float top_logit, float log_total) {
+INLINE void report_best(const Choice& choice, const float* logits, const Workspace& work, float top_logit,
+                        float log_total) {
     u64 tops[OWN_STRANDS], last = ~u64(0);
     UNROLL for (int i = 0; i < OWN_STRANDS; i++) {
         const int strand = i * THREADS + threadIdx.x;
@@ -147,7 +148,8 @@ INLINE void report_best(const Choice& choice, const float* logits, const Workspa
         const int strand = index_of(reduce_again(top, Largest())) / STRAND;
         const auto best_after = [&](u64 taken) {
             u64 best = 0;
-            for (int token = strand * STRAND + threadIdx.x; token < smaller((strand + 1) * STRAND, VOCAB); token += THREADS)
+            for (int token = strand * STRAND + threadIdx.x; token < smaller((strand + 1) * STRAND, VOCAB);
+                 token += THREADS)
                 if (const u64 rank = rank_of(logits[token], token); rank < taken) best = Largest()(best, rank);
             return reduce_again(best, Largest());
         };
@@ -180,7 +182,8 @@ KERNEL(1) {
     u32 cut = 0;
     if (isfinite(top_logit) && choice.temperature > 0) {
         __shared__ Candidates candidates;
-        const Row scaled = {(choice.adjusted() ? args.scores : args.logits) + row * STRIDE, top_score, choice.temperature};
+        const Row scaled = {(choice.adjusted() ? args.scores : args.logits) + row * STRIDE, top_score,
+                            choice.temperature};
         if (choice.top_k) cut = cut_with_top_k(choice, scaled, work.strands, candidates);
         else if (choice.top_p < 1) cut = cut_with_top_p(choice, scaled, candidates);
     }
@@ -191,5 +194,6 @@ KERNEL(1) {
         log_total = logf(reduce_again(total, Sum()));
         report_best(choice, args.logits + row * STRIDE, work, top_logit, log_total);
     }
-    if (threadIdx.x == 0) work.top_score = top_score, work.top_logit = top_logit, work.log_total = log_total, work.cut = cut;
+    if (threadIdx.x == 0)
+        work.top_score = top_score, work.top_logit = top_logit, work.log_total = log_total, work.cut = cut;
 }

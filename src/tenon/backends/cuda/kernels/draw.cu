@@ -1,4 +1,4 @@
-// Adds Gumbel noise to the scores that survived the cut, and takes the largest. Block (x, y) has WARPS strands of row y.
+// Adds Gumbel noise to the scores that the cut left, and takes the largest. Block (x, y) has WARPS strands of row y.
 #include "sampling.cuh"
 
 INLINE u32 mix(u32 x) {
@@ -41,7 +41,8 @@ KERNEL(1) {
     if (threadIdx.x == 0) work.best[blockIdx.x] = best;
     if (!is_last_block(args.arrivals + row, gridDim.x)) return;
 
-    for (int block = threadIdx.x; block < gridDim.x; block += THREADS) best = Largest()(best, load_fresh(&work.best[block]));
+    for (int block = threadIdx.x; block < gridDim.x; block += THREADS)
+        best = Largest()(best, load_fresh(&work.best[block]));
     best = reduce_block(best, Largest());
     if (threadIdx.x == 0) {
         const int token = isfinite(work.top_logit) ? index_of(best) : -1;

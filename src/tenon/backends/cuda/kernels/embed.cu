@@ -21,7 +21,8 @@ KERNEL(1) {
             const u8* unit = args.table + unit_offset(token / 16, column / UNIT_COLUMNS);
             const Fragment both = decode<F16>(unit, column / 32 % CHUNKS, token % 8 * 4 + column / 8 % 4);
             UNROLL for (int i = 0; i < 8; i++)
-                values.at[i] = f16_to_float((token % 16 < 8 ? both.upper.at[i / 2] : both.lower.at[i / 2]) >> i % 2 * 16);
+                values.at[i] =
+                    f16_to_float((token % 16 < 8 ? both.upper.at[i / 2] : both.lower.at[i / 2]) >> i % 2 * 16);
         }
         store_values(Type(OUTPUT), args.output, i64(blockIdx.x) * STRIDE + column, values);
     }

@@ -4,7 +4,7 @@
 
 enum Format { Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, FP8, PLAIN };
 
-// Field i of an array in which each run of RUN bytes holds RUN fields in its lowest BITS, the next RUN above, and so on.
+// Field i of an array in which each RUN bytes hold RUN fields in their lowest BITS, the next RUN above, and so on.
 template <int BITS, int RUN> INLINE u32 field(const u8* bytes, int i) {
     constexpr int IN_BYTE = 8 / BITS;
     return bytes[i / (RUN * IN_BYTE) * RUN + i % RUN] >> i / RUN % IN_BYTE * BITS & ((1 << BITS) - 1);

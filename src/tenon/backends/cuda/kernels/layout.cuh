@@ -29,7 +29,8 @@ template <int BITS> struct Plane {
 
     static INLINE int offset(int chunk, int lane) { return (chunk / CHUNKS_IN_WORD * 32 + lane) * WORDS * 4; }
 
-    INLINE Plane(const u8* plane, int chunk, int lane) : words(load_as<Vector<u32, WORDS>>(plane + offset(chunk, lane))) {
+    INLINE Plane(const u8* plane, int chunk, int lane)
+        : words(load_as<Vector<u32, WORDS>>(plane + offset(chunk, lane))) {
         words.at[0] >>= chunk % CHUNKS_IN_WORD * 8;
     }
 

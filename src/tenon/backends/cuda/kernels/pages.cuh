@@ -53,7 +53,8 @@ INLINE Octet load_octet(const u8* side, int index) {
     if (!FP8) return load_as<Octet>(side + octet * 16);
     const auto bytes = load_as<Vector<u32, 2>>(side + octet * 8);
     Octet pairs;
-    UNROLL for (int i = 0; i < 4; i++) pairs.at[i] = e4m3_pair(__byte_perm(bytes.at[i / 2], 0, i % 2 ? 0x3424 : 0x1404));
+    UNROLL for (int i = 0; i < 4; i++)
+        pairs.at[i] = e4m3_pair(__byte_perm(bytes.at[i / 2], 0, i % 2 ? 0x3424 : 0x1404));
     return pairs;
 }
 
@@ -65,8 +66,11 @@ struct Softmax {
     // Returns their weights; `shrink` is what earlier sums must be multiplied by.
     INLINE Octet add(const float (&products)[4][4], int half, bool masked, int first, int stop, float& shrink) {
         float scores[8], largest = top;
-        UNROLL for (int i = 0; i < 8; i++) scores[i] = products[i / 2][half * 2 + i % 2] * (SCORE_FACTOR * CACHE_FACTOR);
-        if (masked) UNROLL for (int i = 0; i < 8; i++) scores[i] = first <= i && i < stop ? scores[i] : minus_infinity();
+        UNROLL for (int i = 0; i < 8; i++)
+            scores[i] = products[i / 2][half * 2 + i % 2] * (SCORE_FACTOR * CACHE_FACTOR);
+        if (masked) {
+            UNROLL for (int i = 0; i < 8; i++) scores[i] = first <= i && i < stop ? scores[i] : minus_infinity();
+        }
         UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, scores[i]);
         largest = reduce_lanes<4>(largest, Largest());
         shrink = fast_exp2(top - largest);

@@ -43,8 +43,8 @@ INLINE void stage_input(const Args& args, const RowShare& norm) {
     if constexpr (NORMED) normalise(values, norm);
     UNROLL for (int share = 0; share < ROW_SHARES; share++) {
         const int column = share_column(share);
-        if (COLUMNS % 8)
-            UNROLL for (int i = 0; i < 8; i++) values.of[share].at[i] = column + i < COLUMNS ? values.of[share].at[i] : 0;
+        UNROLL for (int i = 0; i < 8; i++)
+            if (COLUMNS % 8 && column + i >= COLUMNS) values.of[share].at[i] = 0;
         if (column < PADDED_COLUMNS) store_values(Type(HALF), staged, column, values.of[share]);
     }
     __syncthreads();
@@ -112,15 +112,18 @@ KERNEL(SINGLE ? 2 : 1) {
             if (UNITS % WARPS == 0 || unit < UNITS) {
                 UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
                     Fragment weights[ROW_TILES];
-                    UNROLL for (int i = 0; i < ROW_TILES; i++) weights[i] = fetched_fragment(stage + i * UNIT_BYTES, chunk, lane);
+                    UNROLL for (int i = 0; i < ROW_TILES; i++)
+                        weights[i] = fetched_fragment(stage + i * UNIT_BYTES, chunk, lane);
                     UNROLL for (int j = 0; j < TOKEN_TILES; j++) {
                         Octet& input = inputs[chunk % AHEAD][j];
                         if (SINGLE)
-                            input = load_as<Octet>(shared_memory() + INPUT_AT + (unit * CHUNKS + chunk) * 64 + lane % 4 * 16);
+                            input = load_as<Octet>(shared_memory() + INPUT_AT + (unit * CHUNKS + chunk) * 64 +
+                                                   lane % 4 * 16);
                         UNROLL for (int i = 0; i < ROW_TILES; i++)
                             multiply_octets<Type(HALF)>(sums[i][j], weights[i].upper, weights[i].lower, input);
                         if (!SINGLE)
-                            input = load_input(args, j, chunk + AHEAD < CHUNKS ? unit : next_unit, (chunk + AHEAD) % CHUNKS);
+                            input = load_input(args, j, chunk + AHEAD < CHUNKS ? unit : next_unit,
+                                               (chunk + AHEAD) % CHUNKS);
                     }
                 }
             }
@@ -133,7 +136,8 @@ KERNEL(SINGLE ? 2 : 1) {
             UNROLL for (int j = 0; j < TOKEN_TILES; j++)
                 UNROLL for (int e = 0; e < 4; e++) {
                     const int token = j * 8 + lane % 4 * 2 + e % 2;
-                    if (token < TOKENS) *sums_at(pass * ROW_TILES + i, warp, token, lane / 4 + e / 2 * 8) = sums[i][j][e];
+                    if (token < TOKENS)
+                        *sums_at(pass * ROW_TILES + i, warp, token, lane / 4 + e / 2 * 8) = sums[i][j][e];
                 }
     }
     __syncthreads();
@@ -144,13 +148,15 @@ KERNEL(SINGLE ? 2 : 1) {
         float values[EACH][PARTS + OPERANDS] = {};
         UNROLL for (int part = 0; part < PARTS; part++)
             UNROLL for (int other = 0; other < WARPS; other++) {
-                const float* from = sums_at(output / TILE_SUMS * PARTS + part, other, output / 16 % TOKENS, output % 16);
+                const float* from =
+                    sums_at(output / TILE_SUMS * PARTS + part, other, output / 16 % TOKENS, output % 16);
                 const auto sums = load_as<Vector<float, EACH>>(from);
                 UNROLL for (int i = 0; i < EACH; i++) values[i][part] += sums.at[i];
             }
         Vector<float, EACH> results;
         UNROLL for (int i = 0; i < EACH; i++) {
-            UNROLL for (int operand = 0; operand < OPERANDS; operand++) values[i][PARTS + operand] = operands.of[operand].at[i];
+            UNROLL for (int operand = 0; operand < OPERANDS; operand++)
+                values[i][PARTS + operand] = operands.of[operand].at[i];
             results.at[i] = formula(values[i]);
         }
         if (token_of(output) < args.tokens)

@@ -12,7 +12,8 @@ KERNEL(1) {
     const int strand = blockIdx.x * WARPS + warp_index(), first = strand * STRAND + lane_index();
 
     float own[STRAND / 32], top_logit = minus_infinity();
-    UNROLL for (int i = 0; i < STRAND / 32; i++) own[i] = first + 32 * i < VOCAB ? logits[first + 32 * i] : minus_infinity();
+    UNROLL for (int i = 0; i < STRAND / 32; i++)
+        own[i] = first + 32 * i < VOCAB ? logits[first + 32 * i] : minus_infinity();
     UNROLL for (int i = 0; i < STRAND / 32; i++)
         if (first + 32 * i < VOCAB) top_logit = isfinite(own[i]) ? fmaxf(top_logit, own[i]) : -minus_infinity();
     top_logit = reduce_lanes(top_logit, Largest());
@@ -26,14 +27,16 @@ KERNEL(1) {
         UNROLL for (int i = 0; i < STRAND / 32; i++) {
             const int token = first + 32 * i;
             if (token < VOCAB)
-                scores[token] = !choice.allowed || choice.allowed[token / 32] >> token % 32 & 1 ? own[i] : minus_infinity();
+                scores[token] =
+                    !choice.allowed || choice.allowed[token / 32] >> token % 32 & 1 ? own[i] : minus_infinity();
         }
         __syncthreads();
         for (int i = threadIdx.x; i < choice.adjustment_count; i += THREADS) {
             const Adjustment change = choice.adjustments[i];
             if (change.token / (WARPS * STRAND) != blockIdx.x) continue;
             const float score = scores[change.token];
-            scores[change.token] = (score > 0 ? score / change.penalty : __fmul_rn(score, change.penalty)) + change.shift;
+            scores[change.token] =
+                (score > 0 ? score / change.penalty : __fmul_rn(score, change.penalty)) + change.shift;
         }
         __syncthreads();
         top_score = minus_infinity();
