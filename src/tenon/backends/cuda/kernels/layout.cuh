@@ -29,7 +29,8 @@ template <int BITS> struct Plane {
 
     static INLINE int offset(int chunk, int lane) { return (chunk / CHUNKS_IN_WORD * 32 + lane) * WORDS * 4; }
 
-    INLINE Plane(const u8* plane, int chunk, int lane) : words(load_as<Vector<u32, WORDS>>(plane + offset(chunk, lane))) {
+    INLINE Plane(const u8* plane, int chunk, int lane)
+        : words(load_as<Vector<u32, WORDS>>(plane + offset(chunk, lane))) {
         words.at[0] >>= chunk % CHUNKS_IN_WORD * 8;
     }
 
@@ -121,12 +122,6 @@ INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
         UNROLL for (int at = 0; at < UNIT_BYTES; at += 512)
             if (at + 512 <= UNIT_BYTES || at + lane * 16 < UNIT_BYTES) stream_async(to + at + lane * 16, from + at);
     }
-}
-
-// A warp asks for one unit to be brought to the L2 cache.
-INLINE void prefetch_unit(const u8* matrix, int tile, int unit, int lane) {
-    if (DENSE) prefetch_to_l2(matrix + ((i64(tile) * 16 + lane / 2) * PADDED_COLUMNS + unit * UNIT_COLUMNS) * 2 + lane % 2 * 64);
-    else if (lane * 64 < UNIT_BYTES) prefetch_to_l2(matrix + unit_offset(tile, unit) + lane * 64);
 }
 
 // A lane's weights in one chunk of a unit that `fetch_unit` copied.
