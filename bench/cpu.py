@@ -21,13 +21,14 @@ from llama_peer import Peer
 
 import tenon
 from tenon import benchmark, machine
-from tenon.backends.cpu import target
+from tenon.backends.cpu import ceiling, target
 from tenon.backends.reference import log_softmax
 from tenon.loading import load
 
 Row = dict[str, str]
 QUESTION = "What is the capital of France?"
 WINDOW, WINDOWS = 512, 4
+SHORT_REPLY = 6
 
 
 def speed(model: str, options: argparse.Namespace) -> Row:
@@ -43,7 +44,6 @@ def speed(model: str, options: argparse.Namespace) -> Row:
             ours = benchmark.measure(llm, prompt, gen, depth, batch, runs=1)
             rates["prefill"].append(ours.prefill_tok_s)
             rates["decode"].append(ours.decode_tok_s)
-            rates["share"].append(ours.ceiling_share)
             for flash in False, True:
                 rates["prefill", flash].append(peer.prefill(flash, depth, prompt))
                 rates["decode", flash].append(peer.decode(flash, depth, gen))
@@ -54,18 +54,28 @@ def speed(model: str, options: argparse.Namespace) -> Row:
         theirs = max(median[phase, False], median[phase, True])
         row[phase], row[f"llama.cpp {phase}"] = f"{median[phase]:,.1f}", f"{theirs:,.1f}"
         row[f"{phase} ratio"] = f"{median[phase] / theirs:.2f}x"
-    return row | {"decode, of the read ceiling": f"{median['share']:.0%}"}
+    return row
 
 
 def formats(model: str, options: argparse.Namespace) -> Row:
+    """Short replies in turn with readings of the ceiling, as on a shared machine both change within seconds."""
     with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
-        result = benchmark.measure(llm, options.prompt, options.gen, options.depth, options.batch, options.rounds)
+        step_bytes, readings = (
+            benchmark.weight_bytes(llm._loaded.model),
+            ceiling.readings(target.choose(), options.threads),
+        )
+        rates, ceilings = [], []
+        for _ in range(1 + 5 * options.rounds):
+            ceilings.append(next(readings))
+            started = time.perf_counter()
+            llm.generate([100], SHORT_REPLY, temperature=1, ignore_eos=True)
+            rates.append(SHORT_REPLY / (time.perf_counter() - started))
+    rates, ceilings = rates[1:], ceilings[1:]
     return {
-        "prefill": f"{result.prefill_tok_s:,.0f}" if options.prompt else "",
-        "decode": f"{result.decode_tok_s:,.1f}",
-        "GB/s": f"{result.decode_gb_s:.1f}",
-        "read ceiling, GB/s": f"{result.ceiling_gb_s:.1f}",
-        "share": f"{result.ceiling_share:.0%}",
+        "decode": f"{statistics.median(rates):,.1f}",
+        "GB/s": f"{statistics.median(rates) * step_bytes / 1e9:.1f}",
+        "read ceiling, GB/s": f"{statistics.median(ceilings) / 1e9:.1f}",
+        "share": f"{statistics.median(rate * step_bytes / top for rate, top in zip(rates, ceilings, strict=True)):.0%}",
     }
 
 

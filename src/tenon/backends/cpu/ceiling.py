@@ -1,6 +1,9 @@
 """Measures how fast this machine's threads can read memory, which is what limits decoding."""
 
+import ctypes
+import itertools
 import time
+from collections.abc import Iterator
 
 from tenon import machine
 from tenon.backends.cpu import compiler, pool
@@ -9,12 +12,17 @@ from tenon.backends.cpu.target import Target
 
 TASK_BYTES = 1 << 20
 MOST_BYTES = 2 << 30  # far more than any cache holds
-PATTERNS = (1, 0), (1, 2048), (4, 0), (4, 1024)  # (streams a thread, prefetch distance): machines differ in the best
+PATTERNS = (1, 0), (1, 8192), (4, 0), (4, 1024)  # (streams a thread, prefetch distance): machines differ in the best
 RUNS = 5
 
 
 def read_ceiling(target: Target, threads: int) -> float:
-    """Bytes a second, in the best run of the best pattern."""
+    """Bytes a second, in the best of several readings."""
+    return max(itertools.islice(readings(target, threads), RUNS))
+
+
+def readings(target: Target, threads: int) -> Iterator[float]:
+    """Bytes a second, measured afresh for each: the best of one pass in each pattern."""
     tasks = max(min(MOST_BYTES, machine.free_memory() // 4) // TASK_BYTES, 1)
     sources = [
         compiler.source("read.c", TASKS=tasks, TASK_BYTES=TASK_BYTES, STREAMS=streams, PREFETCH_BYTES=distance)
@@ -24,14 +32,17 @@ def read_ceiling(target: Target, threads: int) -> float:
     kernels = [libraries[text] for text in sources]
     region = Region(tasks * TASK_BYTES)
     region.bytes[:] = 1  # untouched pages are all the same page
-    readers, seconds = pool.Pool(libraries[pool.SOURCE], kernels, threads, samples=0), []
+    readers = pool.Pool(libraries[pool.SOURCE], kernels, threads, samples=0)
+
+    def seconds(kernel: ctypes.CDLL) -> float:
+        table = pool.Table()
+        table.add(kernel, [region.address])
+        started = time.perf_counter()
+        readers.run(table, [])
+        return time.perf_counter() - started
+
     try:
-        for kernel in kernels * RUNS:
-            table = pool.Table()
-            table.add(kernel, [region.address])
-            started = time.perf_counter()
-            readers.run(table, [])
-            seconds.append(time.perf_counter() - started)
+        while True:
+            yield tasks * TASK_BYTES / min(map(seconds, kernels))
     finally:
         readers.stop()
-    return tasks * TASK_BYTES / min(seconds)
