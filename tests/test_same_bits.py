@@ -92,8 +92,8 @@ def test_among_requests_that_come_and_go(subject):
 
 def test_cache_hit_or_miss(subject):
     with subject.open() as llm:
-        llm.generate(PROMPT[:170] + OTHERS[1], max_tokens=1)
-        for cached in 0 if subject.layout.forgets else 160, 320:  # no snapshot was taken where they part
+        llm.generate(PROMPT[:170] + OTHERS[0], max_tokens=1)
+        for cached in 160, 320:
             out = llm.generate(PROMPT, **OPTIONS)
             assert out.cached_tokens == cached
             subject.check_reply(out)
