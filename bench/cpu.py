@@ -185,7 +185,7 @@ def main() -> None:
     defaults = {"threads": machine.cores(), "rounds": 3, "prompt": 512, "gen": 128, "depth": 0, "batch": 1}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     part = parts[options.part]
     models = {name: smol_files.model(options.files, name) for name in options.models or PARTS[part]}
     print(*target.describe().values(), f"{options.threads} threads\n", sep="; ")

@@ -56,9 +56,12 @@ INLINE vi add_part(vi total, vi part, vi scale) { return total + part * scale; }
 
 // Adds 32 columns' products to `total`. `scales` has those of the unit's groups.
 INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE], const Offsets at, int rows) {
-  prefetch((const char *)span + PREFETCH_BYTES + unit * (sizeof(Span) * UNIT / SPAN), sizeof(Span) * UNIT / SPAN);
+  enum { unit_bytes = sizeof(Span) * UNIT / SPAN, lines = CEIL_DIV(unit_bytes, 64) };
+  const char *ahead = (const char *)span + PREFETCH_BYTES + unit * unit_bytes;
   vi part[TILE][WIDE];
   UNROLLED for (int q = 0; q < UNIT / 4; q++) {
+    // A line or two at a time: a burst of prefetches fills the queue, and the arithmetic behind it waits.
+    prefetch(ahead + lines * q / 8 * 64, (lines * (q + 1) / 8 - lines * q / 8) * 64);
     vi codes[WIDE];
     UNROLLED for (int w = 0; w < WIDE; w++) codes[w] = code_quad(span->codes[unit][w], q);
     EACH(r, w) {
