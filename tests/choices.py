@@ -26,6 +26,7 @@ def check_against_reference(path, ids, device):
     """Logits and scores may be off by twice what rounding does to the reference, as two back ends round differently."""
     logits, choices = logits_and_choices(path, ids, device)
     with tenon.LLM(path, "reference", **SMALL) as llm:
+        has_mxfp4 = any(weight.format == "mxfp4" for weight in llm._loaded.model.weights)
         truth, scores = _following(llm, ids, choices, rounds=False)
         rounded, rounded_scores = _following(llm, ids, choices, rounds=True)
     flips = 0
@@ -39,7 +40,7 @@ def check_against_reference(path, ids, device):
             flips += regret > 0
     error, rounding = np.abs(logits - truth).max(), np.abs(rounded - truth).max()
     print(f"largest error {error:.2g}, bound {EXACT + 2 * rounding:.2g}, {flips} near-ties flipped")
-    assert EXACT < rounding < 0.05
+    assert EXACT < rounding < (0.1 if has_mxfp4 else 0.02), "the bound would mean little"
     assert error < EXACT + 2 * rounding
 
 

@@ -191,8 +191,8 @@ class TestDeepSeekV4(Suite):
     def convert(self, model, path):
         write_gguf(path, "deepseek4", *converted(model))
 
-    def test_the_cpu_agrees_with_the_reference(self, folder, ids):
-        check_against_reference(folder, ids, "cpu")
+    def test_the_cpu_agrees_with_the_reference(self, folder, ids, device):
+        check_against_reference(folder, ids, device)
 
     def test_one_wrong_row_does_not_pass_for_a_near_tie(self, folder, ids, monkeypatch):
         logits, made = choices.logits_and_choices(folder, ids, "cpu")

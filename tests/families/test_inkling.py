@@ -169,8 +169,8 @@ class TestInkling(Suite):
     def convert(self, model, path):
         write_gguf(path, "inkling", *converted(model))
 
-    def test_the_cpu_agrees_with_the_reference(self, folder, ids):
-        check_against_reference(folder, ids, "cpu")
+    def test_the_cpu_agrees_with_the_reference(self, folder, ids, device):
+        check_against_reference(folder, ids, device)
 
     def is_needed(self, name):
         return super().is_needed(name) and not name.endswith(("input_amax", "original_shape"))
