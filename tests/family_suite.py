@@ -4,6 +4,7 @@ Nothing here or there that writes a checkpoint shares code with the loader.
 """
 
 import copy
+import dataclasses
 import json
 from unittest import mock
 
@@ -16,9 +17,13 @@ import torch
 import transformers
 
 import tenon
+from tenon import models
 from tenon.backends import reference
 from tenon.core import ops
+from tenon.core.graph import trace
 from tenon.core.layout import PAGE_TOKENS
+from tenon.formats.checkpoint import open_checkpoint
+from tenon.loading import load
 
 EXACT = 1e-4
 OPTIONS = {"max_tokens": 40, "temperature": 1, "top_p": 0.9, "seed": 7, "ignore_eos": True, "logprobs": 20}
@@ -55,7 +60,8 @@ def write_gguf(path, architecture, settings, tensors):
     """`settings` lack the architecture's prefix. A tensor is float values, or (blocks, their type's name)."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in settings.items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
             writer.add_tensor(name, np.ascontiguousarray(tensor[0]), raw_dtype=gguf.GGMLQuantizationType[tensor[1]])
@@ -91,6 +97,13 @@ def gguf_names(architecture, layers):
         return found
 
     return name_of
+
+
+def damaged(config):
+    """`config` with one setting at a time, at any depth, replaced by something that it should not be."""
+    for key, value in config.items():
+        for bad in *(None, 0, 3, 10**6, "x", [{}]), *(damaged(value) if isinstance(value, dict) else ()):
+            yield config | {key: bad}
 
 
 def logits_of(path, ids, device="reference", **arguments):
@@ -166,6 +179,13 @@ class Suite:
     kind: str  # the oracle's model_type
     settings: dict  # what differs from tiny.BASE
     length = 300  # several pages, more than one step, and well past every window
+    tie_free_length = 150  # still past every window; the search for such an input takes time as its square
+    cpu_is_slow = False  # True for a variant that adds no kind of kernel: only `-m slow` then compiles it
+
+    def pytest_generate_tests(self, metafunc):
+        if "device" in metafunc.fixturenames:
+            marks = [pytest.mark.slow] * self.cpu_is_slow
+            metafunc.parametrize("device", [pytest.param("cpu", marks=marks)], scope="class")
 
     def make(self):
         config = transformers.AutoConfig.for_model(self.kind, **copy.deepcopy(tiny.BASE | self.settings))
@@ -247,10 +267,22 @@ class Suite:
             words = [word for word in name.split("layers.1.")[1].split(".") if word != "weight"]
             wider = torch.cat([tensors[name], tensors[name]], dim=-1)
             absent = {key: tensor for key, tensor in tensors.items() if key != name}
-            for damaged in absent, tensors | {name: wider}, tensors | {f"{name}_extra": wider}:
+            for changed in absent, tensors | {name: wider}, tensors | {f"{name}_extra": wider}:
                 with pytest.raises(tenon.TenonError, match=r"layers\.1\.") as refusal:
-                    tenon.loading.load(write_folder(tmp_path, config, damaged), None)
+                    load(write_folder(tmp_path, config, changed), None)
                 assert self.is_named(words, str(refusal.value)), (name, str(refusal.value))
+
+    @pytest.mark.parametrize("writer", ["publish", "convert"])
+    def test_a_bad_setting_is_refused_or_harmless(self, writer, model, tmp_path):
+        path = tmp_path if writer == "publish" else tmp_path / "model.gguf"
+        getattr(self, writer)(copy.deepcopy(model), path)
+        checkpoint, refused = open_checkpoint(path), 0
+        for config in damaged(checkpoint.config):
+            try:
+                trace(models.build(*models.sources(dataclasses.replace(checkpoint, config=config), None)))
+            except tenon.TenonError:
+                refused += 1
+        assert refused > 50
 
     def is_needed(self, name):
         return not any(word in name for word in ("mtp.", "vis", "audio"))
@@ -259,15 +291,15 @@ class Suite:
         """A fused tensor is missed under the name of a part, so one word of its own name is enough."""
         return any(word in message for word in words)
 
-    def test_the_cpu_agrees_with_the_reference(self, folder, ids):
-        ids, truth, bound = without_near_ties(folder, ids)
-        error = np.abs(logits_of(folder, ids, "cpu") - truth).max()
+    def test_the_cpu_agrees_with_the_reference(self, folder, ids, device):
+        ids, truth, bound = without_near_ties(folder, ids[: self.tie_free_length])
+        error = np.abs(logits_of(folder, ids, device) - truth).max()
         print(f"largest error {error:.2g}, bound {bound:.2g}")
         assert error < bound
 
     @pytest.fixture(scope="class")
     @classmethod
-    def alone(cls, folder, ids):
+    def alone(cls, folder, ids, device):
         """On the CPU, with nothing else going on: the prompt's logits, and its reply."""
         with cls.open(folder, prefix_cache=False) as llm:
             return llm.logits(ids), llm.generate(ids, **OPTIONS)

@@ -12,6 +12,7 @@ from tenon.formats.checkpoint import open_checkpoint
 from tenon.formats.locate import locate
 from tenon.formats.quantize import FORMATS
 from tenon.formats.tokenizer import Tokenizer, tokenizer_of
+from tenon.formats.vocab import reply_ends
 from tenon.models.source import Config
 
 SHAPE_PREFIX = "shape:"
@@ -41,9 +42,10 @@ def load(name: str | os.PathLike[str], quant: str | None) -> Loaded:
     config, tensors = models.sources(checkpoint, quant)
     model = models.build(config, tensors)
     tokenizer = tokenizer_of(checkpoint)
-    end_ids = _ids(config.settings) | _ids(checkpoint.generation) | (tokenizer.end_ids if tokenizer else set())
+    named_ends = _ids(config.settings) | _ids(checkpoint.generation) | (tokenizer.end_ids if tokenizer else set())
+    end_ids = reply_ends(named_ends, tokenizer.controls if tokenizer else {})
     sampling = _default_sampling(checkpoint.generation, checkpoint.is_gguf, model.vocab)
-    return Loaded(str(name), config.settings["model_type"], model, tokenizer, sampling, frozenset(end_ids))
+    return Loaded(str(name), config.settings["model_type"], model, tokenizer, sampling, end_ids)
 
 
 def _ids(settings: dict[str, Any]) -> set[int]:

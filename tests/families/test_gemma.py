@@ -13,6 +13,7 @@ def stored(model):
 
 class TestGemma3(Suite):
     kind = "gemma3_text"
+    cpu_is_slow = True
     settings = {  # noqa: RUF012
         "num_hidden_layers": 7, "head_dim": 32, "sliding_window": 45, "query_pre_attn_scalar": 32,
         "rope_parameters": {
@@ -78,6 +79,7 @@ class TestGemma4Moe(Suite):
     """As 26B-A4B. Without its experts, that is 31B."""
 
     kind = "gemma4_text"
+    cpu_is_slow = True
     settings = {  # noqa: RUF012
         "num_hidden_layers": 4, "layer_types": [LOCAL, GLOBAL, LOCAL, GLOBAL], "sliding_window": 45, "head_dim": 32,
         "global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
@@ -87,7 +89,7 @@ class TestGemma4Moe(Suite):
 
     def make(self):
         model = super().make()
-        for layer in model.model.layers:  # the checkpoint's own norms and scales must keep these near 1
+        for layer in model.model.layers:  # only these weights keep attention scores and router logits near 1
             layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
             if layer.enable_moe_block:
                 layer.router.scale.data *= model.config.hidden_size**0.5
@@ -157,6 +159,7 @@ class TestGemma4Moe(Suite):
 class TestGemma4Small(TestGemma4Moe):
     """As E2B. Without its wider MLPs, that is E4B."""
 
+    cpu_is_slow = False
     settings = {  # noqa: RUF012
         "num_hidden_layers": 6, "layer_types": [LOCAL, LOCAL, GLOBAL] * 2, "sliding_window": 45, "head_dim": 32,
         "global_head_dim": 64, "final_logit_softcapping": 3.0, "num_kv_shared_layers": 3, "use_double_wide_mlp": True,

@@ -1,7 +1,11 @@
 import gguf
 import numpy as np
+import pytest
 import torch
-from family_suite import Suite, gguf_names, gguf_sizes, write_folder, write_gguf
+from family_suite import Suite, gguf_names, gguf_sizes, logits_of, watched, write_folder, write_gguf
+
+import tenon
+from tenon.backends import reference
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
@@ -81,3 +85,26 @@ class TestGptOss(Suite):
         }
         name_of = gguf_names("gpt-oss", config.num_hidden_layers)
         write_gguf(path, "gpt-oss", settings, {name_of(name): tensor for name, tensor in tensors.items()})
+
+    @pytest.mark.slow
+    def test_mxfp4_experts_on_the_cpu(self, ids, tmp_path, monkeypatch):
+        """The CPU rounds their inputs to 8 bits, which would flip many choices. So every token takes every expert."""
+        self.settings = self.settings | {"num_local_experts": 4, "num_experts_per_tok": 4}
+        self.publish(self.make(), tmp_path)
+        truth, exact_experts = logits_of(tmp_path, ids), reference.experts
+
+        def with_rounded_inputs(x, *others):
+            blocks = x.reshape(-1, 32)
+            steps = np.abs(blocks).max(axis=1, keepdims=True) / 127
+            return exact_experts((np.rint(blocks / steps) * steps).reshape(x.shape), *others)
+
+        monkeypatch.setattr(reference, "experts", with_rounded_inputs)
+        with tenon.LLM(tmp_path, "reference", cache_bytes=1 << 26) as llm:
+            assert [weight.format for weight in llm._loaded.model.weights].count("mxfp4") == 3 * 4
+            rounding = np.abs(watched(llm, ids, half_cache=True)[0] - truth).max()
+        with self.open(tmp_path, prefix_cache=False) as llm:
+            logits = llm.logits(ids)
+            llm._engine.scheduler.step_tokens = 1
+            np.testing.assert_array_equal(llm.logits(ids), logits)
+        print(f"largest error {np.abs(logits - truth).max():.2g}, bound {2 * rounding:.2g}")
+        assert np.abs(logits - truth).max() < 2 * rounding < 0.5

@@ -3,7 +3,9 @@ import re
 import pytest
 import torch
 import transformers
-from family_suite import Suite, gguf_names, gguf_sizes, write_folder, write_gguf
+from family_suite import Suite, gguf_names, gguf_sizes, read_folder, write_folder, write_gguf
+
+from tenon.loading import load
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 HYBRID = {
@@ -41,6 +43,7 @@ def gguf_settings(config):
 class TestQwen3Moe(Suite):
     kind = "qwen3_moe"
     settings = EXPERTS | {"head_dim": 32, "norm_topk_prob": True}
+    cpu_is_slow = True
 
     def publish(self, model, folder):
         config, tensors = model.config.to_dict(), {}
@@ -82,6 +85,7 @@ def tile_value_heads(tensor, config, axis=0, first=0):
 class TestQwen35(Suite):
     kind, architecture = "qwen3_5_text", "qwen35"
     settings = HYBRID | {"tie_word_embeddings": True}
+    cpu_is_slow = True
 
     def make(self):
         model = super().make()
@@ -128,8 +132,9 @@ class TestQwen35(Suite):
         }
         if "moe" in self.kind:
             settings["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
-        if drafter:
+        if drafter:  # as newer converters write
             settings |= {"block_count": count + 1, "nextn_predict_layers": 1}
+            settings["attention.recurrent_layers"] = [kind != "full_attention" for kind in config.layer_types] + [False]
             tensors[f"blk.{count}.nextn.eh_proj.weight"] = torch.ones(64, 128)
             tensors[f"blk.{count}.attn_norm.weight"] = torch.ones(64)
         write_gguf(path, self.architecture, settings, tensors)
@@ -148,3 +153,27 @@ class TestQwen35(Suite):
 class TestQwen35Moe(TestQwen35):
     kind, architecture = "qwen3_5_moe_text", "qwen35moe"
     settings = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 96}
+    cpu_is_slow = False
+
+    def test_an_fp8_release_stays_fp8(self, ids, tmp_path):
+        """It has a tensor for each expert, and its `q_proj` must be split across the blocks that share a scale."""
+        self.settings = self.settings | {"hidden_size": 128, "moe_intermediate_size": 128}
+        model = self.make()
+        self.publish(model, tmp_path)
+        config, tensors = read_folder(tmp_path)
+        generator = torch.Generator().manual_seed(0)
+        for name, tensor in with_gate_and_up_apart(model.state_dict()):
+            name = name.replace("model.", "model.language_model.")
+            if ".experts." not in name and "q_proj" not in name:
+                continue
+            tensors = {key: value for key, value in tensors.items() if ".experts.gate_up" not in key}
+            tensors.pop(name.removesuffix(".weight"), None)
+            for index, matrix in enumerate(tensor if tensor.ndim == 3 else [tensor]):
+                scales = (1 + torch.rand(len(matrix) // 128, 1, generator=generator)) / 256
+                codes = (matrix / scales.repeat_interleave(128, 0)).to(torch.float8_e4m3fn)
+                matrix.copy_(codes.float() * scales.repeat_interleave(128, 0))
+                own = name.replace("experts.", f"experts.{index}.")
+                tensors |= {own: codes, f"{own}_scale_inv": scales}
+        config["quantization_config"] = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+        self.check(write_folder(tmp_path, config, tensors), model, ids)
+        assert [weight.format for weight in load(tmp_path, None).model.weights].count("fp8") == 3 * 4 + 2

@@ -14,6 +14,7 @@ T = TypeVar("T")
 END_MARKERS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<turn|>", "<eos>", "</s>", "<EOT>", "<｜end▁of▁sentence｜>", "<|content_model_end_sampling|>",
+    "<|tool_response>",
 )  # fmt: skip
 
 # A template's name for a token: the file's name for it.
@@ -25,10 +26,10 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
     kind = _value(metadata, "model", str, "none")
     if kind in ("none", "no_vocab"):
         return None
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise TenonError(
-            f"This GGUF has a tokenizer of type {kind!r}, and Tenon reads only 'gpt2' (byte-level BPE) and 'llama' "
-            "(SentencePiece). Use the model's safetensors release, which has a tokenizer.json."
+            f"This GGUF has a tokenizer of type {kind!r}, and Tenon reads only 'gpt2' (byte-level BPE), 'llama' "
+            "(SentencePiece) and 'gemma4'. Use the model's safetensors release, which has a tokenizer.json."
         )
     tokens = _array(metadata, "tokens", str)
     types = [vocab.NORMAL] * len(tokens)
@@ -38,6 +39,10 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
     if kind == "gpt2":
         merges = _array(metadata, "merges", str)
         vocabulary = vocab.byte_level_vocabulary(tokens, types, merges, _split_rule(metadata))
+        ids = _named_ids(metadata, len(tokens), defaults={})
+    elif kind == "gemma4":
+        pairs = vocab.pairs_of(_array(metadata, "merges", str))
+        vocabulary = vocab.character_vocabulary(tokens, types, pairs, _value(metadata, "add_space_prefix", bool, False))
         ids = _named_ids(metadata, len(tokens), defaults={})
     else:
         scores = _array(metadata, "scores", float, len(tokens))
@@ -53,7 +58,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
 
     vocabulary.bos_id = ids.get("bos")
     vocabulary.adds_bos = _value(metadata, "add_bos_token", bool, vocabulary.adds_bos)
-    vocabulary.end_ids = frozenset(named_ends | _known_ends(vocabulary))
+    known_ends = {vocabulary.controls[marker].id for marker in END_MARKERS if marker in vocabulary.controls}
+    vocabulary.end_ids = vocab.reply_ends(named_ends | known_ends, vocabulary.controls)
     vocabulary.named_tokens = {name: tokens[ids[key]] for name, key in NAMED_TOKENS.items() if key in ids}
     vocabulary.chat_templates = _chat_templates(metadata)
     return vocabulary
@@ -84,13 +90,6 @@ def _named_ids(metadata: Mapping[str, Any], size: int, defaults: Mapping[str, in
         elif name in ("bos", "eos") and id not in (-1, 2**32 - 1):  # converters write -1 for "none"
             raise ValueError(f"its {name} token is number {id}, but there are only {size} tokens")
     return ids
-
-
-def _known_ends(vocabulary: Vocabulary) -> set[int]:
-    markers = {marker for marker in END_MARKERS if marker in vocabulary.controls}
-    if {"<|return|>", "<|call|>"} <= markers:
-        markers.discard("<|end|>")  # in gpt-oss it closes one message of a reply that goes on
-    return {vocabulary.controls[marker].id for marker in markers}
 
 
 def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:

@@ -23,6 +23,8 @@ def unfit(weight: Weight, problem: str) -> TenonError:
 def stacked(name: str, parts: Sequence[Weight]) -> Weight:
     """n weights of one shape and format as one, [n, ...]."""
     first = parts[0]
+    if not first.rows:
+        raise unfit(first, "is empty")
     for part in parts:
         if (part.shape, part.format) != (first.shape, first.format):
             raise unfit(part, f"is unlike {first.name:.200} ({first.format.upper()}, shape {list(first.shape)})")

@@ -9,10 +9,19 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 SPACE_MARK = "▁"  # how SentencePiece writes a space
 
-# These open or close a turn, so a message must never produce them, yet some releases do not mark them as special.
+# These frame a turn or its parts, so a message must never produce them, yet some releases do not mark them as special.
 TURN_MARKERS = frozenset({
     "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "<|im_start|>", "<|im_end|>", "<start_of_turn>",
     "<end_of_turn>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<｜User｜>", "<｜Assistant｜>",
+    # Gemma 4
+    "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>",
+    "<|tool_response>", "<tool_response|>", '<|"|>',
+    # GPT-OSS
+    "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>",
+    # Inkling
+    "<|message_system|>", "<|message_user|>", "<|message_model|>", "<|message_tool|>", "<|end_message|>",
+    "<|content_text|>", "<|content_thinking|>", "<|content_xml|>", "<|unused_200024|>", "<|content_invoke_tool_json|>",
+    "<|content_invoke_tool_text|>", "<|content_model_end_sampling|>",
 })  # fmt: skip
 
 # The types of token, in SentencePiece's numbering, which GGUF took over.
@@ -34,6 +43,15 @@ class Control:
     id: int
     lstrip: bool = False  # it swallows the white space before it
     rstrip: bool = False  # ... and after it
+
+
+def reply_ends(named: Iterable[int], controls: Mapping[str, Control]) -> frozenset[int]:
+    """The end tokens that files name, set right for GPT-OSS: its `<|end|>` closes a message of a reply that goes on."""
+    ends = set(named)
+    if {"<|return|>", "<|call|>", "<|end|>"} <= controls.keys():
+        ends |= {controls["<|return|>"].id, controls["<|call|>"].id}
+        ends.discard(controls["<|end|>"].id)
+    return frozenset(ends)
 
 
 @dataclass
@@ -78,6 +96,9 @@ def _any_of(*patterns: str) -> str:
 _GPT2 = _any_of(_CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", _SYMBOLS, _SPACES)
 _LLAMA3 = _any_of(f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _LINES, _SPACES)
 _QWEN2 = _any_of(f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _LINES, _SPACES)
+_QWEN35 = _any_of(
+    f"(?i:{_CONTRACTION})", _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _LINES, _SPACES
+)
 _TEKKEN = _any_of(
     f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*", _LINES, _SPACES
 )
@@ -96,6 +117,7 @@ SPLIT_RULES = {
     "smollm": SplitRule((r"\p{N}", _GPT2)),
     "llama-bpe": SplitRule((_LLAMA3,), whole_words=True, adds_bos=True),
     "qwen2": SplitRule((_QWEN2,), nfc=True),
+    "qwen35": SplitRule((_QWEN35,), nfc=True),
     "tekken": SplitRule((_TEKKEN,), whole_words=True, adds_bos=True),
     "gpt-4o": SplitRule((_O200K,), whole_words=True),
     "deepseek-v3": SplitRule((r"\p{N}{1,3}", _HAN_AND_KANA, _DEEPSEEK)),
@@ -109,12 +131,16 @@ SPLIT_RULES |= {
 }
 
 
+def pairs_of(merges: Iterable[str]) -> list[tuple[str, str]]:
+    """A merge is written as two tokens with a space between them."""
+    return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+
+
 def byte_level_vocabulary(
     tokens: Sequence[str], types: Sequence[int], merges: Iterable[str], rule: SplitRule
 ) -> Vocabulary:
-    """GPT-2's kind of BPE. A merge is two tokens with a space between them."""
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    backend = tokenizers.Tokenizer(models.BPE(_ids_of(tokens), pairs, ignore_merges=rule.whole_words))
+    """GPT-2's kind of BPE."""
+    backend = tokenizers.Tokenizer(models.BPE(_ids_of(tokens), pairs_of(merges), ignore_merges=rule.whole_words))
     if rule.nfc:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -130,8 +156,15 @@ def sentencepiece_vocabulary(
 ) -> Vocabulary:
     """SentencePiece's BPE. A character that no token holds is written as its bytes."""
     mergeable = {token: score for token, score, kind in zip(tokens, scores, types, strict=True) if kind == NORMAL}
+    return character_vocabulary(tokens, types, _merges_of(mergeable), first_space)
+
+
+def character_vocabulary(
+    tokens: Sequence[str], types: Sequence[int], merges: list[tuple[str, str]], first_space: bool
+) -> Vocabulary:
+    """The same with its merges given, as Gemma 4's are. Text is not cut into words first."""
     unknown = tokens[types.index(UNKNOWN)] if UNKNOWN in types else None
-    model = models.BPE(_ids_of(tokens), _merges_of(mergeable), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    model = models.BPE(_ids_of(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
     vocabulary = _assemble(backend, Spelling.SENTENCEPIECE, tokens, types)

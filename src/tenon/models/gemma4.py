@@ -14,13 +14,14 @@ from tenon.errors import TenonError
 from tenon.formats import views
 from tenon.models import gemma3, layers, moe, rotary, shapes
 from tenon.models.family import Family
-from tenon.models.gguf_spelling import Gguf
+from tenon.models.gguf_spelling import Gguf, layer_types
 from tenon.models.source import Config, Tensors, Weights
 
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
 DEFAULTS = {
     "head_dim": 256, "global_head_dim": 512, "sliding_window": 512, "hidden_size_per_layer_input": 256,
     "tie_word_embeddings": True,
-    "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+    "rope_parameters": {GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
 }  # fmt: skip
 PER_LAYER_SETTINGS = "head_dim", "num_key_value_heads", "intermediate_size"
 
@@ -37,6 +38,7 @@ def gemma4(config: Config, tensors: Tensors) -> Model:
 
     def block(index: int) -> Callable[[Value, Value | None], Value]:
         name, writes = f"model.layers.{index}", index < first_reader
+        # As in transformers, the last layer is global whatever the config says.
         window = layers.window(config, index, sliding=(index + 1) % 6 != 0) if index + 1 < count else None
         sizes = _layer_config(config, index, is_global=window is None)
         kind = window, sizes.count("head_dim")
@@ -184,15 +186,9 @@ def _respell(config: Config, weights: Weights) -> Weights:
     return moe.stack_experts(gemma3.text_model(config, weights))
 
 
-def _layer_types(windowed: list[bool]) -> list[str]:
-    return ["sliding_attention" if has_window else "full_attention" for has_window in windowed]
-
-
 def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
     """A size that differs by layer is a list. `rope_freqs` stops the pairs that do not turn in the global layers."""
-    count, windowed = config.count("num_hidden_layers"), config.settings.get("sliding_window_pattern")
-    if not isinstance(windowed, list) or len(windowed) != count or all(windowed):
-        raise TenonError("The GGUF's sliding_window_pattern must have an entry for each layer. Convert it again.")
+    count, kinds = config.count("num_hidden_layers"), layer_types(config, "sliding_window_pattern", LOCAL)
     if "rope_freqs.weight" not in weights:
         raise TenonError("The checkpoint lacks the tensor rope_freqs.weight. Convert or download it again.")
     config.choice("local_rotary_dim", [config.count("head_dim")], config.count("head_dim"))
@@ -201,15 +197,16 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
     def sizes(layer: int) -> dict[str, Any]:
         lists = {key: value for key in PER_LAYER_SETTINGS if isinstance(value := config.settings.get(key), list)}
         own = {key: value[layer] for key, value in lists.items() if len(value) == count}
-        return own if windowed[layer] else own | {"head_dim": config.count("global_head_dim")}
+        return own if kinds[layer] == LOCAL else own | {"head_dim": config.count("global_head_dim")}
 
+    first_global = next((layer for layer in range(count) if kinds[layer] == GLOBAL), count - 1)
     config = config.with_defaults(
-        layer_types=_layer_types(windowed),
+        layer_types=kinds,
         per_layer_config={str(layer): sizes(layer) for layer in range(count)},
         rope_parameters={},
         hidden_size_per_layer_input=0,
         enable_moe_block=bool(config.settings.get("num_experts")),
-        attention_k_eq_v=f"model.layers.{[*map(bool, windowed)].index(False)}.self_attn.v_proj.weight" not in weights,
+        attention_k_eq_v=f"model.layers.{first_global}.self_attn.v_proj.weight" not in weights,
     )
     return config, moe.stack_experts(weights)
 
@@ -260,7 +257,7 @@ SHAPES = shapes.table(
     vocab_size=262144,
     final_logit_softcapping=30.0,
 )
-SHAPES["gemma-4-e2b"].update(use_double_wide_mlp=True, layer_types=_layer_types([True, True, True, True, False] * 7))
+SHAPES["gemma-4-e2b"].update(use_double_wide_mlp=True, layer_types=([LOCAL] * 4 + [GLOBAL]) * 7)
 SHAPES["gemma-4-26b-a4b"].update(enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704)
 
 FAMILY = Family(

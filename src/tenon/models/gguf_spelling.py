@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tenon.errors import TenonError
 from tenon.formats.checkpoint import Checkpoint
 from tenon.models.source import Config, Weights, put
 
@@ -91,6 +92,14 @@ def translate(checkpoint: Checkpoint, spelling: Gguf) -> tuple[Config, Weights]:
     for name, weight in weights.items():
         put(renamed, _rename(name, names), weight)
     return spelling.adjust(Config(config), renamed)
+
+
+def layer_types(config: Config, key: str, kind: str) -> list[str]:
+    """From a list with a flag for each layer, which is set where it is of `kind` and not full attention."""
+    flags = config.settings.get(key)
+    if not isinstance(flags, list) or len(flags) < config.count("num_hidden_layers"):
+        raise TenonError(f"The GGUF's {key} must have an entry for each layer. Convert or download it again.")
+    return [kind if flag else "full_attention" for flag in flags]
 
 
 def _rename(name: str, names: Mapping[str, str]) -> str:

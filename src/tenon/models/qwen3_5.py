@@ -12,7 +12,7 @@ from tenon.errors import TenonError
 from tenon.formats import views
 from tenon.models import layers, moe, rotary, shapes
 from tenon.models.family import Family, join_fp8, renamed
-from tenon.models.gguf_spelling import Gguf
+from tenon.models.gguf_spelling import Gguf, layer_types
 from tenon.models.source import Config, Tensors, Weights, put
 
 HEAD_DIM = 256
@@ -124,6 +124,8 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
         elif name.endswith(".shared_expert_gate.weight") and len(weight.shape) == 1:
             weight = views.stacked(weight.name, [weight])
         own[name] = weight
+    if "recurrent_layers" in config:
+        config = config.with_defaults(layer_types=layer_types(config, "recurrent_layers", "linear_attention"))
     value_dim = config.count("linear_values") // config.count("linear_num_value_heads")
     more = {"num_hidden_layers": count, "linear_value_head_dim": value_dim, "tiled_value_heads": True}
     return Config(config.settings | more), moe.stack_experts(_split_gates(config, own))
@@ -136,6 +138,7 @@ GGUF_SETTINGS = {
     "ssm.time_step_rank": "linear_num_value_heads",
     "ssm.inner_size": "linear_values",
     "full_attention_interval": "full_attention_interval",
+    "attention.recurrent_layers": "recurrent_layers",
     "nextn_predict_layers": "mtp_num_hidden_layers",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
