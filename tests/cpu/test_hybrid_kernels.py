@@ -152,3 +152,13 @@ def test_attention_to_chosen_rows(k):
         return ops.concat(chosen, ops.attend(q, cache, 0.3, compressed=compressed, chosen=chosen))
 
     check(x, fn, k + 48, [cache, compressed, index])
+
+
+def test_token_ids_and_positions_are_values():
+    def fn(x):
+        tokens = x.graph.nodes[0].inputs[0]
+        return ops.concat(x, ops.rowwise(lambda token: 2 * token, tokens), ops.positions(tokens))
+
+    probe = Probe(random(9, 1), fn, 3)
+    [y] = probe.backend.launch([probe.chunk([7, 3, 8], 2, 3)])()
+    assert y[:, 1:].tolist() == [[14, 2], [6, 3], [16, 4]]

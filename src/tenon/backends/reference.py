@@ -61,7 +61,7 @@ class ReferenceBackend(Backend):
         raise TenonError("The reference back end is for checking, not for timing. Use another device.")
 
     def close(self) -> None:
-        self.weights, self.pages = {}, np.empty(0)
+        self.weights, self.pages = _Decoded(), np.empty(0)
 
 
 class _Decoded(dict[Weight, Array]):
@@ -100,7 +100,7 @@ class Memory:
         """`x` after the `back` rows that came before it, which are zeros before position 0. Then the tail takes `x`."""
         earlier = range(self.chunk.start - back, self.chunk.start)
         rows = np.vstack([*(self.part(tail, at % tail.parts) if at >= 0 else np.zeros_like(x[0]) for at in earlier), x])
-        for position, row in zip(self.positions, x, strict=True):
+        for position, row in enumerate(x, self.chunk.start):
             self.part(tail, position % tail.parts)[:] = row
         return rows
 

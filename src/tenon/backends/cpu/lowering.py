@@ -68,6 +68,8 @@ def lower(model: Model, target: Target) -> list[Phase]:
 def _with_preparations(nodes: list[Node], target: Target) -> Iterator[Node]:
     """Adds the ops that only this back end has, and gives their results to the ops that need them."""
     tokens = nodes[0].inputs[0]
+    if any(tokens in node.inputs and not isinstance(node.op, ops.Embed | ops.Positions) for node in nodes):
+        yield Node(row_code.Tokens(), (), tokens)
     angles: dict[ops.Rope, Value] = {}
     rounded: dict[tuple[Value, Integers], Value] = {}
     for _, neighbours in itertools.groupby(nodes, lambda node: isinstance(node.op, PRODUCTS) and node.inputs[0]):

@@ -38,6 +38,11 @@ class Angles(Op):
 
 
 @dataclass(frozen=True)
+class Tokens(Op):
+    """The step's token ids as a value, for ops that take any."""
+
+
+@dataclass(frozen=True)
 class LookUp(Op):
     """An embedding by ids that a router chose. Its table is small, and kept as plain rows."""
 
@@ -53,6 +58,8 @@ def statement(node: Node, address: Callable[[Value | Vector | Paged], str]) -> s
     inputs, widths = [floats(value) for value in node.inputs], [value.width for value in node.inputs]
     y, width = floats(node.output), node.output.width
     match node.op:
+        case Tokens():
+            return f"{y}[0] = step->token[row];"
         case ops.Positions():
             return f"{y}[0] = step->position[row];"
         case LookUp(table):
@@ -90,7 +97,7 @@ def statement(node: Node, address: Callable[[Value | Vector | Paged], str]) -> s
         case ops.Sinkhorn(size, rounds, eps):
             return _call("sinkhorn", y, *inputs, size, rounds, float(eps))
         case ops.Store(cache):
-            common = "step", "row", f"(Place *){address(cache)}", *inputs, cache.heads, cache.dim
+            common: list[str | int] = ["step", "row", f"(Place *){address(cache)}", *inputs, cache.heads, cache.dim]
             return _call("store", *common) if cache.values else _call("store_plain", *common, cache.stride)
         case ops.TakeRows():
             return _call("copy_bytes", y, *inputs, 4 * width)

@@ -21,6 +21,7 @@ from tenon.backends.cuda.sampler import DeviceSampler
 from tenon.backends.cuda.tiling import TOKEN_TILES, Tuning
 from tenon.backends.cuda.weights import half_type, stack_bytes, upload_matrices
 from tenon.core.graph import Model, trace
+from tenon.core.layout import Paged
 from tenon.core.state import pages_for
 from tenon.core.step import Backend, Chunk, Result
 from tenon.errors import TenonError
@@ -40,10 +41,11 @@ class CudaBackend(Backend):
     ) -> None:
         """Takes over `device`, and closes it even if loading fails."""
         self._model, self._device = model, device
+        self._caches = [state for state in model.states if isinstance(state, Paged)]  # all of them: see coverage.py
         self.usual_tokens = self.step_outputs * model.context  # the most that running requests could hold
         try:
             self._target = target = _target(model, device, fp8_cache, tuning or Tuning())
-            self.page_bytes = sum(cache.heads * head_page_bytes(cache, fp8_cache) for cache in model.states)
+            self.page_bytes = sum(cache.heads * head_page_bytes(cache, fp8_cache) for cache in self._caches)
             matrices = upload_matrices(device, matrices_of(target.program), target.half, threads or machine.cores())
             self._largest = batch.sections_of(Bucket(self.step_tokens, self.step_outputs, True), target.geometry)
             arrivals = device.allocate(4 * self._largest.split_count * max(_heads(target.program), default=1))
@@ -79,7 +81,7 @@ class CudaBackend(Backend):
         device, resident = self._device, self._resident
         device.enter()
         address = device.allocate(max(pages * self.page_bytes, 1))
-        for cache in self._model.states:
+        for cache in self._caches:
             resident.caches[cache] = address
             address += pages * cache.heads * head_page_bytes(cache, self._target.fp8_cache)
         step_bytes = 4 * (self._largest.tables + (self.step_outputs + 1) * pages_for(context))
