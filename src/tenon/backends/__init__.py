@@ -1,6 +1,6 @@
 """The back ends, which give the ops their meaning: `reference` plainly, the others fast."""
 
-from tenon.backends.cuda import coverage, libraries
+from tenon.backends.cuda import libraries
 from tenon.core.graph import Model
 from tenon.core.step import Backend
 from tenon.errors import TenonError
@@ -31,6 +31,8 @@ def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str |
 
 
 def _require_kernels(model: Model) -> None:
+    from tenon.backends.cuda import coverage
+
     if lacking := coverage.missing(model):
         raise TenonError(f"Tenon has no GPU kernels for {', '.join(lacking)}, so this model needs device='cpu'.")
 
