@@ -98,7 +98,7 @@ template <int LANES = 32, class T, class Op> INLINE T reduce_lanes(T value, Op o
 
 // Every thread gets the result. A second call needs a barrier before it.
 template <class T, class Op> INLINE T reduce_block(T value, Op op) {
-    static_assert((WARPS & (WARPS - 1)) == 0);
+    static_assert(sizeof(T) && (WARPS & (WARPS - 1)) == 0);  // naming T defers the check to kernels that call this
     __shared__ T of_warp[WARPS];
     value = reduce_lanes(value, op);
     if (lane_index() == 0) of_warp[warp_index()] = value;
