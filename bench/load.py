@@ -26,9 +26,11 @@ import httptools
 import uvloop
 from serving import serve
 
+import tenon
+
 TOKEN_IDS = range(10, 300)  # in every vocabulary
 MODEL_FLAGS = {"device": str, "quant": str, "context": int, "threads": int, "cache_bytes": int}
-CACHE_BYTES = 4_000_000_000  # with --serve the model is loaded twice, so neither may take all of a GPU's memory
+CACHE_BYTES = 2_000_000_000  # with --serve the model is loaded twice, so neither may take all of a GPU's memory
 REQUEST_SECONDS = 600
 
 
@@ -163,7 +165,6 @@ def compare(model: str, arguments: dict[str, Any], load: Load, runs: int) -> dic
 
     In process, the same work is done as whole batches: the best that the engine can do with this many at once.
     """
-    import tenon
 
     def generate(load: Load) -> float:
         batches = [[load.new_prompt() for _ in range(load.clients)] for _ in range(load.requests)]
@@ -238,8 +239,8 @@ def main() -> None:
         else:
             url, key = args.url.rstrip("/"), os.environ.get("TENON_API_KEY")
             result = summary(over_http(Target(url, key, args.model or first_model(url, key)), load, args.runs), load)
-    except (Failed, OSError) as error:
-        sys.exit(f"error: {error or type(error).__name__}")
+    except (Failed, OSError, tenon.TenonError) as error:
+        sys.exit(f"error: {str(error) or type(error).__name__}")
     if args.json:
         print(json.dumps(vars(load) | result, indent=2))
     else:
