@@ -41,6 +41,14 @@ def test_columns_move():
     check(views.every_other_column(weight, 1), values[..., 1::2], "f32")
 
 
+def test_a_transposed_matrix_is_read_once_however_its_rows_are_asked_for():
+    weight, reads = random(2, 3, 4)[0], []
+    view = views.transposed(Weight("w", weight.shape, "bf16", lambda *span: reads.append(span) or weight.read(*span)))
+    for row in range(view.rows):
+        view.read(row, row + 1)
+    assert reads == [(0, 3), (3, 6)]
+
+
 @pytest.mark.parametrize(
     "misuse",
     [

@@ -1,5 +1,6 @@
 """Weights that are other weights, rearranged as they are read. Rows move as bytes, so what is quantised stays so."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from tenon.formats.weight import Weight
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+
+# Any row of a transposed matrix needs all of it, and loaders ask for a few rows at a time. Each thread keeps its last.
+_last_transposed = threading.local()
 
 
 def unfit(weight: Weight, problem: str) -> TenonError:
@@ -75,13 +79,20 @@ def transposed(weight: Weight) -> Weight:
     if len(weight.shape) < 2 or block_values != 1 or 0 in weight.shape:
         raise unfit(weight, "cannot be transposed")
     *leading, rows, columns = weight.shape
+    identity = object()  # not the weight itself, which would keep its file open
+
+    def matrix(index: int) -> Bytes:
+        if getattr(_last_transposed, "key", None) != (identity, index):
+            stored = weight.read(index * rows, (index + 1) * rows).view(f"u{size}")
+            _last_transposed.rows, _last_transposed.key = stored.T.copy().view(np.uint8), (identity, index)
+        kept: Bytes = _last_transposed.rows
+        return kept
 
     def read(start: int, stop: int) -> Bytes:
-        pieces = [np.empty((0, rows), f"u{size}")]
+        pieces = [np.empty((0, rows * size), np.uint8)]
         for index in range(start // columns, min(-(-stop // columns), weight.rows // rows)):
-            matrix = weight.read(index * rows, (index + 1) * rows).view(f"u{size}")
-            pieces.append(matrix.T[max(start - index * columns, 0) : stop - index * columns])
-        return np.ascontiguousarray(np.concatenate(pieces)).view(np.uint8)
+            pieces.append(matrix(index)[max(start - index * columns, 0) : stop - index * columns])
+        return np.concatenate(pieces)
 
     return Weight(weight.name, (*leading, columns, rows), weight.format, read)
 
