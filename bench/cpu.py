@@ -4,6 +4,7 @@ Needs `pip install llama-cpp-python==0.3.36`. A MODEL is like 135M-Q8_0 or 1.7B-
 """
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
@@ -79,13 +80,17 @@ def formats(model: str, options: argparse.Namespace) -> Row:
     }
 
 
-def accuracy(model: str, options: argparse.Namespace) -> Row:
-    """Mean KL from the unquantised model in float32, on Python's language reference. llama.cpp gets its better mode."""
-    size = Path(model).name.split("-")[0]
+@functools.cache
+def exact_logprobs(size: str) -> tuple[list[list[int]], list[np.ndarray]]:
     with tenon.LLM(smol_files.hub_id(size), device="reference", context=WINDOW) as exact:
         ids = exact.tokenizer.encode("\n".join(topics[name][:1500] for name in sorted(topics)))
         windows = [ids[start : start + WINDOW] for start in range(0, WINDOWS * WINDOW, WINDOW)]
-        truths = [log_softmax(exact.logits(window)) for window in windows]
+        return windows, [log_softmax(exact.logits(window)) for window in windows]
+
+
+def accuracy(model: str, options: argparse.Namespace) -> Row:
+    """Mean KL from the unquantised model in float32, on Python's language reference. llama.cpp gets its better mode."""
+    windows, truths = exact_logprobs(Path(model).name.split("-")[0])
 
     def mean_kl(all_logits: Iterator[np.ndarray]) -> float:
         pairs = zip(truths, all_logits, strict=True)

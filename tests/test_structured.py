@@ -175,6 +175,13 @@ def test_the_model_continues_a_final_message(puppet):
     assert puppet.llm._complete([job])[0].text == " 7"
 
 
+@pytest.mark.parametrize("options", [{"json_schema": {"type": "object"}}, {"regex": "a"}, {"tool_choice": "required"}])
+def test_a_constrained_reply_cannot_continue_a_message(puppet, options):
+    begun, tools = [*HELLO, {"role": "assistant", "content": "{"}], [tool("f", {"type": "object"})]
+    with pytest.raises(TenonError, match="cannot continue a message"):
+        puppet.will_say("a").chat(begun, tools, continue_final_message=True, **options)
+
+
 def nested(part):
     return {"type": "object", "properties": {"fine": {"type": "string"}, "list": {"type": "array", "items": part}}}
 

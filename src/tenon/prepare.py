@@ -64,6 +64,11 @@ class Preparer:
         tail, choice = dialect.tail(ids), given.get("tool_choice")
         think = wants_thinking(given.get("think"), given.get("reasoning_effort"))
         lark = dialect.grammar(tail, tools, choice, given.get("parallel_tool_calls"), _answer_grammar(given), think)
+        if given.get("continue_final_message") and (given.keys() & STRUCTURES or choice not in (None, "auto", "none")):
+            raise TenonError(
+                "A grammar, a schema or a forced call holds a reply from its start, so it cannot continue a message. "
+                "Leave out one of the two."
+            )
         matcher = self._compile(lark, given, tools) if lark else None
         return self._jobs(
             ids, given, choices, matcher, lambda: dialect.parser(tail, None if choice == "none" else tools),
