@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tiny_dialects import FAMILIES, NOW, OSLO, THINKERS, TOOLS, parse, read, short_template, tail_of, tool
 
 from tenon.chat.dialects import Call, Content, Reasoning
+from tenon.formats.vocab import TURN_MARKERS
 
 TAGGED_THINKERS = ["hermes", "qwen-xml", "gemma", "deepseek", "mistral-args"]
 
@@ -42,7 +43,8 @@ def test_markers_are_the_control_tokens_that_a_reply_holds(name):
     assert set(family.own_tokens) <= dialect.markers <= dialect.tokenizer.controls.keys()
     text = reply(name, "a", family.call)
     assert b"".join(map(dialect.token_bytes, dialect.tokenizer.encode_prompt(text + "</s>"))).decode() == text
-    assert not short_template(name, special=False).dialect.markers & set(family.own_tokens)
+    own = set(family.own_tokens)  # where the files call them ordinary, only those that frame a turn stay controls
+    assert short_template(name, special=False).dialect.markers & own == TURN_MARKERS & own
 
 
 @pytest.mark.parametrize("name", FAMILIES)
