@@ -69,7 +69,7 @@ def worst_error(backends, steps, seed=0):
     errors = []
     for counts, starts in zip(steps, np.cumsum(steps, axis=0) - steps, strict=True):
         chunks = [
-            Chunk(random.integers(1, TOKENS, count).tolist(), int(start), own, min(count, 60), None)
+            Chunk(random.integers(1, TOKENS, count).tolist(), int(start), own, min(count, 60), None, windows=[own])
             for count, start, own in zip(counts, starts, pages, strict=True)
             if count
         ]

@@ -51,13 +51,14 @@ class Listener(Emulator):
 
 class Shapes(Tensors):
     def _find(self, name, shape, quant):
-        first = shapes.RandomTensors(None)._find(name, shape, None)
+        first = shapes.RandomTensors(None, {})._find(name, shape, None)
         return first if len(shape) == 1 else shapes.RandomWeight(name, shape, self.quant, None, first.pool, 0)
 
 
 def two_layers(format, **changes):
     """Of Qwen3-8B."""
-    return models.build(Config({**shapes.config_of("qwen3-8b"), "num_hidden_layers": 2, **changes}), Shapes({}, format))
+    config, _ = models.random_sources("qwen3-8b", None)
+    return models.build(Config({**config.settings, "num_hidden_layers": 2, **changes}), Shapes({}, format))
 
 
 def kernels_of(architecture, format, fp8_cache=False, tuning=None, **changes):
