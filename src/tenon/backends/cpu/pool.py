@@ -16,6 +16,7 @@ from tenon.core.step import Chunk, Logprob
 from tenon.errors import TenonError
 
 SOURCE = source("pool.c", MONOTONIC_CLOCK=int(time.CLOCK_MONOTONIC))
+MAX_PHASES = 2**16 - 1  # what a queue can name
 # As in kernels/step.h.
 SAMPLER = struct.Struct("QPP5i3f")
 ADJUSTMENT = struct.Struct("iff")
@@ -31,6 +32,8 @@ class Table:
 
     def add(self, kernel: ctypes.CDLL, operands: Sequence[int], next_weights: tuple[int, int, int] = (0, 0, 0)) -> None:
         """`next_weights` is the address, panel count and panel size of what threads should fetch as they wait."""
+        if self.length == MAX_PHASES:
+            raise TenonError("This model has too many layers for the CPU back end. Check its configuration.")
         self._operands.append(array("Q", operands))
         functions = [ctypes.cast(function, c_void_p).value or 0 for function in (kernel.count_tasks, kernel.run_task)]
         self.words.extend([*functions, _address(self._operands[-1]), *next_weights])
