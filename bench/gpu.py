@@ -2,8 +2,8 @@
 
     python bench/gpu.py [tests] [sanitizer] [speed] [--output FOLDER]
 
-All three parts take about four minutes on an H200 with 16 cores. They need the `cuda` and `test` extras, 40 GB of GPU
-memory, and compute-sanitizer on PATH. The exit status is 1 if a check fails or a target is missed.
+It needs the `cuda` and `test` extras, a GPU of 40 GB or more, and compute-sanitizer on PATH. The exit status is 1 if a
+check fails or a target is missed.
 """
 
 import argparse
