@@ -15,9 +15,12 @@ from tenon.backends.cuda.batch import Bucket, Geometry
 from tenon.backends.cuda.device import Device, Launch, Recording
 from tenon.backends.cuda.kernel import Kernel, specialise
 from tenon.backends.cuda.layouts import padded
-from tenon.backends.cuda.lowering import Lowering, Target
+from tenon.backends.cuda.lowering import Lowering
 from tenon.backends.cuda.resident import Resident, head_page_bytes, matrices_of
 from tenon.backends.cuda.sampler import DeviceSampler
+from tenon.backends.cuda.stages import Program
+from tenon.backends.cuda.stateful import Attention
+from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.tiling import TOKEN_TILES, Tuning
 from tenon.backends.cuda.weights import half_type, stack_bytes, upload_matrices
 from tenon.core.graph import Model, trace
@@ -172,15 +175,15 @@ class CudaBackend(Backend):
         self._device.close()
 
 
-def _heads(program: fusion.Program) -> list[int]:
-    return [s.output.width // s.op.cache.dim for s in program.stages if isinstance(s, fusion.Attention)]
+def _heads(program: Program) -> list[int]:
+    return [s.output.width // s.op.cache.dim for s in program.stages if isinstance(s, Attention)]
 
 
 def _target(model: Model, device: Device, fp8_cache: bool, tuning: Tuning) -> Target:
     plan = trace(model)
     passes.take_rows_early(plan)
     program = fusion.fuse(plan, tuning.fused)
-    caches = [stage.op.cache for stage in program.stages if isinstance(stage, fusion.Attention)]
+    caches = [stage.op.cache for stage in program.stages if isinstance(stage, Attention)]
     group = max((heads // cache.heads for heads, cache in zip(_heads(program), caches, strict=True)), default=1)
     dim, tile_queries = max((cache.dim for cache in caches), default=0), 16 * tuning.tile_warps
     if dim > MAX_HEAD or group > tile_queries:

@@ -6,34 +6,40 @@ itself, so fusion changes the speed of a model and never whether it runs.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from tenon.backends.cuda import stateful
 from tenon.backends.cuda.layouts import layout_of, padded
+from tenon.backends.cuda.stages import Fuser, Operand, Program, Stage, norm_weights
 from tenon.backends.cuda.weights import Stack
 from tenon.core import ops
 from tenon.core.formula import Formula
-from tenon.core.graph import Node, Op, Plan, Value
+from tenon.core.graph import Node, Plan, Value
 from tenon.formats.weight import Weight
 
 IDENTITY = Formula("input", number=0)
 MAX_PARTS = 2
-
-Operand = Value | Stack  # activations, or a vector that all rows share
-
-
-@dataclass(eq=False)
-class Stage:
-    output: Value
 
 
 @dataclass(eq=False)
 class Embed(Stage):
     table: Weight
 
+    def reads(self) -> Sequence[Value]:
+        return ()
+
+    def matrices(self) -> Sequence[Stack]:
+        return [(self.table,)]
+
 
 @dataclass(eq=False)
 class Gather(Stage):
     source: Value
+    copies = True
+
+    def reads(self) -> Sequence[Value]:
+        return [self.source]
 
 
 @dataclass(eq=False)
@@ -41,11 +47,23 @@ class Map(Stage):
     formula: Formula
     operands: list[Operand]
 
+    def reads(self) -> Sequence[Value]:
+        return [x for x in self.operands if isinstance(x, Value)]
+
+    def small_weights(self) -> Sequence[Stack]:
+        return [x for x in self.operands if not isinstance(x, Value)]
+
 
 @dataclass(eq=False)
 class PerHead(Stage):
     source: Value
     op: ops.RmsNorm | ops.Rope
+
+    def reads(self) -> Sequence[Value]:
+        return [self.source]
+
+    def small_weights(self) -> Sequence[Stack | ops.Rope]:
+        return [self.op] if isinstance(self.op, ops.Rope) else norm_weights(self.op)
 
 
 @dataclass(eq=False)
@@ -59,25 +77,23 @@ class Product(Stage):
     formula: Formula
     operands: list[Operand]
 
+    def reads(self) -> Sequence[Value]:
+        return [self.source, *(x for x in self.operands if isinstance(x, Value))]
 
-@dataclass(eq=False)
-class Attention(Stage):
-    sources: tuple[Value, Value, Value]  # queries, keys and values, before the norms and the rotation
-    norms: tuple[ops.RmsNorm | None, ops.RmsNorm | None]
-    rope: ops.Rope | None
-    op: ops.Attend
+    def rounds(self) -> Sequence[Value]:
+        return [] if self.norm or self.source in self.operands else [self.source]
 
+    def small_weights(self) -> Sequence[Stack]:
+        return norm_weights(self.norm) + [x for x in self.operands if not isinstance(x, Value)]
 
-@dataclass
-class Program:
-    stages: list[Stage]
-    views: dict[Value, tuple[Value, int]] = field(default_factory=dict)  # columns of a stage's output, from an offset
+    def matrices(self) -> Sequence[Stack]:
+        return [self.weights]
 
 
 def fuse(plan: Plan, enabled: bool = True) -> Program:
     fuser = _Fuser(plan, enabled)
     stages = []
-    for node in reversed(plan.nodes):  # so that each op first gets the chance to take in those that feed it
+    for node in reversed(plan.nodes):
         if node not in fuser.absorbed:
             stages.append(fuser.stage(node))
     program = Program(stages[::-1])
@@ -86,17 +102,7 @@ def fuse(plan: Plan, enabled: bool = True) -> Program:
     return program
 
 
-class _Fuser:
-    def __init__(self, plan: Plan, enabled: bool) -> None:
-        self.enabled = enabled
-        self.absorbed: set[Node] = set()
-        self.maker = {node.output: node for node in plan.nodes}
-        self.stores = {node.op.cache: node for node in plan.nodes if isinstance(node.op, ops.Store)}
-        self.users: dict[Value, list[Node]] = defaultdict(list)
-        for node in plan.nodes:
-            for value in node.inputs:
-                self.users[value].append(node)
-
+class _Fuser(Fuser):
     def stage(self, node: Node) -> Stage:
         match node.op:
             case ops.Embed(table):
@@ -109,30 +115,19 @@ class _Fuser:
                 return Product(node.output, *self._normed(node.inputs[0]), weights, 1, IDENTITY, [])
             case ops.Rowwise():
                 return self._elementwise(node)
-            case ops.Attend():
-                return self._attention(node, node.op)
-        raise NotImplementedError(node.op)
-
-    def _private(self, value: Value) -> Op | None:
-        """The op that makes `value`, if only one op uses it."""
-        return self.maker[value].op if self.enabled and len(self.users[value]) == 1 else None
-
-    def _absorb(self, value: Value) -> Value:
-        """Takes in the op that makes `value`, and returns that op's input."""
-        self.absorbed.add(self.maker[value])
-        return self.maker[value].inputs[0]
+        return stateful.stage(self, node)
 
     def _normed(self, value: Value) -> tuple[Value, ops.RmsNorm | None]:
         op = self.maker[value].op
         only_products = all(isinstance(user.op, ops.Linear) for user in self.users[value])
         if self.enabled and only_products and isinstance(op, ops.RmsNorm) and op.weight.columns == value.width:
-            return self._absorb(value), op
+            return self.absorb(value), op
         return value, None
 
     def _elementwise(self, node: Node) -> Stage:
         leaves: list[Operand] = []
         formula = self._inline(node, leaves)
-        linears = {x: op for x in leaves if isinstance(x, Value) and isinstance(op := self._private(x), ops.Linear)}
+        linears = {x: op for x in leaves if isinstance(x, Value) and isinstance(op := self.private(x), ops.Linear)}
         kinds = {x: (self.maker[x].inputs[0], layout_of(op.weights[0].format)) for x, op in linears.items()}
         parts = [x for x in kinds if kinds[x] == next(iter(kinds.values()))][:MAX_PARTS]
         if not parts:
@@ -140,7 +135,7 @@ class _Fuser:
         operands = [leaf for leaf in leaves if leaf not in parts]
         order = [*parts, *operands]
         formula = _substitute(formula, [Formula("input", number=order.index(leaf)) for leaf in leaves])
-        (source,) = {self._absorb(part) for part in parts}
+        (source,) = {self.absorb(part) for part in parts}
         weights = tuple(weight for part in parts for weight in linears[part].weights)
         return Product(node.output, *self._normed(source), weights, len(parts), formula, operands)
 
@@ -150,29 +145,14 @@ class _Fuser:
         operands: list[Operand] = [*node.inputs, *((vector,) for vector in node.op.vectors)]
         inputs = []
         for operand in operands:
-            if isinstance(operand, Value) and isinstance(self._private(operand), ops.Rowwise):
-                self._absorb(operand)
+            if isinstance(operand, Value) and isinstance(self.private(operand), ops.Rowwise):
+                self.absorb(operand)
                 inputs.append(self._inline(self.maker[operand], leaves))
                 continue
             if operand not in leaves:
                 leaves.append(operand)
             inputs.append(Formula("input", number=leaves.index(operand)))
         return _substitute(node.op.formula, inputs)
-
-    def _attention(self, node: Node, op: ops.Attend) -> Stage:
-        store = self.stores[op.cache]
-        self.absorbed.add(store)
-        sources, dim = [node.inputs[0], store.inputs[0]], op.cache.dim
-        rope, keys_rope = map(self._private, sources)
-        if isinstance(rope, ops.Rope) and rope == keys_rope and 2 * len(rope.frequencies) == dim:
-            sources = [self._absorb(source) for source in sources]
-        else:
-            rope = None
-        norms: list[ops.RmsNorm | None] = [None, None]
-        for index, source in enumerate(sources):
-            if isinstance(norm := self._private(source), ops.RmsNorm) and norm.weight.columns == dim:
-                sources[index], norms[index] = self._absorb(source), norm
-        return Attention(node.output, (sources[0], sources[1], store.inputs[1]), (norms[0], norms[1]), rope, op)
 
 
 def _substitute(formula: Formula, inputs: list[Formula]) -> Formula:

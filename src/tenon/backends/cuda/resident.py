@@ -4,13 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tenon.backends.cuda import fusion
 from tenon.backends.cuda.device import Device
-from tenon.backends.cuda.fusion import Program
 from tenon.backends.cuda.sampler import DeviceSampler
+from tenon.backends.cuda.stages import Program
 from tenon.backends.cuda.weights import Stack, upload_vector
 from tenon.core import ops
-from tenon.core.graph import Value
 from tenon.core.state import PAGE_TOKENS, Paged
 
 
@@ -25,34 +23,19 @@ class Resident:
     step: int = 0  # the step's description
 
     def upload_small_weights(self, device: Device, program: Program) -> None:
-        for item in dict.fromkeys(item for stage in program.stages for item in _small_weights(stage)):
+        for item in dict.fromkeys(item for stage in program.stages for item in stage.small_weights()):
             if isinstance(item, ops.Rope):
                 self.frequencies[item] = device.allocate(4 * len(item.frequencies))
                 device.upload(self.frequencies[item], np.array(item.frequencies, np.float32))
-            elif item and not isinstance(item, Value):
-                stack = (item.weight,) if isinstance(item, ops.RmsNorm) else item
-                self.vectors[stack] = upload_vector(device, stack)
+            else:
+                self.vectors[item] = upload_vector(device, item)
 
 
 def matrices_of(program: Program) -> list[Stack]:
     """Each once: a tied embedding and head share their memory."""
-    stacks = [(stage.table,) for stage in program.stages if isinstance(stage, fusion.Embed)]
-    return list(dict.fromkeys([*stacks, *(s.weights for s in program.stages if isinstance(s, fusion.Product))]))
+    return list(dict.fromkeys(stack for stage in program.stages for stack in stage.matrices()))
 
 
 def head_page_bytes(cache: Paged, fp8: bool) -> int:
     """One head's keys and values in one page. Heads are padded to a multiple of 32."""
     return 2 * PAGE_TOKENS * -(-cache.dim // 32) * 32 * (1 if fp8 else 2)
-
-
-def _small_weights(stage: fusion.Stage) -> list[fusion.Operand | ops.RmsNorm | ops.Rope | None]:
-    match stage:
-        case fusion.Map():
-            return [*stage.operands]
-        case fusion.PerHead():
-            return [stage.op]
-        case fusion.Product():
-            return [stage.norm, *stage.operands]
-        case fusion.Attention():
-            return [*stage.norms, stage.rope]
-    return []

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tenon.backends.cuda.device import Device, Launch, Type
 from tenon.backends.cuda.kernel import Kernel, specialise
-from tenon.backends.cuda.layouts import QUANTISED, TILE_ROWS, layout_of, padded, tiles_for
+from tenon.backends.cuda.layouts import QUANTISED, TILE_ROWS, layout_of, tiles_for
 from tenon.errors import TenonError
 from tenon.formats import blocks
 from tenon.formats.weight import Weight
@@ -56,8 +56,8 @@ def pack_kernel(weight: Weight, half: Type) -> Kernel:
 
 
 def upload_vector(device: Device, stack: Stack) -> int:
-    """As f32."""
-    values = np.concatenate([np.pad(w.values()[0], (0, padded(w.columns) - w.columns)) for w in stack])
+    """As f32. The rows of a weight lie back to back."""
+    values = np.concatenate([np.pad(w.values().ravel(), (0, -w.rows * w.columns % TILE_ROWS)) for w in stack])
     address = device.allocate(values.nbytes)
     device.upload(address, values)
     return address
