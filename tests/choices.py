@@ -48,7 +48,7 @@ def logits_and_choices(path, ids, device):
     """The model is made to give its choices as more columns of its logits."""
     build, widths = models.build, []
 
-    def build_telling(config, tensors):
+    def build_telling(config, tensors, *_):
         model = build(config, tensors)
         widths[:] = model.vocab, *(node.output.width for node in trace(model).nodes if isinstance(node.op, CHOOSING))
 
@@ -80,7 +80,7 @@ def _following(llm, ids, choices, rounds):
             node = dataclasses.replace(node, inputs=(coarse, *node.inputs[1:]))
         add(graph, node)
         if isinstance(node.op, ops.IndexTopK):
-            shares, (written, keys, _) = node.inputs[1].data, graph.memory.read(node.op.cache)
+            shares, (written, keys, _) = node.inputs[1].data, graph.memory.read(node.op.cache, 0, positions[-1])
             x = (shares[:, :, None] * np.maximum(x.reshape(*shares.shape, -1) @ keys[:, 0].T, 0)).sum(axis=1)
             x = [row[written <= position] for row, position in zip(x, positions, strict=True)]
         if isinstance(node.op, CHOOSING):

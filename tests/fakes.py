@@ -30,13 +30,13 @@ class Fake(Backend):
     def allocate(self, pages, context):
         self.memory, self.context = np.full((pages, PAGE_TOKENS), -1), context
 
-    def launch(self, chunks):
+    def launch(self, chunks, which=0):
         assert not self.closed
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.step_outputs
         for chunk in chunks:
             assert chunk.outputs <= len(chunk.tokens) > 0 and chunk.start + len(chunk.tokens) <= self.context
-            assert chunk.tokens[0] >= 0 or (self.overlaps and not chunk.sampler.waits)
+            assert chunk.tokens[0] >= 0 or (self.overlaps and not chunk.samplers[0].waits)
         results = []
         self.steps.append(chunks)
         self._queue.append((results, [_frozen(chunk) for chunk in chunks]))
@@ -54,7 +54,7 @@ class Fake(Backend):
         return [self._result(chunk, self._remember(chunk)) for chunk in step]
 
     def _tokens(self, chunk):
-        return [token if token >= 0 else self._last[~token][0] for token in chunk.tokens]
+        return [token if token >= 0 else self._last[~token][0][0] for token in chunk.tokens]
 
     def _remember(self, chunk):
         for position, token in enumerate(self._tokens(chunk), chunk.start):
@@ -65,7 +65,9 @@ class Fake(Backend):
     def _result(self, chunk, history):
         end = len(history)
         rows = np.array([self.logits(history[: row + 1]) for row in range(end - chunk.outputs, end)], np.float32)
-        return sample(rows[0], chunk.sampler, end) if chunk.sampler else rows if chunk.outputs else None
+        if chunk.samplers:
+            return [sample(row, sampler, at) for row, (at, sampler) in zip(rows, chunk.draws(), strict=True)]
+        return rows if chunk.outputs else None
 
     def describe(self):
         return {"device": "fake"}

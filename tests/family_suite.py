@@ -107,7 +107,7 @@ def damaged(config):
 
 
 def logits_of(path, ids, device="reference", **arguments):
-    with tenon.LLM(path, device, **{"cache_bytes": 1 << 26} | arguments) as llm:
+    with tenon.LLM(path, device, **{"cache_bytes": 1 << 26, "draft": None} | arguments) as llm:
         return llm.logits(ids)
 
 

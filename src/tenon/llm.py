@@ -1,5 +1,6 @@
 """`LLM`: one model on one device, and the calls that users make of it."""
 
+import contextlib
 import math
 import os
 import weakref
@@ -13,14 +14,15 @@ from tenon import machine
 from tenon.backends import open_backend
 from tenon.chat.template import ChatTemplate
 from tenon.completion import Completion, Piece
-from tenon.core.budget import plan_memory
 from tenon.core.engine import Engine
+from tenon.core.graph import Model
 from tenon.core.request import Request
 from tenon.core.sampling import require
+from tenon.core.step import Backend
+from tenon.drafting import Drafting
 from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer
 from tenon.job import Job
-from tenon.loading import load
 from tenon.options import ChatOptions, Messages, Options, Prompt, Tools, is_list, is_messages
 from tenon.prepare import Preparer
 
@@ -38,12 +40,11 @@ class LLM:
         cache_bytes: int | None = None,
         prefix_cache: bool = True,
         chat_template: str | None = None,
-        draft: str | None = "auto",
+        draft: str | os.PathLike[str] | None = "auto",
         tp: int = 1,
         kv_dtype: str | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
-        if draft not in ("auto", None):
-            raise TenonError(f"Speculative decoding (draft={draft!r}) is not supported. Leave draft out.")
         if tp != 1:
             raise TenonError(f"Tensor parallelism (tp={tp!r}) is not supported. Leave tp out.")
         if not isinstance(prefix_cache, bool):
@@ -53,20 +54,22 @@ class LLM:
         if cache_bytes is not None:
             require("cache_bytes", cache_bytes, 1, math.inf)
             cache_bytes = int(min(cache_bytes, 2**62))
-        self._loaded = loaded = load(model, quant)
+        drafting = Drafting(model, quant, draft, draft_tokens)
+        self._loaded = loaded = drafting.target
         if context is not None:
             require("context", context, 1, loaded.model.context, whole=True)
         if chat_template is not None and loaded.tokenizer is None:
             raise TenonError(f"{loaded.name} has no tokenizer, so it cannot chat. Leave chat_template out.")
         template = ChatTemplate(loaded.tokenizer, chat_template) if loaded.tokenizer else None
-        backend = open_backend(device, loaded.model, threads, kv_dtype)
-        try:
-            pages, self._context = plan_memory(backend, loaded.model.context, context, cache_bytes)
-            backend.allocate(pages, self._context)
-        except BaseException:
-            backend.close()
-            raise
-        self._engine = Engine(backend, pages, prefix_cache)
+        with contextlib.ExitStack() as if_it_fails:
+
+            def open_model(model: Model) -> Backend:
+                return if_it_fails.enter_context(contextlib.closing(open_backend(device, model, threads, kv_dtype)))
+
+            backend = open_model(loaded.model)
+            pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
+            if_it_fails.pop_all()
+        self._engine = Engine(backend, pages, prefix_cache, speculator)
         self._preparer = Preparer(self._engine, loaded, template, self._context)
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._finalizer.atexit = False  # the process's end frees everything, and need not wait for a step

@@ -8,15 +8,25 @@ from tenon import models
 from tenon.core.graph import Model
 from tenon.core.sampling import Sampling, require
 from tenon.errors import TenonError
-from tenon.formats.checkpoint import open_checkpoint
+from tenon.formats.checkpoint import Checkpoint, open_checkpoint
 from tenon.formats.locate import locate
 from tenon.formats.quantize import FORMATS
 from tenon.formats.tokenizer import Tokenizer, tokenizer_of
 from tenon.formats.vocab import reply_ends
-from tenon.models.source import Config
+from tenon.models.source import Config, Tensors
 
 SHAPE_PREFIX = "shape:"
 DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint in its family's spelling."""
+
+    name: str
+    config: Config
+    tensors: Tensors
+    checkpoint: Checkpoint | None  # None for a shape
 
 
 @dataclass(frozen=True)
@@ -29,23 +39,31 @@ class Loaded:
     end_ids: frozenset[int]
 
 
-def load(name: str | os.PathLike[str], quant: str | None) -> Loaded:
+def load(name: str | os.PathLike[str], quant: str | None, with_head: bool = False, drafts: int | None = None) -> Loaded:
+    return finish(read(name, quant), with_head, drafts)
+
+
+def read(name: str | os.PathLike[str], quant: str | None) -> Source:
     if quant is not None:
         if not isinstance(quant, str) or quant.lower() not in FORMATS:
             raise TenonError(f"There is no quant format {quant!r}. Choose from: {', '.join(FORMATS)}.")
         quant = quant.lower()
     if isinstance(name, str) and name.startswith(SHAPE_PREFIX):
-        config, tensors = models.random_sources(name.removeprefix(SHAPE_PREFIX), quant)
-        model = models.build(config, tensors)
-        return Loaded(f"{name} (random weights)", config.settings["model_type"], model, None, Sampling(), frozenset())
+        return Source(f"{name} (random weights)", *models.random_sources(name.removeprefix(SHAPE_PREFIX), quant), None)
     checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings))))
-    config, tensors = models.sources(checkpoint, quant)
-    model = models.build(config, tensors)
+    return Source(str(name), *models.sources(checkpoint, quant), checkpoint)
+
+
+def finish(source: Source, with_head: bool = False, drafts: int | None = None) -> Loaded:
+    config, checkpoint = source.config, source.checkpoint
+    model = models.build(config, source.tensors, with_head, drafts)
+    if checkpoint is None:
+        return Loaded(source.name, config.settings["model_type"], model, None, Sampling(), frozenset())
     tokenizer = tokenizer_of(checkpoint)
     named_ends = _ids(config.settings) | _ids(checkpoint.generation) | (tokenizer.end_ids if tokenizer else set())
     end_ids = reply_ends(named_ends, tokenizer.controls if tokenizer else {})
     sampling = _default_sampling(checkpoint.generation, checkpoint.is_gguf, model.vocab)
-    return Loaded(str(name), config.settings["model_type"], model, tokenizer, sampling, end_ids)
+    return Loaded(source.name, config.settings["model_type"], model, tokenizer, sampling, end_ids)
 
 
 def _ids(settings: dict[str, Any]) -> set[int]:

@@ -31,7 +31,7 @@ class Probe:
         """Pages behind a window are out of range, so that reading one cannot go unnoticed."""
         released = [max(start + 1 - window, 0) // 32 for window in self.backend.layout.windows]
         windows = [[2**31 - 1] * count + table[count:] for count, table in zip(released, self.windows, strict=True)]
-        return Chunk(tokens, start, self.pages, outputs, sampler, windows, self.slot)
+        return Chunk(tokens, start, self.pages, outputs, [sampler] if sampler else (), windows, self.slot)
 
     def run(self, sizes=(64,), start=0, stop=None):
         """Rows `start` to `stop`, in steps of `sizes` rows in turn."""

@@ -102,8 +102,8 @@ def test_only_numbers_become_constants():
 
 def test_layers_share_their_kernels_and_no_name_reaches_them(tmp_path):
     model = load(tiny_gguf.write_random(tmp_path / "model.gguf", "q4_k"), None).model
-    assert not any(re.search("blk|weight|llama", phase.source) for phase in lower(model, target.choose()))
-    small, large = (lower(load(f"shape:qwen3-{size}", None).model, target.choose()) for size in ("0.6b", "32b"))
+    assert not any(re.search("blk|weight|llama", phase.source) for phase in lower(model, target.choose()).phases)
+    small, large = (lower(load(f"shape:qwen3-{size}", None).model, target.choose()).phases for size in ("0.6b", "32b"))
     assert len(large) > 2 * len(small) > 500
     assert len({phase.source for phase in large}) == len({phase.source for phase in small}) < 25
 

@@ -110,7 +110,7 @@ def test_rope(pairs, adjacent):
     frequencies = (300 * 1e6 ** -np.linspace(0, 1, pairs)).astype(np.float32)  # as a million positions would turn
     rotation, x = ops.Rope(tuple(frequencies.tolist()), 1.2, adjacent), random(4000, 4 * pairs)
     y = Probe(x, lambda x: ops.rope(x, rotation), 4 * pairs).run()
-    np.testing.assert_allclose(y, reference.rope(x, rotation, np.arange(4000)), atol=2e-6)
+    np.testing.assert_allclose(y, reference.rope(x, rotation, np.arange(4000)[:, None]), atol=2e-6)
 
 
 def attention_probe(x, heads, cache, threads):
@@ -188,8 +188,8 @@ def test_sampling(settings, masked):
             allowed = rng.permutation(1003) <= row**1.5
             sampler.allowed = np.packbits(np.pad(allowed, (0, 21)), bitorder="little").view(np.uint32)
         chunks.append(probe.chunk([row], row, 1, sampler))
-    for chunk, (token, logprob) in zip(chunks, probe.backend.launch(chunks)(), strict=True):
-        expected, expected_logprob = reference.sample(logits[chunk.start], chunk.sampler, chunk.start + 1)
+    for chunk, [(token, logprob)] in zip(chunks, probe.backend.launch(chunks)(), strict=True):
+        expected, expected_logprob = reference.sample(logits[chunk.start], chunk.samplers[0], chunk.start + 1)
         assert token == expected
         assert (logprob is None) == (expected_logprob is None)
         if logprob:
@@ -202,4 +202,4 @@ def test_logits_that_are_not_finite_give_no_token():
     logits[0, 0], logits[1, 1002], logits[2, 500] = np.nan, np.inf, -np.inf
     probe, sampler = Probe(logits, lambda x: x, 1003), Sampler(Sampling(temperature=0), [], 1003)
     results = probe.backend.launch([probe.chunk([row], 0, 1, sampler) for row in range(4)])()
-    assert [token for token, _ in results] == [NO_TOKEN] * 3 + [logits[3].argmax()]
+    assert [token for [(token, _)] in results] == [NO_TOKEN] * 3 + [logits[3].argmax()]

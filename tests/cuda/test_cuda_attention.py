@@ -69,7 +69,7 @@ def worst_error(backends, steps, seed=0):
     errors = []
     for counts, starts in zip(steps, np.cumsum(steps, axis=0) - steps, strict=True):
         chunks = [
-            Chunk(random.integers(1, TOKENS, count).tolist(), int(start), own, min(count, 60), None, windows=[own])
+            Chunk(random.integers(1, TOKENS, count).tolist(), int(start), own, min(count, 60), (), windows=[own])
             for count, start, own in zip(counts, starts, pages, strict=True)
             if count
         ]
@@ -95,5 +95,5 @@ def test_long_histories_are_split(place, name):
 @everywhere
 def test_what_an_earlier_sequence_left_in_a_page_is_never_read(place):
     with attention(place, SHAPES["odd-window"], pages=3, poisoned=True) as backends:
-        assert np.isnan(backends[0].launch([Chunk([0] * 96, 0, [0, 1, 2], 1, None)])()[0]).all()
+        assert np.isnan(backends[0].launch([Chunk([0] * 96, 0, [0, 1, 2], 1, ())])()[0]).all()
         assert worst_error(backends, [(20, 1), (1, 1), (15, 3), (1, 1)]) < F16

@@ -32,7 +32,7 @@ def matrix(format, rows, columns, seed=0):
 
 def logits(backend, tokens):
     """Each token as a sequence of its own."""
-    return np.concatenate(backend.launch([Chunk([token], 0, [0], 1, None) for token in tokens])())
+    return np.concatenate(backend.launch([Chunk([token], 0, [0], 1, ()) for token in tokens])())
 
 
 def mlp(table, format, inner):
@@ -88,7 +88,7 @@ def test_sizes_that_fill_no_tile(place, shape):
 def test_the_tilings_of_a_large_model(place, format):
     model = mlp(matrix(format, 300, 4096), format, inner=12288)
     with both_backends(place, *model, tuning=Tuning(unpacked_bytes=64 << 20)) as (cuda, plain):
-        expected = plain.launch([Chunk(list(range(200)), 0, [0] * 7, 200, None)])()[0]
+        expected = plain.launch([Chunk(list(range(200)), 0, [0] * 7, 200, ())])()[0]
         for count in 1, 7, 16, 30, 64, 200:
             assert error(logits(cuda, range(count)), expected[:count]) < (BF16 if format == "bf16" else F16)
 

@@ -46,7 +46,7 @@ def report(weights, **divergences):
 def decoded_logits(llm, ids, copies):
     """One token at a time, as the first of `copies` sequences."""
     backend, pages = llm._engine.backend, np.arange(copies * 32).reshape(copies, 32).tolist()
-    steps = ([Chunk([token], position, own, 1, None) for own in pages] for position, token in enumerate(ids))
+    steps = ([Chunk([token], position, own, 1, ()) for own in pages] for position, token in enumerate(ids))
     return np.concatenate([backend.launch(chunks)()[0] for chunks in steps])
 
 

@@ -31,7 +31,7 @@ def choose(place, logits, samplers):
     with contextlib.closing(open_device(place)) as device:
         sampler = DeviceSampler(device, vocab, rows)
         device.upload(sampler.logits, np.pad(logits, ((0, 0), (0, padded(vocab) - vocab)), constant_values=np.nan))
-        choices = sampler.prepare([Chunk([0], 6 + row, [], 1, one) for row, one in enumerate(samplers)], slot=1)
+        choices = sampler.prepare([Chunk([0], 6 + row, [], 1, [one]) for row, one in enumerate(samplers)], slot=1)
         address, chosen = device.allocate(len(choices)), np.empty(rows, np.int32)
         device.upload(address, np.frombuffer(choices, np.uint8))
         device.record(sampler.launches(rows, address), overlapped=True).replay()

@@ -1,9 +1,11 @@
+import copy
 import re
 
 import pytest
 import torch
 import transformers
-from family_suite import Suite, gguf_names, gguf_sizes, read_folder, write_folder, write_gguf
+from drafter_suite import DrafterSuite
+from family_suite import Suite, gguf_names, gguf_sizes, randomise, read_folder, write_folder, write_gguf
 
 from tenon.loading import load
 
@@ -82,7 +84,27 @@ def tile_value_heads(tensor, config, axis=0, first=0):
     return torch.cat([tensor[:first], *(pieces[head] for head in order)]).movedim(0, axis)
 
 
-class TestQwen35(Suite):
+GGUF_MTP = {
+    "fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm",
+}  # fmt: skip
+
+
+def mtp_module(model):
+    """The drafter's parts, under their published names. Its block is one of the oracle's full-attention layers."""
+    block, hidden = copy.deepcopy(model.model.layers[3]), model.config.hidden_size
+    norms = {name: copy.deepcopy(model.model.norm) for name in GGUF_MTP if "norm" in name}
+    parts = {"fc": torch.nn.Linear(2 * hidden, hidden, bias=False), "layers": torch.nn.ModuleList([block])}
+    mtp = randomise(torch.nn.ModuleDict(parts | norms), seed=1)
+    for name, parameter in mtp.named_parameters():
+        parameter.data -= float("norm" in name)
+    return mtp
+
+
+def mtp_tensors(model):
+    return {f"mtp.{name}": tensor for name, tensor in mtp_module(model).state_dict().items()}
+
+
+class TestQwen35(DrafterSuite, Suite):
     kind, architecture = "qwen3_5_text", "qwen35"
     settings = HYBRID | {"tie_word_embeddings": True}
     cpu_is_slow = True
@@ -100,7 +122,7 @@ class TestQwen35(Suite):
         """With a tower and a drafter, and experts fused."""
         tied = model.config.tie_word_embeddings
         tensors = {re.sub(r"^model\.", "model.language_model.", name): t for name, t in model.state_dict().items()}
-        tensors |= {"model.visual.pos_embed.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(64, 128)}
+        tensors |= {"model.visual.pos_embed.weight": torch.ones(4, 4)} | mtp_tensors(model)
         if tied:
             del tensors["lm_head.weight"]
         text = model.config.to_dict() | {"attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
@@ -135,9 +157,28 @@ class TestQwen35(Suite):
         if drafter:  # as newer converters write
             settings |= {"block_count": count + 1, "nextn_predict_layers": 1}
             settings["attention.recurrent_layers"] = [kind != "full_attention" for kind in config.layer_types] + [False]
-            tensors[f"blk.{count}.nextn.eh_proj.weight"] = torch.ones(64, 128)
-            tensors[f"blk.{count}.attn_norm.weight"] = torch.ones(64)
+            name_of = gguf_names(self.architecture, count + 1)
+            for name, tensor in with_gate_and_up_apart(mtp_tensors(model)):
+                own = GGUF_MTP.get(name.split(".")[1])
+                own = (
+                    f"blk.{count}.nextn.{own}.weight"
+                    if own
+                    else name_of(name.replace("mtp.layers.0", f"model.layers.{count}"))
+                )
+                tensors[own] = tensor.squeeze() + ("norm" in name)
         write_gguf(path, self.architecture, settings, tensors)
+
+    def draft_logits(self, model, ids, guesses):
+        mtp, embed = mtp_module(model), model.model.embed_tokens
+        states, following = model.model(torch.tensor([ids[:-1]])).last_hidden_state, ids[1:]
+        for guess in guesses:
+            tokens, length = embed(torch.tensor([following])), len(following)
+            x = mtp.fc(torch.cat([mtp.pre_fc_norm_embedding(tokens), mtp.pre_fc_norm_hidden(states)], dim=-1))
+            angles = model.model.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
+            mask = torch.full((length, length), -torch.inf).triu(1)
+            last = mtp.norm(mtp.layers[0](x, position_embeddings=angles, attention_mask=mask))[:, -1:]
+            yield model.lm_head(last)[0, 0]
+            states, following = torch.cat([states, last], dim=1), [*following, guess]
 
     def test_what_the_multimodal_class_saves(self, model, ids, tmp_path):
         tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}

@@ -9,8 +9,10 @@ from tenon.core.graph import Node, Plan, Value
 
 def take_rows_early(plan: Plan) -> None:
     """After the last op that looks across tokens, only the rows that need logits matter. In a prefill that is one."""
+    if not plan.nodes[-1].output.taken:
+        return
     tokens = plan.nodes[0].inputs[0]
-    placed = ops.Rope, ops.Store, ops.Attend, ops.ShortConv, ops.DeltaRule, ops.Compress, ops.IndexTopK
+    placed = ops.Given, ops.Rope, ops.Store, ops.Attend, ops.ShortConv, ops.DeltaRule, ops.Compress, ops.IndexTopK
     last = max(i for i, node in enumerate(plan.nodes) if tokens in node.inputs or isinstance(node.op, placed))
     nodes = plan.nodes[: last + 1]
     taken: dict[Value, Value] = {}

@@ -3,7 +3,7 @@
 It defines what the fast back ends must compute. `print(x.data)` and `breakpoint()` work inside a model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from tenon.core.formula import Formula
 from tenon.core.graph import Graph, Model, Node, Value
 from tenon.core.layout import PAGE_TOKENS, Layout, Paged, Recurrent, Tail, lay_out
 from tenon.core.sampling import Sampler
-from tenon.core.step import NO_TOKEN, Backend, Chunk, Logprob, Result
+from tenon.core.step import NO_TOKEN, Backend, Channel, Chunk, Logprob, Result
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 
@@ -27,7 +27,8 @@ class ReferenceBackend(Backend):
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.layout, self.page_bytes = lay_out(model.states, lambda cache: 4 * cache.page_rows * _row_values(cache))
+        self.layout, self.page_bytes = lay_out(model.states, _paged_bytes, model.drafts, model.block_tokens)
+        self.step_tokens = max(self.step_tokens, model.block_tokens + self.step_outputs)
         machine.require_memory(sum(4 * weight.rows * weight.columns for weight in model.weights))
         self.weights = _Decoded({weight: weight.values() for weight in model.weights})
         self.pages: Array = np.empty(0)
@@ -38,21 +39,24 @@ class ReferenceBackend(Backend):
     def allocate(self, pages: int, context: int) -> None:
         self.pages = np.zeros((pages, self.page_bytes // 4), np.float32)
 
-    def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+    def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
         for source, destination in (copy for chunk in chunks for copy in chunk.copies):
             self.pages[destination] = self.pages[source]
-        results = [self._run(chunk) for chunk in chunks]
+        results = [self._run(chunk, which) for chunk in chunks]
         return lambda: results
 
-    def _run(self, chunk: Chunk) -> Result:
+    def peek(self, tail: Tail, slot: Sequence[int], position: int) -> Array:
+        return Memory(self.pages, self.layout, Chunk([], 0, [], 0, (), slot=slot)).row(tail, position).copy()
+
+    def _run(self, chunk: Chunk, which: int) -> Result:
         graph = Eager(self.weights, Memory(self.pages, self.layout, chunk), chunk.outputs)
         tokens = np.array(chunk.tokens, np.float32)[:, None]
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-            logits = self.model.forward(Value(graph, width=1, data=tokens)).data
-        assert logits is not None
-        if chunk.sampler:
-            return sample(logits[0], chunk.sampler, chunk.start + len(chunk.tokens))
-        return logits if chunk.outputs else None
+            rows = self.model.passes[which](Value(graph, width=1, data=tokens)).data
+        assert rows is not None
+        if chunk.samplers:
+            return [sample(row, sampler, at) for row, (at, sampler) in zip(rows, chunk.draws(), strict=True)]
+        return rows[-chunk.outputs :] if chunk.outputs else None
 
     def describe(self) -> dict[str, str]:
         return {"device": "reference", "kernels": "NumPy, float32"}
@@ -74,34 +78,43 @@ def _row_values(cache: Paged) -> int:
     return (1 + cache.values) * cache.heads * cache.dim
 
 
+def _paged_bytes(cache: Paged) -> int:
+    return 4 * cache.page_rows * _row_values(cache)
+
+
 class Memory:
     """One sequence's state in the pool's pages, as a chunk finds and leaves it."""
 
     def __init__(self, pages: Array, layout: Layout, chunk: Chunk) -> None:
-        self.pages, self.places, self.chunk = pages, layout.places, chunk
+        self.pages, self.places, self.drafts, self.chunk = pages, layout.places, layout.drafts, chunk
         self.positions = np.arange(chunk.start, chunk.start + len(chunk.tokens))
+
+    def given(self, channel: Channel) -> list[tuple[slice, Array]]:
+        return [(slice(first, first + len(rows)), rows) for kind, first, rows in self.chunk.given if kind == channel]
 
     def write(self, cache: Paged, rows: Array) -> None:
         closing = (self.positions + 1) % cache.stride == 0
         self.pages[self._rows(cache, self.positions[closing])] = rows[closing]
 
-    def read(self, cache: Paged) -> tuple[Array, Array, Array]:
-        """Of the rows that the chunk can see: the position that wrote each, and keys and values [rows, heads, dim]."""
-        first = max(self.chunk.start + 1 - cache.window, 0) if cache.window else cache.stride - 1
-        written = np.arange(first, self.positions[-1] + 1, cache.stride)
+    def read(self, cache: Paged, first: int, last: int) -> tuple[Array, Array, Array]:
+        """Of the rows from `first` to `last`: the position that wrote each, and keys and values [rows, heads, dim]."""
+        written = np.arange(first + cache.stride - 1, last + 1, cache.stride)
         rows = self.pages[self._rows(cache, written)].reshape(len(written), 1 + cache.values, cache.heads, cache.dim)
         return written, rows[:, 0], rows[:, -1]
 
     def part(self, state: Tail | Recurrent, index: int) -> Array:
         page, offset = self.places[state][index]
-        return self.pages[self.chunk.slot[page], offset // 4 :][: state.part_values]
+        return self.pages[self.chunk.slot[page], offset // 4 :]
+
+    def row(self, tail: Tail, position: int) -> Array:
+        return self.part(tail, position % len(self.places[tail]))[: tail.width]
 
     def extend(self, tail: Tail, x: Array, back: int) -> Array:
         """`x` after the `back` rows that came before it, which are zeros before position 0. Then the tail takes `x`."""
         earlier = range(self.chunk.start - back, self.chunk.start)
-        rows = np.vstack([*(self.part(tail, at % tail.parts) if at >= 0 else np.zeros_like(x[0]) for at in earlier), x])
+        rows = np.vstack([*(self.row(tail, at) if at >= 0 else np.zeros_like(x[0]) for at in earlier), x])
         for position, row in enumerate(x, self.chunk.start):
-            self.part(tail, position % tail.parts)[:] = row
+            self.row(tail, position)[:] = row
         return rows
 
     def _rows(self, cache: Paged, positions: Array) -> tuple[Array, Array]:
@@ -125,6 +138,10 @@ class Eager(Graph):
                 y = weights[table][x.astype(int)]
             case ops.Positions():
                 y = memory.positions
+            case ops.Given(replaces):
+                y = x.copy() if replaces else np.full((len(x), width), np.nan)
+                for rows, values in memory.given(Channel.ROWS):
+                    y[rows] = values
             case ops.Linear([weight]):
                 y = x @ weights[weight].T
             case ops.Experts([weight]):
@@ -132,7 +149,11 @@ class Eager(Graph):
             case ops.RmsNorm(weight, eps):
                 y = rms_norm(x, weights[weight][0], eps)
             case ops.Rope() as rotation:
-                y = rope(x, rotation, memory.positions)
+                positions = memory.positions // rotation.stride * rotation.stride + rotation.shift
+                by_pair = np.outer(positions, np.ones(len(rotation.frequencies)))
+                for rows, places in memory.given(Channel.PLACES) if rotation.axes else ():
+                    by_pair[rows] = places[:, rotation.axes]
+                y = rope(x, rotation, by_pair)
             case ops.Rowwise(formula, vectors):
                 operands = inputs + [weights[vector] for vector in vectors]
                 y = evaluate(formula, [np.repeat(one, width // one.shape[1], axis=1) for one in operands])
@@ -159,14 +180,15 @@ class Eager(Graph):
             case ops.ShortConv(tail, taps):
                 rows = memory.extend(tail, x, taps.rows - 1)
                 y = sum(tap * rows[at : at + len(x)] for at, tap in enumerate(weights[taps]))
-            case ops.DeltaRule(state, tiled):
-                matrices = [memory.part(state, head).reshape(state.key_dim, -1) for head in range(state.parts)]
-                y = delta_rule(inputs, matrices, tiled, is_new=memory.chunk.start == 0)
+            case ops.Recall(tail, back):
+                y = np.array([memory.row(tail, position - back) for position in memory.positions])
+            case ops.DeltaRule() as op:
+                y = self._delta_rule(op, *inputs)
             case ops.Compress(tail, offsets, overlap):
                 rows = memory.extend(tail, np.hstack(inputs), offsets.rows * (1 + overlap) - 1)
                 y = compress(rows, memory.positions, weights[offsets], overlap)
             case ops.IndexTopK(cache):
-                written, keys, _ = memory.read(cache)
+                written, keys, _ = memory.read(cache, 0, memory.chunk.end - 1)
                 y = index_topk(x, inputs[1], keys[:, 0], written <= memory.positions[:, None], width)
             case ops.TakeRows():
                 x = y = x[len(x) - self.outputs :]
@@ -177,13 +199,14 @@ class Eager(Graph):
     def _attend(self, op: ops.Attend, queries: Array, *more: Array) -> Array:
         """Every variant comes down to more keys, and to something added to their scores."""
         positions, heads = self.memory.positions[:, None], queries.shape[1] // op.cache.dim
-        written, keys, values = self.memory.read(op.cache)
+        first, last = visible(op, self.memory.chunk)
+        written, keys, values = self.memory.read(op.cache, first.min(), last.max())
         distance = positions - written
         added = np.zeros((heads, *distance.shape), np.float32)  # [heads, rows, keys]
         if op.biased:
             bias = np.pad(more[0].reshape(len(queries), heads, -1).transpose(1, 0, 2), ((0, 0), (0, 0), (0, 1)))
             added += np.take_along_axis(bias, np.clip(distance, 0, bias.shape[2] - 1)[None], axis=2)
-        added[:, (distance < 0) | (distance >= (op.cache.window or np.inf))] = -np.inf
+        added[:, (written < first[:, None]) | (written > last[:, None])] = -np.inf
 
         def join(rows: Array, scores: Array) -> None:
             nonlocal keys, values, added
@@ -192,7 +215,7 @@ class Eager(Graph):
             added = np.concatenate([added, np.broadcast_to(scores, (heads, len(queries), len(rows)))], axis=2)
 
         if op.compressed:
-            written, rows, _ = self.memory.read(op.compressed)
+            written, rows, _ = self.memory.read(op.compressed, 0, self.memory.chunk.end - 1)
             seen = written <= positions
             if len(more) > op.biased:
                 seen &= (more[-1][:, :, None] == np.arange(len(rows))).any(axis=1)
@@ -200,6 +223,47 @@ class Eager(Graph):
         if op.sinks:
             join(np.zeros((1, 1, op.cache.dim), np.float32), self.weights[op.sinks].reshape(heads, 1, 1))
         return attend(queries, keys, values, op.scale, added)
+
+    def _delta_rule(self, op: ops.DeltaRule, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> Array:
+        """Each head's matrix takes in the tokens that are certain. The rest wait in its log: see `Recurrent`."""
+        state, chunk, drafts = op.state, self.memory.chunk, self.memory.drafts
+        heads, size, certain = state.parts, state.part_values, chunk.end - chunk.drafts
+        q, k, v = (
+            q.reshape(len(q), -1, state.key_dim),
+            k.reshape(len(k), -1, state.key_dim),
+            v.reshape(len(v), heads, -1),
+        )
+        y = np.empty_like(v)
+        for head in range(heads):
+            key_head = head % k.shape[1] if op.tiled else head // (heads // k.shape[1])
+            lessons = np.column_stack([k[:, key_head], v[:, head], decay[:, head], beta[:, head]])
+            stored, log = np.split(self.memory.part(state, head)[: size + state.log_values(drafts)], [size])
+            waiting = log[1:].reshape(drafts, lessons.shape[1])
+            matrix = (stored.copy() if chunk.start else np.zeros_like(stored)).reshape(state.key_dim, -1)
+            for position in range(int(log[0]) if drafts and chunk.start else chunk.start, chunk.end):
+                row = position - chunk.start
+                lesson = lessons[row] if row >= 0 else waiting[position % drafts]
+                delta_step(matrix, lesson[: state.key_dim], lesson[state.key_dim : -2], *lesson[-2:])
+                if row >= 0:
+                    y[row, head] = q[row, key_head] @ matrix
+                if position + 1 == certain:
+                    stored[:], log[:1] = matrix.ravel(), certain
+                elif position >= certain:
+                    waiting[position % drafts] = lesson
+        return y
+
+
+def visible(op: ops.Attend, chunk: Chunk) -> tuple[Array, Array]:
+    """The first and the last position that each of a chunk's tokens sees."""
+    positions = np.arange(chunk.start, chunk.end)
+    anchor, last = positions.copy(), positions.copy()
+    for block in chunk.blocks if op.sight != ops.Sight.CAUSAL else ():
+        inside = (block.start <= positions) & (positions < block.stop)
+        last[inside] = block.stop - 1
+        if op.sight == ops.Sight.SHARED:
+            anchor[inside] = block.start
+    first = np.maximum(anchor + 1 - op.cache.window, 0) if op.cache.window else np.zeros_like(positions)
+    return np.maximum(first, np.minimum(op.first, positions)), last
 
 
 def experts(x: Array, ids: Array, matrices: Array) -> Array:
@@ -218,8 +282,8 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
 
 
 def rope(x: Array, rotation: ops.Rope, positions: Array) -> Array:
-    positions = positions // rotation.stride * rotation.stride
-    angles = np.outer(positions.astype(np.float32), np.array(rotation.frequencies, np.float32))[:, None]
+    """`positions` is [rows, 1], or [rows, pairs]."""
+    angles = (positions.astype(np.float32) * np.array(rotation.frequencies, np.float32))[:, None]
     cos, sin = np.cos(angles) * rotation.magnitude, np.sin(angles) * rotation.magnitude
     turning = np.arange(rotation.before, rotation.dim - rotation.after)
     first, second = turning.reshape(-1, 2).T if rotation.adjacent else turning.reshape(2, -1)
@@ -265,20 +329,9 @@ def attend(queries: Array, keys: Array, values: Array, scale: float, added: Arra
     return mixed.transpose(2, 0, 1, 3).reshape(queries.shape)
 
 
-def delta_rule(inputs: list[Array], matrices: list[Array], tiled: bool, is_new: bool) -> Array:
-    """Updates `matrices`, one [key dim, value dim] for each value head."""
-    (q, k, v, decay, beta), heads = inputs, len(matrices)
-    state = np.zeros_like(matrices) if is_new else np.array(matrices)
-    q, k, v = q.reshape(len(q), -1, state.shape[1]), k.reshape(len(k), -1, state.shape[1]), v.reshape(len(v), heads, -1)
-    key_head = np.arange(heads) % k.shape[1] if tiled else np.arange(heads) // (heads // k.shape[1])
-    q, k, y = q[:, key_head, :, None], k[:, key_head, :, None], np.empty_like(v)
-    for row in range(len(v)):
-        state *= decay[row, :, None, None]
-        state += k[row] * (beta[row, :, None] * (v[row] - (k[row] * state).sum(axis=1)))[:, None]
-        y[row] = (q[row] * state).sum(axis=1)
-    for matrix, new in zip(matrices, state, strict=True):
-        matrix[:] = new
-    return y
+def delta_step(matrix: Array, key: Array, value: Array, decay: Array, beta: Array) -> None:
+    matrix *= decay
+    matrix += np.outer(key, beta * (value - key @ matrix))
 
 
 def compress(rows: Array, positions: Array, offsets: Array, overlap: bool) -> Array:

@@ -10,14 +10,16 @@ from tenon.report import notice, size_text
 USUAL_SNAPSHOTS = 16  # a default pool has room for the windows and slots of so many sequences, running or cached
 
 
-def plan_memory(backend: Backend, model_context: int, context: int | None, cache_bytes: int | None) -> tuple[int, int]:
-    """(pages, context). One request of the full context always fits the pages."""
+def plan_memory(
+    backend: Backend, model_context: int, context: int | None, cache_bytes: int | None, share: float = 1
+) -> tuple[int, int]:
+    """(pages, context). One request of the full context always fits the pages. They take at most `share` of the room."""
     spare, page_bytes, layout = backend.spare_bytes(), backend.page_bytes, backend.layout
     if cache_bytes is not None and cache_bytes > spare:
         raise TenonError(
             f"cache_bytes is {size_text(cache_bytes)}, but only {size_text(spare)} of memory can be spared. Lower it."
         )
-    room = spare if cache_bytes is None else cache_bytes
+    room = int(share * (spare if cache_bytes is None else cache_bytes))
     limit, remedy = ("free memory", "Free some memory") if cache_bytes is None else ("cache_bytes", "Raise cache_bytes")
     needed = layout.sequence_pages(context or 1) * page_bytes
     if needed > room:

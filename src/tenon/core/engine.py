@@ -1,14 +1,17 @@
 """The loop: schedule a step, run it, record what came out."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tenon.core.encoder import Encoder
 from tenon.core.request import Request
 from tenon.core.scheduler import Batch, Scheduler
+from tenon.core.speculation import Speculator
 from tenon.core.state import PagePool
-from tenon.core.step import NO_TOKEN, Backend, Logprob, Result
+from tenon.core.step import NO_TOKEN, Backend, Choice, Chunk, Result
 from tenon.errors import TenonError
 
 RECHECK_SECONDS = 0.5  # a thread that is interrupted at the end of its step may wake nobody
@@ -29,6 +32,9 @@ class Figures:
     prompt_tokens: int
     cached_tokens: int  # of `prompt_tokens`
     generated_tokens: int
+    drafted_tokens: int  # that the model checked
+    accepted_tokens: int  # of `drafted_tokens`
+    encoded_tokens: int  # of pictures and sounds
 
 
 class Engine:
@@ -38,8 +44,8 @@ class Engine:
     anywhere, even from a finaliser that runs in the middle of one.
     """
 
-    def __init__(self, backend: Backend, pages: int, prefix_cache: bool) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, pages: int, prefix_cache: bool, speculator: Speculator | None = None) -> None:
+        self.backend, self.speculator, self.encoder = backend, speculator, Encoder()
         limits = backend.step_tokens, backend.step_outputs
         self.scheduler = Scheduler(PagePool(pages), backend.layout, *limits, prefix_cache)
         self._open: dict[Request, None] = {}  # oldest first
@@ -47,7 +53,7 @@ class Engine:
         self._cancellations: deque[Request] = deque()
         self._in_flight: tuple[Batch, Callable[[], list[Result]]] | None = None
         self._changing: Request | None = None  # the request that a result is being added to
-        self._generated_tokens = 0
+        self._generated_tokens = self._drafted_tokens = self._accepted_tokens = 0
         self._lock = threading.Lock()  # entered directly: Ctrl-C inside Condition's Python wrapper could leave it held
         self._step_ended = threading.Condition(self._lock)
         self._stepping = self._interrupted = self._closed = False
@@ -71,6 +77,9 @@ class Engine:
             prompt_tokens=scheduler.prompt_tokens,
             cached_tokens=scheduler.cached_tokens,
             generated_tokens=self._generated_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
+            encoded_tokens=self.encoder.encoded_tokens,
         )
 
     def submit(self, request: Request) -> None:
@@ -111,18 +120,29 @@ class Engine:
                 self._step_ended.wait(RECHECK_SECONDS)
         if not was_closed:
             self.backend.close()
+            self.encoder.close()
+            if self.speculator:
+                self.speculator.drafter.close()
 
     def step(self) -> None:
         self._take_mail()
-        if self._in_flight and any(r.sampler and r.sampler.waits for r in self.scheduler.running):
-            self._record(*self._in_flight)  # penalties and grammars need the last token itself, so this step waits
+        scheduler, speculator = self.scheduler, self.speculator
+        drafting = speculator is not None and speculator.is_due(len(scheduler.running))
+        if self._in_flight and (drafting or any(r.sampler and r.sampler.waits for r in scheduler.running)):
+            self._record(*self._in_flight)  # drafts, penalties and grammars need the last token itself
             self._in_flight = None
-        batch = self.scheduler.schedule()
+        batch = scheduler.schedule()
+        if speculator and drafting:
+            speculator.add_drafts(batch, scheduler)
+        started = time.perf_counter()
         launched = (batch, self.backend.launch([chunk for _, chunk in batch])) if batch else None
-        if self.backend.overlaps:  # read the step before, while the device works on this one
+        if self.backend.overlaps and not drafting:  # read the step before, while the device works on this one
             launched, self._in_flight = self._in_flight, launched
         if launched:
             self._record(*launched)
+            if speculator:
+                speculator.learn(launched[0], time.perf_counter() - started)
+        self.encoder.work(scheduler, batch)
 
     def _recover(self) -> None:
         """Ctrl-C, say, cut the last step short at an unknown point. Only a request caught half changed is lost."""
@@ -131,6 +151,9 @@ class Engine:
         self._in_flight = self._changing = None
         self._open = {request: None for request in self._open if not request.finish_reason}
         self.scheduler.restart(list(self._open))
+        self.encoder.abandon()
+        if self.speculator:
+            self.speculator.restart()
 
     def _take_mail(self) -> None:
         while self._arrivals:
@@ -150,26 +173,35 @@ class Engine:
                 if request in self._open:  # cancelled during this step: it must not be scheduled without its token
                     self._finish(request, "cancelled")
                 continue
-            end = chunk.start + len(chunk.tokens)
-            self.scheduler.cache.publish(request, end)
+            self.scheduler.cache.publish(request, chunk.end - chunk.drafts)
             if result is None:
                 continue
             self._changing = request
             try:
-                reason = (
-                    self._choose(request, *result) if isinstance(result, tuple) else request.accept_logits(end, result)
-                )
+                if isinstance(result, list):
+                    reason = self._accept(request, chunk, result)
+                else:
+                    reason = request.accept_logits(chunk.end, result)
             except TenonError as error:  # this request's own trouble, such as a grammar that proved too complex
                 reason, request.error = "error", str(error)
             if reason:
                 self._finish(request, reason)
             self._changing = None
 
-    def _choose(self, request: Request, token: int, logprob: Logprob | None) -> str | None:
-        if token == NO_TOKEN:
-            raise TenonError(NOT_FINITE)
-        self._generated_tokens += 1
-        return request.accept(token, logprob)
+    def _accept(self, request: Request, chunk: Chunk, choices: list[Choice]) -> str | None:
+        """Every token is the model's own choice. A draft that equals one only means that the next row is of use."""
+        self._drafted_tokens += chunk.drafts
+        for row, (token, logprob) in enumerate(choices, 1):
+            if token == NO_TOKEN:
+                raise TenonError(NOT_FINITE)
+            self._generated_tokens += 1
+            reason = request.accept(token, logprob)
+            if reason or row > chunk.drafts or token != chunk.tokens[row]:
+                break
+            self._accepted_tokens += 1
+            request.computed += 1
+            self.scheduler.cache.publish(request, request.computed)
+        return reason
 
     def _finish(self, request: Request, reason: str) -> None:
         if request.text:
@@ -177,3 +209,5 @@ class Engine:
         request.finish_reason = reason  # after the text, so that whoever sees it also sees the whole reply
         del self._open[request]
         self.scheduler.remove(request)
+        if self.speculator:
+            self.speculator.drafter.forget(request)

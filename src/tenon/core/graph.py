@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.core.layout import State
+from tenon.core.layout import State, Tail
 from tenon.formats.weight import Weight
 
 
 class Op:
     """What a node does. `ops.py` lists the kinds; each back end gives every kind a meaning."""
+
+    writes_state: ClassVar[bool] = False
 
 
 @dataclass(eq=False)
@@ -43,28 +46,68 @@ class Graph:
         self.nodes.append(node)
 
 
+# From the step's token ids to a result: logits, or else a row of any width for every token.
+Pass = Callable[[Value], Value]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pass over a few tokens, on the way to a draft."""
+
+    which: int  # of the model's passes
+    tokens: list[int]
+    offset: int  # the first token's position, counted from that of the newest token that the model itself chose
+    both_ways: bool = False  # its tokens are one block
+
+
+@dataclass(frozen=True)
+class Head:
+    """A drafter that is part of its model. The first pass fills its state along with the model's, and others draft.
+
+    What it keeps for a position must not depend on later tokens, or the prefix cache could not share it.
+    """
+
+    name: str
+    runs: Callable[[list[int]], list[Run]]  # the newest token and the drafts so far -> runs; the last gives the logits
+    confidence: Tail | None = None  # where that run leaves its own odds of being right, at its last position
+
+
 @dataclass(frozen=True)
 class Model:
     """What a family makes of a checkpoint."""
 
-    forward: Callable[[Value], Value]  # the step's token ids -> logits
+    forward: Pass
     states: Sequence[State]
     weights: list[Weight]
     vocab: int
     context: int
+    more_passes: Sequence[Pass] = ()  # over the same weights and state: a drafter's, or a tower's further layers
+    head: Head | None = None
+    drafts: int = 0  # the state can take back this many tokens
+    block_tokens: int = 0  # the longest block of a prompt whose tokens attend both ways
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [self.forward, *self.more_passes]
 
 
 @dataclass
 class Plan:
-    """A model's ops in an order in which they can run. The last node's output is the logits."""
+    """A pass's ops in an order in which they can run. The last node's output is its result."""
 
     nodes: list[Node]
     # Set by `backends.passes`: values that are no node's output, but the columns of another value from an offset on.
     views: dict[Value, tuple[Value, int]] = field(default_factory=dict)
 
 
-def trace(model: Model) -> Plan:
+def trace(model: Model, which: int = 0) -> Plan:
+    """Leaves out the ops that lead neither to the result nor to the state."""
     graph = Graph()
-    logits = model.forward(Value(graph, width=1))
-    assert logits is graph.nodes[-1].output and logits.taken and logits.width == model.vocab
-    return Plan(graph.nodes)
+    result = model.passes[which](Value(graph, width=1))
+    assert result is graph.nodes[-1].output and (result.width == model.vocab or not result.taken)
+    needed, nodes = {result}, []
+    for node in reversed(graph.nodes):
+        if node.output in needed or node.op.writes_state:
+            needed.update(node.inputs)
+            nodes.append(node)
+    return Plan(nodes[::-1])

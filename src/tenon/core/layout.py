@@ -32,7 +32,10 @@ class Paged:
 
 @dataclass(frozen=True, eq=False)
 class Tail:
-    """The last inputs of a convolution or a compressor, in float32. A ring: position p is in part p % parts."""
+    """The last inputs of a convolution or a compressor, in float32. A ring of its `Layout.places`.
+
+    That has `parts` rows and one more for each draft, so rejected tokens overwrite nothing that is still needed.
+    """
 
     width: int
     parts: int
@@ -44,7 +47,11 @@ class Tail:
 
 @dataclass(frozen=True, eq=False)
 class Recurrent:
-    """A float32 matrix for each head, which sums up all the past. It is the one kind that cannot be rewound."""
+    """A float32 matrix for each head, which sums up all the past. It is the one kind that cannot be rewound.
+
+    So it never takes in a draft. With drafts, the matrix is followed by how many tokens it has taken in, and by a ring
+    with each later token's key, value, decay and beta. A chunk first replays those of them that precede it.
+    """
 
     parts: int  # heads
     key_dim: int
@@ -53,6 +60,9 @@ class Recurrent:
     @property
     def part_values(self) -> int:
         return self.key_dim * self.value_dim
+
+    def log_values(self, drafts: int) -> int:
+        return 1 + drafts * (self.key_dim + self.value_dim + 2) if drafts else 0
 
 
 State = Paged | Tail | Recurrent
@@ -72,6 +82,8 @@ class Layout:
     slot_pages: int = 0
     places: dict[State, list[Place]] = field(default_factory=dict)  # of each part
     sizes: dict[State, int] = field(default_factory=dict)  # the bytes of a part
+    drafts: int = 0  # as in `Model`
+    block_tokens: int = 0
 
     @property
     def forgets(self) -> bool:
@@ -88,12 +100,22 @@ class Layout:
 
     def sequence_pages(self, tokens: int) -> int:
         """The fewest pages in which a sequence can grow to so many tokens."""
-        return self.keeps_history * pages_for(tokens) + len(self.windows) + self.snapshot_pages(tokens - 1)
+        in_a_chunk = len(self.windows) * (1 + pages_for(self.block_tokens))
+        return self.keeps_history * pages_for(tokens) + in_a_chunk + self.snapshot_pages(tokens - 1)
 
 
-def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int]) -> tuple[Layout, int]:
+def lay_out(
+    states: Sequence[State], paged_bytes: Callable[[Paged], int], drafts: int = 0, block_tokens: int = 0
+) -> tuple[Layout, int]:
     """The layout and its page size, given what one page of a layer takes on a back end."""
-    sizes = {x: -(-(paged_bytes(x) if isinstance(x, Paged) else 4 * x.part_values) // 256) * 256 for x in states}
+
+    def part_bytes(state: State) -> int:
+        if isinstance(state, Paged):
+            return paged_bytes(state)
+        return 4 * (state.part_values + (state.log_values(drafts) if isinstance(state, Recurrent) else 0))
+
+    sizes = {state: -(-part_bytes(state) // 256) * 256 for state in states}
+    parts = {state: state.parts + drafts * isinstance(state, Tail) for state in states}
     kinds: dict[int | None, list[State]] = {}
     for state in states:
         if isinstance(state, Paged):
@@ -106,7 +128,7 @@ def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int]) -> tup
     def fill(members: Sequence[State], first_page: int) -> int:
         """Packs parts in order, and returns how many pages they take."""
         page, used = first_page, 0
-        for state in itertools.chain.from_iterable([state] * state.parts for state in members):
+        for state in itertools.chain.from_iterable([state] * parts[state] for state in members):
             if used + sizes[state] > page_bytes:
                 page, used = page + 1, 0
             places[state].append((page, used))
@@ -119,4 +141,4 @@ def lay_out(states: Sequence[State], paged_bytes: Callable[[Paged], int]) -> tup
         assert window
         windows += [window] * fill(members, 1 + len(windows))
     slot_pages = fill([state for state in states if not isinstance(state, Paged)], 0)
-    return Layout(bool(history), tuple(windows), slot_pages, places, sizes), page_bytes
+    return Layout(bool(history), tuple(windows), slot_pages, places, sizes, drafts, block_tokens), page_bytes

@@ -4,8 +4,12 @@
 The ops from `store` to `index_topk` are the only ones that look across tokens or touch state.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
 
 from tenon.core.formula import Formula
 from tenon.core.graph import Node, Op, Value
@@ -38,6 +42,21 @@ class Positions(Op):
 
 def positions(tokens: Value) -> Value:
     return _call(Positions(), tokens, width=1)
+
+
+@dataclass(frozen=True)
+class Given(Op):
+    replaces: bool  # False: the input is the tokens, and every one of them is given a row
+
+
+def given(tokens: Value, width: int) -> Value:
+    """The rows that come with the step's chunks: the input of a tower's pass."""
+    return _call(Given(False), tokens, width=width)
+
+
+def put_rows(x: Value) -> Value:
+    """`x`, but for the tokens that come with a row of their own: what a tower made of a picture."""
+    return _call(Given(True), x, width=x.width)
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,8 @@ class Rope(Op):
     before: int = 0  # values at the start of each head that do not turn
     after: int = 0  # and at its end
     stride: int = 1  # the position is rounded down to a multiple of this
+    shift: int = 0  # and then this is added
+    axes: tuple[int, ...] = ()  # for a token that comes with places: which of them each pair takes as its position
 
     @property
     def dim(self) -> int:
@@ -92,7 +113,7 @@ class Rope(Op):
 
 def rope(x: Value, rotation: Rope) -> Value:
     """Turns each pair of each head by its frequency times the token's position."""
-    assert x.width % rotation.dim == 0
+    assert x.width % rotation.dim == 0 and len(rotation.axes) in (0, len(rotation.frequencies))
     return _call(rotation, x, width=x.width)
 
 
@@ -211,6 +232,7 @@ def sinkhorn(x: Value, size: int, rounds: int, eps: float) -> Value:
 @dataclass(frozen=True)
 class Store(Op):
     cache: Paged
+    writes_state = True
 
 
 def store(cache: Paged, keys: Value, values: Value | None = None) -> None:
@@ -220,6 +242,14 @@ def store(cache: Paged, keys: Value, values: Value | None = None) -> None:
     _call(Store(cache), *inputs, width=0)
 
 
+class Sight(IntEnum):
+    """What a token sees if it is in one of its chunk's blocks."""
+
+    CAUSAL = 0  # no more than any other token
+    BLOCK = 1  # also the rest of the block
+    SHARED = 2  # all of the block, and the window of the block's first token
+
+
 @dataclass(frozen=True)
 class Attend(Op):
     cache: Paged
@@ -227,6 +257,8 @@ class Attend(Op):
     sinks: Weight | None = None
     compressed: Paged | None = None
     biased: bool = False  # the inputs are the queries, the bias if this is set, and the chosen rows if there are any
+    sight: Sight = Sight.CAUSAL
+    first: int = 0
 
 
 def attend(
@@ -237,23 +269,28 @@ def attend(
     bias: Value | None = None,
     compressed: Paged | None = None,
     chosen: Value | None = None,
+    sight: Sight = Sight.CAUSAL,
+    first: int = 0,
 ) -> Value:
     """Causal attention over what was stored, within the cache's window. Neighbouring query heads share a KV head.
 
     `sinks` gives each head one more score, which has no value. `bias` is [heads, extent], and is added to the scaled
     score of a key at each distance below the extent. The finished rows of `compressed`, or only those that
-    `index_topk` has `chosen`, join the same softmax. Several layers may read one cache.
+    `index_topk` has `chosen`, join the same softmax. Several layers may read one cache. The keys before position
+    `first` are seen by no token but their own.
     """
     assert queries.width % (cache.heads * cache.dim) == 0 and cache.stride == 1
     assert not compressed or (compressed.heads, compressed.dim, compressed.values) == (1, cache.dim, False)
+    assert sight == Sight.CAUSAL or not (bias or compressed)
     inputs = [x for x in (queries, bias, chosen) if x is not None]
-    return _call(Attend(cache, scale, sinks, compressed, bias is not None), *inputs, width=queries.width)
+    return _call(Attend(cache, scale, sinks, compressed, bias is not None, sight, first), *inputs, width=queries.width)
 
 
 @dataclass(frozen=True)
 class ShortConv(Op):
     tail: Tail
     taps: Weight
+    writes_state = True
 
 
 def short_conv(x: Value, tail: Tail, taps: Weight) -> Value:
@@ -262,10 +299,32 @@ def short_conv(x: Value, tail: Tail, taps: Weight) -> Value:
     return _call(ShortConv(tail, taps), x, width=x.width)
 
 
+def delay(x: Value, tail: Tail) -> Value:
+    """Each token gets the row of the token before it. The tail keeps the latest rows, for the next step or `recall`."""
+    return short_conv(x, tail, _delaying_taps(x.width))
+
+
+@functools.cache
+def _delaying_taps(width: int) -> Weight:
+    return Weight.of("delay", np.outer([1, 0], np.ones(width)))
+
+
+@dataclass(frozen=True)
+class Recall(Op):
+    tail: Tail
+    back: int
+
+
+def recall(tokens: Value, tail: Tail, back: int) -> Value:
+    """The row that an earlier pass left in the tail, for `back` positions before each token. It must be there."""
+    return _call(Recall(tail, back), tokens, width=tail.width)
+
+
 @dataclass(frozen=True)
 class DeltaRule(Op):
     state: Recurrent
     tiled: bool
+    writes_state = True
 
 
 def delta_rule(q: Value, k: Value, v: Value, decay: Value, beta: Value, state: Recurrent, tiled: bool = False) -> Value:
@@ -283,6 +342,7 @@ class Compress(Op):
     tail: Tail
     offsets: Weight
     overlap: bool
+    writes_state = True
 
 
 def compress(values: Value, scores: Value, tail: Tail, offsets: Weight, overlap: bool) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.core.layout import PAGE_TOKENS
+from tenon.core.media import Media
 from tenon.core.sampling import Sampler
 from tenon.core.state import page_key
 from tenon.core.step import Logprob
@@ -24,6 +25,7 @@ class Request:
     rows_to_score: int = 0  # the logits of this many tokens from the start go to `score`
     score: Callable[[int, NDArray[np.float32]], None] | None = None  # (first row, logits): each row once, in order
     last_message: int = 0  # in a chat, a position shortly before the last message
+    media: list[Media] = field(default_factory=list)  # in the order of their tokens
 
     logprobs: list[Logprob] = field(default_factory=list)
     rows_scored: int = 0
@@ -45,6 +47,7 @@ class Request:
         """The prefix-cache keys of at least its first so many pages, which must be full."""
         for page in range(len(self._keys), pages):
             previous = self._keys[-1] if page else b""
+            previous += b"".join(item.name for item in self.media if item.start // PAGE_TOKENS == page)
             self._keys.append(page_key(previous, self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]))
         return self._keys
 

@@ -1,11 +1,13 @@
 """How a request chooses its tokens. The choosing itself is native: `backends/reference.py` has it in plain form."""
 
+import copy
+import dataclasses
 import math
 import numbers
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +72,8 @@ class Constraint(Protocol):
 
     def consume(self, token: int) -> None: ...
 
+    def copy(self) -> "Constraint": ...
+
 
 class Sampler:
     """One request's settings in the form that kernels take, kept up to date as its reply grows."""
@@ -101,3 +105,28 @@ class Sampler:
             settings = self.settings
             cost = settings.presence_penalty + settings.frequency_penalty * self._counts[token]
             self.adjustments[token] = (settings.repetition_penalty, self._bias.get(token, 0.0) - cost)
+
+    def after(self, draft: int) -> Self | None:
+        """What this would be had it chosen `draft`, or None if it could not have, or could not go on from there."""
+        if not self.waits:
+            return self
+        if self.allowed is not None and not self.allowed[draft // 32] >> draft % 32 & 1:
+            return None
+        twin = copy.copy(self)
+        twin._constraint = self._constraint.copy() if self._constraint else None
+        twin._counts, twin.adjustments = self._counts.copy(), self.adjustments.copy()
+        try:
+            twin.observe(draft)
+        except TenonError:  # if the token is really chosen, `observe` raises this again
+            return None
+        return twin
+
+    def for_drafter(self, vocab: int) -> Self:
+        """The same choice and the same noise, with its odds reported. A drafter may pad its vocabulary differently."""
+        twin = copy.copy(self)
+        twin.settings = dataclasses.replace(self.settings, logprobs=0)
+        twin.top_k = self.top_k if self.top_k < vocab else 0
+        twin.adjustments = {token: change for token, change in self.adjustments.items() if token < vocab}
+        if self.allowed is not None and len(self.allowed) != (words := -(-vocab // 32)):
+            twin.allowed = np.pad(self.allowed, (0, words))[:words]
+        return twin

@@ -8,6 +8,7 @@ starts ahead, and a preempted request one that was set back to zero.
 from collections import deque
 from itertools import chain, islice
 
+from tenon.core import media
 from tenon.core.cuts import cuts_between
 from tenon.core.layout import PAGE_TOKENS, Layout
 from tenon.core.prefix import PrefixCache
@@ -43,8 +44,11 @@ class Scheduler:
                 break
             request = self.running[turn]
             turn += 1
-            chunk = self._next_chunk(request, self._most_tokens(request, tokens_left), outputs_left)
-            if chunk and self._make_room(request, chunk.start + len(chunk.tokens)):
+            most = self._most_tokens(request, tokens_left)
+            if request.media:
+                most = media.fit(request.media, request.computed, most, tokens_left)
+            chunk = self._next_chunk(request, most, outputs_left) if most else None
+            if chunk and self._make_room(request, chunk.end):
                 self._give_state(request, chunk)
                 request.computed += len(chunk.tokens)
                 request.place = len(batch)
@@ -53,6 +57,19 @@ class Scheduler:
                 outputs_left -= chunk.outputs
             turn = min(turn, len(self.running))  # it may have preempted itself
         return batch
+
+    def reserve(self, request: Request, count: int) -> bool:
+        """Gives a request pages for `count` more tokens, if that takes nothing from another."""
+        tables, tokens = request.tables, request.computed + count
+        if tokens > tables.room and tables.lacks(self.layout, tokens) <= self.pool.available:
+            tables.grow(self.pool, self.layout, tokens)
+        return tokens <= tables.room
+
+    def room_for_drafts(self, request: Request, count: int) -> int:
+        """Reserves pages, and says how many drafts may follow a decoding request's chunk: none past a cut."""
+        start = request.computed
+        cuts = cuts_between(request, start, start + count) if self.cache.takes_snapshots else ()
+        return min(cuts, default=start + count) - start if self.reserve(request, count) else 0
 
     def remove(self, request: Request) -> None:
         if request in self.running:
@@ -88,23 +105,25 @@ class Scheduler:
         if start < request.rows_to_score:
             first_output = max(start, request.rows_scored)
             end = min(start + tokens_left, first_output + outputs_left, request.rows_to_score)
-            return Chunk(request.tokens[start:end], start, pages, max(end - first_output, 0), None)
+            return Chunk(request.tokens[start:end], start, pages, max(end - first_output, 0), ())
         if request.sampler is None:
             return None
         if start == known:  # its next token is being chosen on the device, and can be named but not read
             is_last = known + 1 == request.limit
-            return None if is_last else Chunk([~request.place], start, pages, 1, request.sampler)
+            return None if is_last else Chunk([~request.place], start, pages, 1, [request.sampler])
         tokens = request.tokens[start : start + tokens_left]
         caught_up = start + len(tokens) == known
-        return Chunk(tokens, start, pages, int(caught_up), request.sampler if caught_up else None)
+        return Chunk(tokens, start, pages, int(caught_up), [request.sampler] * caught_up)
 
     def _give_state(self, request: Request, chunk: Chunk) -> None:
         chunk.windows, chunk.slot = request.tables.windows, request.tables.slot
         if request.tables.origin:
             self.cache.restore(request, chunk)
         if self.cache.takes_snapshots:
-            for cut in cuts_between(request, chunk.start, chunk.start + len(chunk.tokens)):
+            for cut in cuts_between(request, chunk.start, chunk.start + 1 if chunk.slot else chunk.end):
                 self.cache.snapshot(request, chunk, cut)
+        if request.media:
+            media.attach(request.media, chunk)
 
     def _admit(self) -> bool:
         """Starts the oldest waiting request, if there are pages for all its known tokens."""

@@ -1,16 +1,25 @@
 """What the core hands to a back end for one step, and what comes back. Plain lists: the core holds no tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.core.layout import Layout
+from tenon.core.layout import Layout, Tail
 from tenon.core.sampling import Sampler
 
 NO_TOKEN = -1  # chosen when the logits are not finite
+Rows = NDArray[np.float32]
+
+
+class Channel(IntEnum):
+    """What can come with a token, besides its id."""
+
+    ROWS = 0  # for `ops.given` and `ops.put_rows`
+    PLACES = 1  # a position on each of several axes, for `ops.rope`
 
 
 @dataclass(slots=True)
@@ -20,11 +29,23 @@ class Chunk:
     tokens: list[int]  # on a back end that overlaps, [~i] stands for the choice of chunk i of the step before
     start: int  # the position of the first
     pages: list[int]  # the sequence's pages, from position 0 to the chunk's end at least; read them during `launch`
-    outputs: int  # how many of its last rows need logits
-    sampler: Sampler | None  # chooses from its one output; None: the logits themselves are returned
+    outputs: int  # how many of its last rows need a result
+    samplers: Sequence[Sampler]  # one to choose from each output; if there are none, the logits are returned
     windows: Sequence[list[int]] = ()  # like `pages`, for each window table. Entries behind the window mean nothing.
     slot: Sequence[int] = ()  # its pages of tails and recurrent state. At position 0, what they hold means nothing.
     copies: Sequence[tuple[int, int]] = ()  # (from, to) pages. All of a step's are made in order, before anything else.
+    drafts: int = 0  # so many positions before its end may be taken back, and some of them may precede the chunk
+    blocks: Sequence[range] = ()  # of positions that attend both ways. Their keys are stored, or are in this chunk.
+    given: Sequence[tuple[Channel, int, Rows]] = ()  # rows for some of its tokens, from the one with this index on
+    lead: int = 1  # a choice takes the noise of the position so far past its row's
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def draws(self) -> Iterator[tuple[int, Sampler]]:
+        """Each sampler, after the position that it chooses for."""
+        return enumerate(self.samplers, self.start + len(self.tokens) - self.outputs + self.lead)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +57,9 @@ class Logprob:
     top: list[tuple[int, float]]
 
 
-# For each chunk: a choice if it had a sampler, else its [outputs, vocab] logits, or None if it had no outputs.
-Result = tuple[int, Logprob | None] | NDArray[np.float32] | None
+Choice = tuple[int, Logprob | None]
+# For each chunk: its samplers' choices, else the pass's result for its last `outputs` rows, or None if that is 0.
+Result = list[Choice] | Rows | None
 
 
 class Backend(ABC):
@@ -59,8 +81,12 @@ class Backend(ABC):
         """Called once, before the first step. No sequence will be longer than `context`."""
 
     @abstractmethod
-    def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
-        """Starts a step, and returns the function that waits for its results."""
+    def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
+        """Starts a step through one of the model's passes, and returns the function that waits for its results."""
+
+    def peek(self, tail: Tail, slot: Sequence[int], position: int) -> Rows:
+        """A tail's row, as the steps so far have left it."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self) -> dict[str, str]:

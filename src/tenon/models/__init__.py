@@ -7,7 +7,7 @@ from tenon.core.graph import Model
 from tenon.errors import TenonError
 from tenon.formats.checkpoint import Checkpoint
 from tenon.models import deepseek_v4, gemma3, gemma4, gguf_spelling, gpt_oss, inkling, llama, qwen, qwen3_5, shapes
-from tenon.models.family import Family
+from tenon.models.family import DRAFTER, Family
 from tenon.models.source import Config, Tensors
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ FAMILIES = (
 )
 MODEL_TYPES = {kind: family for family in FAMILIES for kind in family.builds}
 GGUF_ARCHITECTURES = {name: spelling for family in FAMILIES for name, spelling in family.gguf.items()}
+ASSISTANTS = {kind: family for family in FAMILIES for kind in family.assistants}
 SHAPES = {name: settings for family in FAMILIES for name, settings in family.shapes.items()}
 
 # Of a multimodal config, `text_config` describes the text model. These are the whole model's to decide.
@@ -52,15 +53,25 @@ def random_sources(shape: str, quant: str | None) -> tuple[Config, Tensors]:
 
 def family_of(config: Config) -> Family:
     """Refuses what the configuration alone shows that we cannot run."""
-    family = _supported(config.settings.get("model_type"), MODEL_TYPES)
+    family = _supported(config.settings.get("model_type"), MODEL_TYPES | ASSISTANTS)
     method = config.section("quantization_config").settings.get("quant_method")
     if "quantization_config" in config and method not in family.quantizations:
         raise TenonError(f"Checkpoints quantised by {method!r:.80} are not supported. Use the original, or a GGUF.")
     return family
 
 
-def build(config: Config, tensors: Tensors) -> Model:
-    model = family_of(config).builds[config.settings["model_type"]](config, tensors)
+def build(config: Config, tensors: Tensors, with_head: bool = False, drafts: int | None = None) -> Model:
+    """`with_head` fits the checkpoint's own drafter, if it has one."""
+    family = family_of(config)
+    if config.settings["model_type"] in ASSISTANTS:
+        raise TenonError(
+            "This is a drafter, which cannot run by itself. Name its model, and give this one as the draft."
+        )
+    model = family.builds[config.settings["model_type"]](config, tensors)
+    if family.head and with_head and tensors.has_any(DRAFTER):
+        model = family.head(config, tensors, model, drafts)
+    elif family.head:
+        tensors.ignore_all(DRAFTER)
     tensors.finish()
     return model
 

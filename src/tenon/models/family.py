@@ -12,6 +12,9 @@ from tenon.models.shapes import Draw
 from tenon.models.source import Config, Tensors, Weights, put
 
 Build = Callable[[Config, Tensors], Model]
+# Fits a drafter to a model, for so many drafts a step, or for its own usual number. See `core.graph.Head`.
+Fit = Callable[[Config, Tensors, Model, int | None], Model]
+DRAFTER = "mtp."  # the start of a drafter's tensors' names, as `respell` and a GGUF's `adjust` leave them
 
 
 def join_fp8(config: Config, weights: Weights) -> Weights:
@@ -28,6 +31,10 @@ class Family:
     gguf: Mapping[str, Gguf] = field(default_factory=dict)  # by general.architecture
     shapes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the config of each `shape:NAME`
     draws: Mapping[str, Draw] = field(default_factory=dict)  # its random tensors, by a pattern found in their names
+    head: Fit | None = None  # the drafter that its checkpoints may hold
+    assistants: Mapping[str, Fit] = field(
+        default_factory=dict
+    )  # drafters with a checkpoint of their own, by model_type
 
 
 def renamed(weights: Weights, rules: Mapping[str, str | None]) -> Weights:

@@ -1,6 +1,7 @@
 """Layers that families share. Each takes its tensors when it is made, and is a function of its input afterwards."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -89,6 +90,8 @@ def attention(
     scale: float | None = None,
     has_sinks: bool = False,
     has_gate: bool = False,
+    sight: ops.Sight = ops.Sight.CAUSAL,
+    first: int = 0,
 ) -> Layer:
     hidden, heads, dim = config.count("hidden_size"), query_heads(config, cache.heads), cache.dim
     sinks = tensors.vector(f"{name}.sinks", heads) if has_sinks else None
@@ -108,7 +111,7 @@ def attention(
             q, k = query_norm(q), key_norm(k)
         q, k = ops.rope(q, rope), ops.rope(k, rope)
         ops.store(cache, k, v)
-        y = ops.attend(q, cache, scale or dim**-0.5, sinks)
+        y = ops.attend(q, cache, scale or dim**-0.5, sinks, sight=sight, first=first)
         return out(ops.rowwise(lambda y, g: y * sigmoid(g), y, gate(x)) if gate else y)
 
     return forward
@@ -124,35 +127,42 @@ def embedding_and_head(config: Config, tensors: Tensors) -> tuple[Layer, Layer]:
     return lambda tokens: ops.embed(tokens, table), lambda x: ops.linear(x, head)
 
 
+@dataclass(frozen=True)
+class Decoder:
+    """A forward pass in parts, so that a drafter or a tower can be fitted to it."""
+
+    embed: Layer
+    blocks: list[Layer]
+    norm: Layer
+    head: Layer
+
+    def body(self, x: Value) -> Value:
+        for layer in self.blocks:
+            x = layer(x)
+        return x
+
+    def __call__(self, tokens: Value) -> Value:
+        return self.head(self.norm(ops.take_rows(self.body(self.embed(tokens)))))
+
+
+def block(config: Config, tensors: Tensors, name: str, attention: Layer, mlp: Layer) -> Layer:
+    """The usual one, with a norm before each sublayer."""
+    attention_norm = rms_norm(config, tensors, f"{name}.input_layernorm", config.count("hidden_size"))
+    mlp_norm = rms_norm(config, tensors, f"{name}.post_attention_layernorm", config.count("hidden_size"))
+
+    def forward(x: Value) -> Value:
+        x = ops.add(x, attention(attention_norm(x)))
+        return ops.add(x, mlp(mlp_norm(x)))
+
+    return forward
+
+
 def decoder(
     config: Config, tensors: Tensors, sublayers: Callable[[int, str], tuple[Layer, Layer]], states: list[State]
 ) -> Model:
-    """The usual stack, with a norm before each sublayer.
-
-    `sublayers` takes a block's number and name, makes its attention and its MLP, and adds what they keep to `states`.
-    """
-    hidden = config.count("hidden_size")
-
-    def block(index: int) -> Layer:
-        name = f"model.layers.{index}"
-        attention_norm = rms_norm(config, tensors, f"{name}.input_layernorm", hidden)
-        attention, mlp = sublayers(index, name)
-        mlp_norm = rms_norm(config, tensors, f"{name}.post_attention_layernorm", hidden)
-
-        def forward(x: Value) -> Value:
-            x = ops.add(x, attention(attention_norm(x)))
-            return ops.add(x, mlp(mlp_norm(x)))
-
-        return forward
-
+    """`sublayers` takes a block's number and name, makes its attention and MLP, and adds what they keep to `states`."""
     embed, head = embedding_and_head(config, tensors)
-    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
-    norm = rms_norm(config, tensors, "model.norm", hidden)
-
-    def forward(tokens: Value) -> Value:
-        x = embed(tokens)
-        for layer in blocks:
-            x = layer(x)
-        return head(norm(ops.take_rows(x)))
-
+    names = (f"model.layers.{index}" for index in range(config.count("num_hidden_layers")))
+    blocks = [block(config, tensors, name, *sublayers(index, name)) for index, name in enumerate(names)]
+    forward = Decoder(embed, blocks, rms_norm(config, tensors, "model.norm", config.count("hidden_size")), head)
     return Model(forward, states, tensors.taken, config.count("vocab_size"), rotary.context_length(config))

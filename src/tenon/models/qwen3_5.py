@@ -1,12 +1,13 @@
 """Qwen3.5, 3.6 and 3.8, dense and MoE. Three layers in four are a gated delta net, whose state has a fixed size."""
 
+import dataclasses
 import re
 
 import numpy as np
 
 from tenon.core import ops
 from tenon.core.formula import exp, sigmoid, silu, softplus
-from tenon.core.graph import Model, Value
+from tenon.core.graph import Head, Model, Run, Value
 from tenon.core.layout import Paged, Recurrent, State, Tail
 from tenon.errors import TenonError
 from tenon.formats import views
@@ -17,6 +18,7 @@ from tenon.models.source import Config, Tensors, Weights, put
 
 HEAD_DIM = 256
 L2_EPS = 1e-6
+USUAL_DRAFTS = 4
 
 
 def qwen3_5(config: Config, tensors: Tensors) -> Model:
@@ -24,22 +26,68 @@ def qwen3_5(config: Config, tensors: Tensors) -> Model:
     config.choice("attn_output_gate", [True], True)
     config.choice("output_gate_type", ["silu", "swish"], "silu")
     config.choice("mlp_only_layers", [[]], [])
-    dim, interval = config.count("head_dim", HEAD_DIM), config.count("full_attention_interval", 4)
-    fraction = rotary.settings(config).number("partial_rotary_factor", 0.25)
-    # An image's tokens have three positions each. A text's are all the same, which leaves plain RoPE.
-    rope = rotary.rotation(config, tensors, dim, turning=config.count("rotary_dim", int(dim * min(fraction, 1))))
+    interval, rope = config.count("full_attention_interval", 4), _rotation(config, tensors)
     states: list[State] = []
 
     def sublayers(index: int, name: str) -> tuple[layers.Layer, layers.Layer]:
         if layers.is_of_type(config, index, "linear_attention", usually=(index + 1) % interval != 0):
-            mixer = _gated_delta_net(config, tensors, f"{name}.linear_attn", states)
-        else:
-            states.append(cache := Paged(config.count("num_key_value_heads"), dim))
-            mixer = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, qk_norm=True, has_gate=True)
-        make_mlp = _mixture if "moe" in config.settings["model_type"] else layers.swiglu
-        return mixer, make_mlp(config, tensors, f"{name}.mlp")
+            return _gated_delta_net(config, tensors, f"{name}.linear_attn", states), _mlp(config, tensors, name)
+        return _attention(config, tensors, name, rope, states), _mlp(config, tensors, name)
 
     return layers.decoder(config, tensors, sublayers, states)
+
+
+def _fit_mtp(config: Config, tensors: Tensors, model: Model, drafts: int | None) -> Model:
+    """Multi-token prediction: one more block, which takes a state and the token that followed it to the next state.
+
+    Its row for a state lies at the position of that following token, so that no row depends on a later token.
+    That leaves position 0 without a row.
+    """
+    decoder, hidden, name = model.forward, config.count("hidden_size"), "mtp.layers.0"
+    assert isinstance(decoder, layers.Decoder)
+    states = [*model.states, latest := Tail(hidden, 1)]
+    token_norm = layers.rms_norm(config, tensors, "mtp.pre_fc_norm_embedding", hidden)
+    state_norm = layers.rms_norm(config, tensors, "mtp.pre_fc_norm_hidden", hidden)
+    join = layers.linear(tensors, "mtp.fc", 2 * hidden, hidden)
+    attention = _attention(config, tensors, name, _rotation(config, tensors), states, first=1)
+    block = layers.block(config, tensors, name, attention, _mlp(config, tensors, name))
+    norm = layers.rms_norm(config, tensors, "mtp.norm", hidden)
+
+    def advance(state: Value, embedding: Value) -> Value:
+        return norm(block(join(ops.concat(token_norm(embedding), state_norm(state)))))
+
+    def forward(tokens: Value) -> Value:
+        x = decoder.embed(tokens)
+        state = decoder.norm(decoder.body(x))
+        advance(ops.delay(state, latest), x)  # for its keys and values: tracing drops the rest
+        return decoder.head(ops.take_rows(state))
+
+    def draft(tokens: Value) -> Value:
+        state = advance(ops.recall(tokens, latest, back=1), decoder.embed(tokens))
+        ops.delay(state, latest)
+        return decoder.head(ops.take_rows(state))
+
+    head = Head("mtp", lambda tokens: [Run(1, tokens[-1:], len(tokens) - 1)])
+    fitted = dataclasses.replace(model, forward=forward, states=states, more_passes=[draft])
+    return dataclasses.replace(fitted, head=head, drafts=drafts or USUAL_DRAFTS)
+
+
+def _rotation(config: Config, tensors: Tensors) -> ops.Rope:
+    """An image's tokens have three positions each. A text's are all the same, which leaves plain RoPE."""
+    dim, fraction = config.count("head_dim", HEAD_DIM), rotary.settings(config).number("partial_rotary_factor", 0.25)
+    return rotary.rotation(config, tensors, dim, turning=config.count("rotary_dim", int(dim * min(fraction, 1))))
+
+
+def _attention(
+    config: Config, tensors: Tensors, block: str, rope: ops.Rope, states: list[State], first: int = 0
+) -> layers.Layer:
+    states.append(cache := Paged(config.count("num_key_value_heads"), rope.dim))
+    name = f"{block}.self_attn"
+    return layers.attention(config, tensors, name, cache, rope, qk_norm=True, has_gate=True, first=first)
+
+
+def _mlp(config: Config, tensors: Tensors, block: str) -> layers.Layer:
+    return (_mixture if "moe" in config.settings["model_type"] else layers.swiglu)(config, tensors, f"{block}.mlp")
 
 
 def _gated_delta_net(config: Config, tensors: Tensors, name: str, states: list[State]) -> layers.Layer:
@@ -101,10 +149,11 @@ def _split_gates(config: Config, weights: Weights) -> Weights:
 
 
 def _respell(config: Config, weights: Weights) -> Weights:
-    rules = {r"^(model\.)?(language_model\.)?(visual|mtp)\.": None, r"^model\.language_model\.": "model."}
+    rules = {r"^(model\.)?(language_model\.)?visual\.": None, r"^model\.(language_model\.)?mtp\.": "mtp."}
+    rules[r"^model\.language_model\."] = "model."
     weights = moe.stack_experts(join_fp8(config, renamed(weights, rules)))
     for name, weight in weights.items():
-        if name.endswith("norm.weight") and ".linear_attn." not in name:
+        if re.search(r"norm(_embedding|_hidden)?\.weight$", name) and ".linear_attn." not in name:
             weights[name] = views.mapped(weight, lambda w: 1 + w)
         elif name.endswith(".conv1d.weight"):
             weights[name] = views.flattened(weight)  # from [channels, 1, kernel]
@@ -117,8 +166,10 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
     count = blocks - config.count("mtp_num_hidden_layers", 0, low=0)  # the drafter's come last
     own: Weights = {}
     for name, weight in weights.items():
-        if (layer := re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.", name)) and count <= int(layer[1]) < blocks:
-            continue
+        if (layer := re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.(.*)", name)) and count <= int(layer[1]) < blocks:
+            if int(layer[1]) > count or layer[2].startswith(("nextn.embed_tokens.", "nextn.shared_head_head.")):
+                continue  # copies of the model's own
+            name = GGUF_DRAFTER.get(layer[2], f"mtp.layers.0.{layer[2]}")
         if name.endswith(".A_log"):
             weight = views.mapped(weight, lambda negative_rate: np.log(np.maximum(-negative_rate, 1e-37)))
         elif name.endswith(".shared_expert_gate.weight") and len(weight.shape) == 1:
@@ -159,6 +210,12 @@ GGUF_TENSORS = {
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
     "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
 }
+GGUF_DRAFTER = {
+    "nextn.eh_proj.weight": "mtp.fc.weight",
+    "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
 
 SHAPE_KEYS = (
     "model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
@@ -186,4 +243,5 @@ FAMILY = Family(
     },
     shapes=shapes.table(SHAPE_KEYS, SHAPES, **IN_EVERY_SHAPE),
     draws={"embed_tokens": shapes.LOUD_EMBEDDING},
+    head=_fit_mtp,
 )

@@ -54,6 +54,9 @@ class RandomTensors(Tensors):
         super().__init__({}, quant)
         self.draws = draws
 
+    def has_any(self, prefix: str) -> bool:
+        return True
+
     def _find(self, name: str, shape: tuple[int, ...], quant: str | None) -> Weight:
         usual = Normal(mean=len(shape) == 1 and not name.endswith("bias"))
         draw = next((draw for pattern, draw in self.draws.items() if re.search(pattern, name)), usual)

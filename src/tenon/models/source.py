@@ -112,6 +112,12 @@ class Tensors:
     def ignore(self, suffix: str) -> None:
         self._left = {name: weight for name, weight in self._left.items() if not name.endswith(suffix)}
 
+    def has_any(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._left)
+
+    def ignore_all(self, prefix: str) -> None:
+        self._left = {name: weight for name, weight in self._left.items() if not name.startswith(prefix)}
+
     def ignore_copy(self, name: str, of: str) -> None:
         """Some tied checkpoints store the head too. Like transformers, we keep it if it is not the same."""
         if name in self._left:

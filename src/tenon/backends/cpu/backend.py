@@ -1,14 +1,15 @@
 """Puts the CPU back end together: lower the model, compile its kernels, pack its weights, and run steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tenon import machine
-from tenon.backends.cpu import compiler, packing, pool
+from tenon.backends.cpu import compiler, lowering, packing, pool
 from tenon.backends.cpu import target as targets
 from tenon.backends.cpu.ceiling import read_ceiling
-from tenon.backends.cpu.lowering import SEGMENT_TOKENS, STEP_OUTPUTS, STEP_TOKENS, Operand, Rows, SplitRoom, lower
+from tenon.backends.cpu.lowering import SEGMENT_TOKENS, STEP_OUTPUTS, Operand, Phase, Program, Rows, SplitRoom
 from tenon.backends.cpu.memory import Region, round_up
 from tenon.backends.cpu.packing import Matrix, Vector
 from tenon.backends.passes import plan_buffers
@@ -19,14 +20,15 @@ from tenon.report import notice, size_text
 
 
 class CpuBackend(Backend):
-    step_tokens, step_outputs, usual_tokens = STEP_TOKENS, STEP_OUTPUTS, 32768
+    step_outputs, usual_tokens = STEP_OUTPUTS, 32768
 
     def __init__(self, model: Model, threads: int | None) -> None:
-        self._target, self._vocab = targets.choose(), model.vocab
+        self._target, self.step_tokens = targets.choose(), lowering.step_tokens(model)
         if len(targets.supported()) == 1:
             notice("Tenon has no kernels for this processor's vector instructions, and uses slower, portable ones.")
         threads = threads or min(machine.cores(), 256)
-        self._phases = phases = lower(model, self._target)
+        self._programs = [lowering.lower(model, self._target, which) for which in range(len(model.passes))]
+        self._phases = phases = [phase for program in self._programs for phase in program.phases]
 
         operands = dict.fromkeys(operand for phase in phases for operand in phase.operands)
         stored = [operand for operand in operands if isinstance(operand, Matrix | Vector)]
@@ -45,7 +47,7 @@ class CpuBackend(Backend):
         )
 
         # A page's size is an odd multiple of 4 KiB, or a layer's pages would all fall on the same sets of the cache.
-        self.layout, page_bytes = lay_out(model.states, self._paged_bytes)
+        self.layout, page_bytes = lay_out(model.states, self._paged_bytes, model.drafts, model.block_tokens)
         self.page_bytes = round_up(page_bytes, 4096) | 4096
         self._places = {state: np.array(places, np.int64) for state, places in self.layout.places.items()}
 
@@ -57,35 +59,29 @@ class CpuBackend(Backend):
         self._regions["state"] = Region(pages * self.page_bytes)
         self._pool.pages = self._regions["state"].address, self.page_bytes
         self._regions["splits"] = Region(max(rooms, default=0) * (context // SEGMENT_TOKENS + 1))
+        self._tables = [self._table(program.phases) for program in self._programs]
 
-        next_weights = []  # for each phase, the first matrix that is streamed after it
-        following = (0, 0, 0)
-        for phase in reversed(self._phases):
-            next_weights.append(following)
-            if matrix := phase.streams:
-                following = (self._addresses[matrix], matrix.panels, matrix.size // matrix.panels)
-            elif any(isinstance(operand, Matrix) for operand in phase.operands):  # which experts is not known yet
-                following = (0, 0, 0)
-        self._table = pool.Table()
-        for phase, weights in zip(self._phases, reversed(next_weights), strict=True):
-            self._table.add(self._libraries[phase.source], [self._address(x) for x in phase.operands], weights)
-
-    def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+    def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
         for chunk in chunks:
             for source, destination in chunk.copies:
-                pages = self._regions["state"].bytes.reshape(-1, self.page_bytes)
-                pages[destination] = pages[source]
-        self._pool.run(self._table, chunks)
+                self._pages[destination] = self._pages[source]
+        self._pool.run(self._tables[which], chunks)
+        program, choice = self._programs[which], self._pool.choice
         results: list[Result] = []
-        samples = outputs = 0
+        samples = outputs = rows = 0
         for chunk in chunks:
-            if chunk.sampler:
-                results.append(self._pool.choice(samples, chunk.sampler.settings.logprobs))
-                samples += 1
+            outputs, rows = outputs + chunk.outputs, rows + len(chunk.tokens)
+            if chunk.samplers:
+                results.append([choice(at, one.settings.logprobs) for at, one in enumerate(chunk.samplers, samples)])
+                samples += chunk.outputs
             else:
-                results.append(self._logits(outputs, chunk.outputs) if chunk.outputs else None)
-            outputs += chunk.outputs
+                results.append(self._result(program, outputs if program.result.taken else rows, chunk.outputs))
         return lambda: results
+
+    def peek(self, tail: Tail, slot: Sequence[int], position: int) -> NDArray[np.float32]:
+        page, offset = self._places[tail][position % len(self._places[tail])]
+        row: NDArray[np.float32] = self._pages[slot[page], offset : offset + 4 * tail.width].view(np.float32).copy()
+        return row
 
     def describe(self) -> dict[str, str]:
         return {
@@ -101,8 +97,7 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._pool.stop()
-        self._table = pool.Table()
-        self._regions, self._phases, self._addresses = {}, [], {}
+        self._tables, self._programs, self._regions, self._phases, self._addresses = [], [], {}, [], {}
 
     def _paged_bytes(self, cache: Paged) -> int:
         """See kernels/kv_page.h."""
@@ -122,8 +117,29 @@ class CpuBackend(Backend):
                 return self._regions["splits"].address
         return self._addresses[operand]
 
-    def _logits(self, first: int, count: int) -> Result:
-        place = self._phases[-1].operands[0]
-        assert isinstance(place, Rows)
-        rows = self._regions["arena"].bytes[place.buffer.offset + first * place.stride :][: count * place.stride]
-        return rows.view(np.float32).reshape(count, -1)[:, : self._vocab].copy()
+    def _table(self, phases: list[Phase]) -> pool.Table:
+        next_weights = []  # for each phase, the first matrix that is streamed after it
+        following = (0, 0, 0)
+        for phase in reversed(phases):
+            next_weights.append(following)
+            if matrix := phase.streams:
+                following = (self._addresses[matrix], matrix.panels, matrix.size // matrix.panels)
+            elif any(isinstance(operand, Matrix) for operand in phase.operands):  # which experts is not known yet
+                following = (0, 0, 0)
+        table = pool.Table()
+        for phase, weights in zip(phases, reversed(next_weights), strict=True):
+            table.add(self._libraries[phase.source], [self._address(x) for x in phase.operands], weights)
+        return table
+
+    @property
+    def _pages(self) -> NDArray[np.uint8]:
+        return self._regions["state"].bytes.reshape(-1, self.page_bytes)
+
+    def _result(self, program: Program, stop: int, count: int) -> Result:
+        if not count:
+            return None
+        place, column = program.place, program.place.offset // 4
+        rows = self._regions["arena"].bytes[place.buffer.offset + (stop - count) * place.stride :][
+            : count * place.stride
+        ]
+        return rows.view(np.float32).reshape(count, -1)[:, column : column + program.result.width].copy()

@@ -18,10 +18,12 @@ from tenon.backends.cpu.target import Target
 from tenon.backends.passes import Buffer
 from tenon.core import ops
 from tenon.core.graph import Model, Node, Plan, Value, trace
-from tenon.core.layout import Paged, State
+from tenon.core.layout import Paged, State, Tail
+from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 
 STEP_TOKENS, STEP_OUTPUTS = 258, 64
+MAX_ROWS = 512  # as in kernels/step.h
 SEGMENT_TOKENS = 256  # attention's keys are summed in segments of this length. Changing it changes the last bits.
 SPLIT_ROWS = 4  # a step of more rows has enough attention tasks without splitting the keys
 TEAM_HEADS = 16  # the most query heads in one attention task
@@ -56,36 +58,58 @@ class Phase:
     streams: Matrix | None = None  # the weights that it reads whole, a panel for each task
 
 
-def lower(model: Model, target: Target) -> list[Phase]:
-    """The last phase samples, and its operand is the logits."""
-    plan = trace(model)
+@dataclass(frozen=True)
+class Program:
+    """One of a model's passes. If its result is logits, the last phase samples."""
+
+    phases: list[Phase]
+    result: Value
+    place: Rows
+
+
+def step_tokens(model: Model) -> int:
+    """A block has to fit beside the requests that decode."""
+    if model.block_tokens + STEP_OUTPUTS > MAX_ROWS:
+        raise TenonError(
+            f"The CPU takes pictures of at most {MAX_ROWS - STEP_OUTPUTS} tokens. Lower the model's setting."
+        )
+    return max(STEP_TOKENS, model.block_tokens + STEP_OUTPUTS)
+
+
+def lower(model: Model, target: Target, which: int = 0) -> Program:
+    plan = trace(model, which)
+    result = plan.nodes[-1].output
     passes.take_rows_early(plan)
     passes.merge_linears(plan, lambda rows: round_up(rows, ROW_MULTIPLE))
     plan.nodes = list(_with_preparations(plan.nodes, target))
-    return list(_Lowering(plan, target).phases())
+    lowering = _Lowering(plan, target, step_tokens(model), model.drafts)
+    result = result if result in plan.views else plan.nodes[-1].output
+    return Program(list(lowering.phases(result)), result, lowering.place(result))
 
 
 def _with_preparations(nodes: list[Node], target: Target) -> Iterator[Node]:
     """Adds the ops that only this back end has, and gives their results to the ops that need them."""
     tokens = nodes[0].inputs[0]
-    if any(tokens in node.inputs and not isinstance(node.op, ops.Embed | ops.Positions) for node in nodes):
+    for node in nodes:
+        if isinstance(node.op, ops.Positions | ops.Recall) or (isinstance(node.op, ops.Given) and not node.op.replaces):
+            node.inputs = ()
+    if any(tokens in node.inputs and not isinstance(node.op, ops.Embed) for node in nodes):
         yield Node(row_code.Tokens(), (), tokens)
     angles: dict[ops.Rope, Value] = {}
     rounded: dict[tuple[Value, Integers], Value] = {}
     for _, neighbours in itertools.groupby(nodes, lambda node: isinstance(node.op, PRODUCTS) and node.inputs[0]):
         group = list(neighbours)  # products of one input: all their roundings join the chain that made it
         for node in group:
-            x = node.inputs[0]
+            x, *more = node.inputs or [tokens]
             match node.op:
-                case ops.Positions():
-                    node.inputs = ()
                 case ops.Embed(table) if x is not tokens:
                     node.op = row_code.LookUp(table)
-                case ops.Rope(frequencies, magnitude, stride=stride) as rotation:
+                case ops.Rope(frequencies, magnitude, stride=stride, shift=shift, axes=axes) as rotation:
                     if rotation not in angles:
                         angles[rotation] = Value(x.graph, 2 * len(frequencies))
                         table = Weight.of("frequencies", np.array(frequencies))
-                        yield Node(row_code.Angles(table, magnitude, stride), (), angles[rotation])
+                        by_pair = Weight.of("axes", np.array(axes)) if axes else None
+                        yield Node(row_code.Angles(table, magnitude, stride, shift, by_pair), (), angles[rotation])
                     node.inputs = (x, angles[rotation])
                 case ops.Linear(weights) | ops.Experts(weights):
                     layout = layout_of(weights[0].format, target)
@@ -93,19 +117,20 @@ def _with_preparations(nodes: list[Node], target: Target) -> Iterator[Node]:
                         if (x, layout) not in rounded:
                             rounded[x, layout] = Value(x.graph, layout.input_bytes(x.width) // 4, x.taken)
                             yield Node(row_code.Quantize(layout), (x,), rounded[x, layout])
-                        node.inputs = (rounded[x, layout], *node.inputs[1:])
+                        node.inputs = (rounded[x, layout], *more)
         yield from group
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, target: Target) -> None:
-        self.plan, self.target = plan, target
+    def __init__(self, plan: Plan, target: Target, step_tokens: int, drafts: int) -> None:
+        self.plan, self.target, self.step_tokens, self.drafts = plan, target, step_tokens, drafts
         self.readers = Counter(value for node in plan.nodes for value in node.inputs)
-        self.readers[plan.nodes[-1].output] += 1
         self.places: dict[Value, Rows] = {}
         self.groups: dict[Value, Rows] = {}  # for experts' ids, the rows sorted by them
 
-    def phases(self) -> Iterator[Phase]:
+    def phases(self, result: Value) -> Iterator[Phase]:
+        self.readers[result] += 1
+
         def chain_key(node: Node) -> Node | bool:
             return node if isinstance(node.op, OWN_KERNEL) else node.output.taken
 
@@ -115,11 +140,12 @@ class _Lowering:
                 yield from self._kernels(node)
             else:
                 yield self._chain([node, *rest])
-        logits = self._place(self.plan.nodes[-1].output)
-        yield Phase(source("sample.c", VOCAB=self.plan.nodes[-1].output.width, X_STRIDE=logits.stride), (logits,))
+        if result.taken:
+            logits = self.place(result)
+            yield Phase(source("sample.c", VOCAB=result.width, X_STRIDE=logits.stride), (logits,))
 
     def _kernels(self, node: Node) -> Iterator[Phase]:
-        inputs, y, width = [self._place(value) for value in node.inputs], self._place(node.output), node.output.width
+        inputs, y, width = [self.place(value) for value in node.inputs], self.place(node.output), node.output.width
         x = inputs[0]
         strides = {"X_STRIDE": x.stride, "Y_STRIDE": y.stride}
         match node.op:
@@ -136,10 +162,17 @@ class _Lowering:
             case ops.Attend() as op:
                 yield from self._attend(op, node)
             case ops.ShortConv(tail, taps):
-                text = source("short_conv.c", **strides, CHANNELS=width, TAPS=taps.rows, TAIL_ROWS=tail.parts)
+                text = source(
+                    "short_conv.c", **strides, CHANNELS=width, TAPS=taps.rows, TAIL_ROWS=tail.parts + self.drafts
+                )
                 yield Phase(text, (x, y, tail, Vector(taps)))
             case ops.Compress(tail, offsets, overlap):
-                sizes = {"CHANNELS": width, "GROUP": offsets.rows, "OVERLAP": overlap, "TAIL_ROWS": tail.parts}
+                sizes = {
+                    "CHANNELS": width,
+                    "GROUP": offsets.rows,
+                    "OVERLAP": overlap,
+                    "TAIL_ROWS": tail.parts + self.drafts,
+                }
                 text = source("compress.c", **strides, **sizes, SCORE_STRIDE=inputs[1].stride)
                 yield Phase(text, (*inputs, y, tail, Vector(offsets)))
             case ops.DeltaRule(state, tiled):
@@ -147,7 +180,7 @@ class _Lowering:
                 strides = {name: rows.stride for name, rows in zip(names, [*inputs, y], strict=True)}
                 sizes = {"HEADS": state.parts, "KEY_DIM": state.key_dim, "VALUE_DIM": state.value_dim}
                 key_heads = node.inputs[1].width // state.key_dim
-                text = source("delta_rule.c", **strides, **sizes, KEY_HEADS=key_heads, TILED=tiled)
+                text = source("delta_rule.c", **strides, **sizes, KEY_HEADS=key_heads, TILED=tiled, DRAFTS=self.drafts)
                 yield Phase(text, (*inputs, y, state))
             case ops.IndexTopK(cache):
                 sizes = {"HEADS": node.inputs[1].width, "DIM": cache.dim, "STRIDE": cache.stride, "CHOSEN": width}
@@ -155,12 +188,12 @@ class _Lowering:
                     source("index_topk.c", **strides, **sizes, SHARE_STRIDE=inputs[1].stride), (*inputs, y, cache)
                 )
 
-    def _place(self, value: Value) -> Rows:
+    def place(self, value: Value) -> Rows:
         if value in self.plan.views:
             whole, column = self.plan.views[value]
-            return Rows(self._place(whole).buffer, 4 * column, _stride(whole))
+            return Rows(self.place(whole).buffer, 4 * column, _stride(whole))
         if value not in self.places:
-            size = _stride(value) * (STEP_OUTPUTS if value.taken else STEP_TOKENS)
+            size = _stride(value) * (STEP_OUTPUTS if value.taken else self.step_tokens)
             self.places[value] = Rows(Buffer(size), 0, _stride(value))
         return self.places[value]
 
@@ -176,12 +209,12 @@ class _Lowering:
         )
 
     def _experts(self, matrix: Matrix, node: Node) -> Iterator[Phase]:
-        (x, ids), y, (count, outputs, columns) = node.inputs, self._place(node.output), matrix.weights[0].shape
+        (x, ids), y, (count, outputs, columns) = node.inputs, self.place(node.output), matrix.weights[0].shape
         routing = {"TAKEN": x.taken, "EXPERTS": count, "CHOSEN": ids.width}
         if ids not in self.groups:
-            self.groups[ids] = Rows(Buffer(round_up(4 * (1 + 3 * count + STEP_TOKENS * ids.width), 64)), 0, 0)
-            text = source("group.c", **routing, X_STRIDE=self._place(ids).stride)
-            yield Phase(text, (self._place(ids), self.groups[ids]))
+            self.groups[ids] = Rows(Buffer(round_up(4 * (1 + 3 * count + self.step_tokens * ids.width), 64)), 0, 0)
+            text = source("group.c", **routing, X_STRIDE=self.place(ids).stride)
+            yield Phase(text, (self.place(ids), self.groups[ids]))
         part_bytes = matrix.layout.input_bytes(columns)
         text = self._product(
             matrix,
@@ -189,16 +222,16 @@ class _Lowering:
             PANELS=matrix.panels // count,
             OUTPUTS=outputs,
             X_PART_BYTES=part_bytes if 4 * x.width > part_bytes else 0,
-            X_STRIDE=self._place(x).stride,
+            X_STRIDE=self.place(x).stride,
             Y_STRIDE=y.stride,
         )
-        yield Phase(text, (matrix, self._place(x), y, self.groups[ids]))
+        yield Phase(text, (matrix, self.place(x), y, self.groups[ids]))
 
     def _attend(self, op: ops.Attend, node: Node) -> Iterator[Phase]:
         cache, heads, (queries, *more) = op.cache, node.output.width // op.cache.dim, node.inputs
         bias, chosen = more.pop(0) if op.biased else None, more.pop() if more else None
-        x, y, mix_bytes = self._place(queries), self._place(node.output), round_up(4 * cache.dim, 64) + 64
-        bias_rows, chosen_rows = (self._place(value) if value else None for value in (bias, chosen))
+        x, y, mix_bytes = self.place(queries), self.place(node.output), round_up(4 * cache.dim, 64) + 64
+        bias_rows, chosen_rows = (self.place(value) if value else None for value in (bias, chosen))
         room, sinks = SplitRoom(SPLIT_ROWS * heads * mix_bytes), Vector(op.sinks) if op.sinks else None
         sharing = heads // cache.heads
         for merging in (False,) if op.compressed else (False, True):
@@ -210,6 +243,8 @@ class _Lowering:
                 SHARING=sharing if sharing <= TEAM_HEADS else math.gcd(sharing, TEAM_HEADS),
                 DIM=cache.dim,
                 WINDOW=cache.window or 0,
+                SIGHT=int(op.sight),
+                FIRST=op.first,
                 PLAIN=not cache.values,
                 SCALE=float(op.scale),
                 SINKS=sinks is not None,
@@ -238,15 +273,15 @@ class _Lowering:
                 scratch_bytes += _stride(node.output)
         operands: dict[Operand, int] = {}
 
-        def address(operand: Value | Vector | Paged) -> str:
+        def address(operand: Value | Vector | Paged | Tail) -> str:
             if not isinstance(operand, Value):
                 return f"operands[{operands.setdefault(operand, len(operands))}]"
             if operand in local:
                 return f"((char *)scratch + {local[operand]})"
-            place, row = self._place(operand), "row" if operand.taken == taken else "(i64)step->taken[row]"
+            place, row = self.place(operand), "row" if operand.taken == taken else "(i64)step->taken[row]"
             return f"(operands[{operands.setdefault(place, len(operands))}] + {row} * {place.stride})"
 
-        statements = [row_code.statement(node, address) for node in nodes]
+        statements = [row_code.statement(node, address, self.drafts) for node in nodes]
         return Phase(row_code.kernel(statements, taken, scratch_bytes), tuple(operands))
 
 

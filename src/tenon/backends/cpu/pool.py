@@ -9,9 +9,11 @@ from array import array
 from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_void_p
 
+import numpy as np
+
 from tenon.backends.cpu.compiler import source
 from tenon.backends.cpu.memory import Region, round_up
-from tenon.core.sampling import MAX_LOGPROBS
+from tenon.core.sampling import MAX_LOGPROBS, Sampler
 from tenon.core.step import Chunk, Logprob
 from tenon.errors import TenonError
 
@@ -20,6 +22,7 @@ MAX_PHASES = 2**16 - 1  # what a queue can name
 # As in kernels/step.h.
 SAMPLER = struct.Struct("QPP5i3f")
 ADJUSTMENT = struct.Struct("iff")
+ADDRESS = struct.Struct("ii")
 CHOICE = struct.Struct("if" * (1 + MAX_LOGPROBS))
 
 
@@ -58,15 +61,21 @@ class Pool:
         if self._process != os.getpid():  # the first step, or the first after a fork, which threads do not survive
             self._start()
         message, samplers, outputs = [len(chunks)], b"", 0
-        buffers: list[object] = []  # what the samplers point to
+        buffers: list[object] = []  # what the message and the samplers point to
         for chunk in chunks:
             lists = chunk.slot, chunk.pages, *chunk.windows
             *starts, size = itertools.accumulate(map(len, lists), initial=len(lists))
-            message += (chunk.start, len(chunk.tokens), chunk.outputs, size, *chunk.tokens, *starts)
+            counts = size, len(chunk.blocks), len(chunk.given)
+            message += (chunk.start, len(chunk.tokens), chunk.outputs, chunk.drafts, *counts, *chunk.tokens, *starts)
             for pages in lists:
                 message += pages
-            if chunk.sampler:
-                samplers += _sampler_record(chunk, outputs, buffers)
+            for block in chunk.blocks:
+                message += block.start, block.stop
+            for channel, first, rows in chunk.given:
+                buffers.append(values := np.ascontiguousarray(rows, np.float32))
+                message += channel, first, *values.shape, *ADDRESS.unpack(struct.pack("P", values.ctypes.data))
+            for output, (position, sampler) in enumerate(chunk.draws(), outputs):
+                samplers += _sampler_record(sampler, position, output, buffers)
             outputs += chunk.outputs
         words = array("i", message)
         self._library.run_step(
@@ -105,9 +114,7 @@ class Pool:
             self.stop()
 
 
-def _sampler_record(chunk: Chunk, output: int, buffers: list[object]) -> bytes:
-    sampler = chunk.sampler
-    assert sampler
+def _sampler_record(sampler: Sampler, position: int, output: int, buffers: list[object]) -> bytes:
     settings, adjustments_at, allowed_at = sampler.settings, 0, 0
     if sampler.adjustments:
         packed = array(
@@ -119,7 +126,7 @@ def _sampler_record(chunk: Chunk, output: int, buffers: list[object]) -> bytes:
         buffers.append(allowed)
         allowed_at = allowed.ctypes.data
     return SAMPLER.pack(
-        sampler.seed, adjustments_at, allowed_at, len(sampler.adjustments), output, chunk.start + len(chunk.tokens),
+        sampler.seed, adjustments_at, allowed_at, len(sampler.adjustments), output, position,
         sampler.top_k, -1 if settings.logprobs is None else settings.logprobs,
         sampler.temperature, settings.top_p, settings.min_p,
     )  # fmt: skip

@@ -11,7 +11,8 @@ from tenon.backends.cpu.packing import Vector
 from tenon.core import ops
 from tenon.core.formula import Formula
 from tenon.core.graph import Node, Op, Value
-from tenon.core.layout import Paged
+from tenon.core.layout import Paged, Tail
+from tenon.core.step import Channel
 from tenon.formats.weight import Weight
 
 OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
@@ -35,6 +36,8 @@ class Angles(Op):
     frequencies: Weight
     magnitude: float
     stride: int
+    shift: int
+    axes: Weight | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class LookUp(Op):
     table: Weight
 
 
-def statement(node: Node, address: Callable[[Value | Vector | Paged], str]) -> str:
+def statement(node: Node, address: Callable[[Value | Vector | Paged | Tail], str], drafts: int) -> str:
     """The C for one op. `address` gives the expression for an operand's current row."""
 
     def floats(operand: Value | Weight) -> str:
@@ -66,9 +69,19 @@ def statement(node: Node, address: Callable[[Value | Vector | Paged], str]) -> s
             return _call("look_up_rows", y, *inputs, floats(table), *widths, table.columns)
         case ops.RmsNorm(weight, eps):
             return _call("rms_norm", y, *inputs, floats(weight), width, weight.columns, float(eps))
-        case Angles(frequencies, magnitude, stride):
-            position = f"step->position[row] / {stride:d} * {stride:d}"
-            return _call("rope_angles", y, floats(frequencies), frequencies.columns, float(magnitude), position)
+        case ops.Given(replaces):
+            own = f"step->given[{Channel.ROWS:d}][row]"
+            return _call("copy_bytes", y, f"{own} ? {own} : {inputs[0]}" if replaces else own, 4 * width)
+        case ops.Recall(tail, back):
+            part = f"(step->position[row] - {back:d}) % {tail.parts + drafts:d}"
+            return _call(
+                "copy_bytes", y, f"part_of(step, step->lists[row], (Place *){address(tail)}, {part})", 4 * width
+            )
+        case Angles(frequencies, magnitude, stride, shift, axes):
+            position = f"step->position[row] / {stride:d} * {stride:d} + {shift:d}"
+            places = (f"step->given[{Channel.PLACES:d}][row]", floats(axes)) if axes else ("0", "0")
+            sizes = frequencies.columns, float(magnitude)
+            return _call("rope_angles", y, floats(frequencies), *sizes, position, *places)
         case ops.Rope(pairs, _, adjacent, before, after):
             return _call("rope", y, *inputs, width, len(pairs), adjacent, before, after)
         case ops.Rowwise(formula, vectors):

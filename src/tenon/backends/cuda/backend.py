@@ -92,7 +92,7 @@ class CudaBackend(Backend):
         # While the device works from one slot, the host reads the other's answers and then fills it again.
         self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence()) for _ in range(2)]
 
-    def launch(self, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+    def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
         device, sampler = self._device, self._resident.sampler
         device.enter()
         bucket, slot = batch.bucket_of(chunks), next(self._turns)
@@ -109,14 +109,15 @@ class CudaBackend(Backend):
         logits = {  # now, as the next step overwrites them
             index: self._logits(outputs[index], chunk.outputs)
             for index, chunk in enumerate(chunks)
-            if chunk.outputs and not chunk.sampler
+            if chunk.outputs and not chunk.samplers
         }
 
         def results() -> list[Result]:
             device.enter()
             done.wait()
             return [
-                sampler.answer(slot, outputs[index], chunk.sampler) if chunk.sampler else logits.get(index)
+                [sampler.answer(slot, row, one) for row, one in enumerate(chunk.samplers, outputs[index])]
+                or logits.get(index)
                 for index, chunk in enumerate(chunks)
             ]
 

@@ -54,15 +54,14 @@ class DeviceSampler:
 
     def prepare(self, chunks: list[Chunk], slot: int) -> bytes:
         """A `Choice` for each of the step's outputs. Sends what they point to."""
-        samplers = [chunk.sampler for chunk in chunks if chunk.sampler]
+        samplers = dict.fromkeys(sampler for chunk in chunks for sampler in chunk.samplers)
         extras = self._send_extras([x for x in samplers if x.adjustments or x.allowed is not None])
         choices = bytearray()
         for chunk in chunks:
-            if chunk.sampler:
+            for position, sampler in chunk.draws():
                 answer = self._first_answer + self._answer_at(slot, len(choices) // CHOICE.size)
-                position = chunk.start + len(chunk.tokens)
-                choices += pack_choice(chunk.sampler, position, answer, *extras.get(chunk.sampler, (0, 0)))
-            else:
+                choices += pack_choice(sampler, position, answer, *extras.get(sampler, (0, 0)))
+            if not chunk.samplers:
                 choices += bytes(chunk.outputs * CHOICE.size)
         return bytes(choices)
 

@@ -1,4 +1,4 @@
-// Causal attention over pages.
+// Attention over pages.
 // Operands: the queries, the cache, the output, room for split results; sinks, bias, compressed cache, chosen rows.
 //
 // Keys are taken in segments that are aligned to absolute positions. Each segment gives a Mix by itself, and a query's
@@ -28,12 +28,17 @@ typedef struct {
 } Scratch;
 const i64 scratch_bytes = sizeof(Scratch);
 
-INLINE int first_visible(int position) { return WINDOW ? MAX(0, position + 1 - WINDOW) : 0; }
+// Neither ever falls from one row of a chunk to the next. SIGHT is `ops.Sight`.
+INLINE int first_visible(const Step *step, int row) {
+  int position = step->position[row], anchor = SIGHT == 2 ? step->block_first[row] : position;
+  return MAX(WINDOW ? anchor + 1 - WINDOW : 0, MIN(FIRST, position));
+}
+INLINE int last_visible(const Step *step, int row) { return SIGHT ? step->block_last[row] : step->position[row]; }
 
 // The most segments that a row of this step sees, or 1 if they are not to be split up.
 INLINE int splits(const Step *step) {
   int segments = CEIL_DIV(step->longest, SEGMENT), enough_tasks = step->runs * TEAMS >= 8 * step->threads;
-  if (step->rows > SPLIT_ROWS || step->threads == 1 || STRIDE || enough_tasks) return 1;
+  if (step->rows > SPLIT_ROWS || step->threads == 1 || STRIDE || (SIGHT && step->blocks) || enough_tasks) return 1;
   return WINDOW ? MIN(segments, WINDOW / SEGMENT + 2) : segments;
 }
 
@@ -69,8 +74,7 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   int tasks = count_tasks(step, arg);
   for (int row = 0; row < step->rows; row++)
     for (int head = HEADS * task / tasks; head < HEADS * (task + 1) / tasks; head++) {
-      int position = step->position[row];
-      for (int nth = 0; nth <= position / SEGMENT - first_visible(position) / SEGMENT; nth++)
+      for (int nth = 0; nth <= step->position[row] / SEGMENT - first_visible(step, row) / SEGMENT; nth++)
         merge(merged, split_mix(arg, row, head, nth), nth == 0);
       finish(merged, arg, row, head);
     }
@@ -174,10 +178,10 @@ static void take_segment(const Task *task, Reach *reach, int base, int from, int
   for (int queries, left = CEIL_DIV(to - from, TILE); left; from += queries, left--) {
     queries = (to - from) / left;
     for (int q = 0; q < queries; q++) {
-      int nth_row = (from + q) / SHARING, position = task->run->start + nth_row, head = task->first_head + (from + q) % SHARING;
-      reach->first[q] = (count ? 0 : first_visible(position)) - base;
-      reach->last[q] = (count ? MIN(count, (position + 1) / MAX(STRIDE, 1)) - 1 : position) - base;
-      reach->bias[q] = EXTENT && !count ? ROW(task->arg[5], BIAS_STRIDE, task->run->first_row + nth_row) + head * EXTENT : 0;
+      int row = task->run->first_row + (from + q) / SHARING, last = last_visible(task->step, row), head = task->first_head + (from + q) % SHARING;
+      reach->first[q] = (count ? 0 : first_visible(task->step, row)) - base;
+      reach->last[q] = (count ? MIN(count, (last + 1) / MAX(STRIDE, 1)) - 1 : last) - base;
+      reach->bias[q] = EXTENT && !count ? ROW(task->arg[5], BIAS_STRIDE, row) + head * EXTENT : 0;
     }
     reach->from = MAX(reach->first[0], 0), reach->to = MIN(reach->last[queries - 1] + 1, SEGMENT);
     if (reach->from >= reach->to) continue;
@@ -203,7 +207,8 @@ static void gather(Scratch *own, Reach *reach, int index, const vhalf *row) {
 static void take_own_keys(const Task *task, int part) {
   const Chunk *run = task->run;
   const Place *place = (const Place *)task->arg[1];
-  int kv_head = task->first_head / (HEADS / KV_HEADS), first = first_visible(run->start), end = run->start + run->rows;
+  int kv_head = task->first_head / (HEADS / KV_HEADS), first = first_visible(task->step, run->first_row);
+  int end = last_visible(task->step, run->first_row + run->rows - 1) + 1;
   int start = (first / SEGMENT + part) * SEGMENT;
 #define KEYS_AT(position, head) (page_at(task->step, run->lists, place, position) + (i64)(head) * HEAD_HALVES(DIM))
   for (int base = start; base < (task->is_split ? MIN(start + 1, end) : end); base += SEGMENT) {

@@ -201,23 +201,38 @@ void stop_pool(Pool *pool) {
   pthread_mutex_destroy(&pool->mutex);
 }
 
-// `message` is the number of chunks, and then for each: start, rows, outputs, the size of its lists, tokens, lists.
-static void read_chunks(Step *step, const i32 *message) {
-  step->rows = step->outputs = step->runs = step->longest = 0;
-  step->chunks = *message++;
-  for (int c = 0; c < step->chunks; c++) {
-    i32 start = message[0], rows = message[1], outputs = message[2];
-    const i32 *tokens = message + 4, *lists = tokens + rows;
-    message = lists + message[3];
-    step->longest = MAX(step->longest, start + rows);
-    step->chunk[c] = (Chunk){step->rows, rows, start, lists};
-    for (int i = 0; i < rows; i++) {
-      int row = step->rows++;
-      step->token[row] = tokens[i], step->position[row] = start + i, step->lists[row] = lists;
-      if (i >= rows - outputs) step->taken[step->outputs++] = row;
-      if (i % RUN_ROWS == 0) step->run[step->runs++] = (Chunk){row, MIN(RUN_ROWS, rows - i), start + i, lists};
-    }
+// What `pool.py` writes for each chunk. Its tokens, lists, blocks and given rows follow.
+typedef struct { i32 start, rows, outputs, drafts, list_words, blocks, givens; } Header;
+typedef struct { i32 start, stop; } Block;
+typedef struct { i32 channel, first, rows, width; u32 address[2]; } Given;
+
+static const i32 *read_chunk(Step *step, Chunk *chunk, const Header *header) {
+  const i32 *tokens = (const i32 *)(header + 1), *lists = tokens + header->rows, start = header->start, rows = header->rows;
+  const Block *blocks = (const Block *)(lists + header->list_words);
+  const Given *given = (const Given *)(blocks + header->blocks);
+  step->longest = MAX(step->longest, start + rows), step->blocks += header->blocks;
+  *chunk = (Chunk){step->rows, rows, start, lists, start + rows - header->drafts};
+  for (int i = 0; i < rows; i++) {
+    int row = step->rows++, position = start + i;
+    step->token[row] = tokens[i], step->lists[row] = lists;
+    step->position[row] = step->block_first[row] = step->block_last[row] = position;
+    for (const Block *block = blocks; block < blocks + header->blocks; block++)
+      if (block->start <= position && position < block->stop) step->block_first[row] = block->start, step->block_last[row] = block->stop - 1;
+    for (int channel = 0; channel < CHANNELS_GIVEN; channel++) step->given[channel][row] = 0;
+    if (i >= rows - header->outputs) step->taken[step->outputs++] = row;
+    if (i % RUN_ROWS == 0) step->run[step->runs++] = (Chunk){row, MIN(RUN_ROWS, rows - i), position, lists};
   }
+  for (const Given *end = given + header->givens; given < end; given++) {
+    const float *values = (const float *)(given->address[0] | (u64)given->address[1] << 32);
+    for (i64 i = 0; i < given->rows; i++) step->given[given->channel][chunk->first_row + given->first + i] = values + i * given->width;
+  }
+  return (const i32 *)given;
+}
+
+static void read_chunks(Step *step, const i32 *message) {
+  step->rows = step->outputs = step->runs = step->longest = step->blocks = 0;
+  step->chunks = *message++;
+  for (int c = 0; c < step->chunks; c++) message = read_chunk(step, &step->chunk[c], (const Header *)message);
 }
 
 void set_pages(Pool *pool, char *pages, i64 page_bytes) { pool->step.pages = pages, pool->step.page_bytes = page_bytes; }

@@ -22,11 +22,13 @@ INLINE void rms_norm(float *restrict y, const float *x, const float *weight, int
   }
 }
 
-// A position's cosines, then its sines. The angle is rounded to f32, as it was when the model was trained.
-INLINE void rope_angles(float *restrict y, const float *frequencies, int pairs, float magnitude, int position) {
+// A token's cosines, then its sines. The angle is rounded to f32, as it was when the model was trained.
+// If the token has `places`, each pair takes the one on its axis as the position.
+INLINE void rope_angles(float *restrict y, const float *frequencies, int pairs, float magnitude, int position,
+                        const float *places, const float *axes) {
   for (int i = 0; i < pairs; i++) {
     float cosine, sine;
-    cosine_and_sine((float)position * frequencies[i], &cosine, &sine);
+    cosine_and_sine((places ? places[(int)axes[i]] : position) * frequencies[i], &cosine, &sine);
     y[i] = cosine * magnitude, y[pairs + i] = sine * magnitude;
   }
 }

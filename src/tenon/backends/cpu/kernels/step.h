@@ -5,6 +5,7 @@
 #define MAX_ROWS 512
 #define RUN_ROWS 24
 #define MAX_LOGPROBS 20
+#define CHANNELS_GIVEN 2
 
 // How one row of logits becomes a token. `pool.py` writes these, and reads the Choices.
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
 typedef struct {
   i32 first_row, rows, start;
   const i32 *lists;  // where each list of pages starts, then the lists: the slot, table 0, table 1, ...
+  i32 certain;       // the positions from this one on are drafts
 } Chunk;
 
 // A part of a layer's state: which of the sequence's tables or slot pages, and how far into the page.
@@ -33,12 +35,15 @@ typedef struct { i64 index, offset; } Place;
 typedef struct {
   i32 threads, rows, outputs, chunks, runs, samples;
   i32 longest;  // of the sequences, in tokens
+  i32 blocks;   // how many runs of tokens attend both ways
   char *pages;
   i64 page_bytes;
   const Sampler *sampler;
   Choice *choice;
   i32 token[MAX_ROWS], position[MAX_ROWS];  // for each row
   const i32 *lists[MAX_ROWS];               // for each row, its chunk's
+  i32 block_first[MAX_ROWS], block_last[MAX_ROWS];  // for each row: its block's positions, or else its own
+  const float *given[CHANNELS_GIVEN][MAX_ROWS];     // for each row, or null
   i32 taken[MAX_ROWS];                      // for each output, its row
   Chunk chunk[MAX_ROWS], run[MAX_ROWS];     // the runs are the chunks, cut to RUN_ROWS
 } Step;
@@ -49,8 +54,8 @@ INLINE u16 *page_at(const Step *step, const i32 *lists, const Place *place, int 
 }
 
 // A row of a tail, or a head of a recurrent state.
-INLINE float *part_of(const Step *step, const Chunk *chunk, const Place *places, int part) {
-  return (float *)(step->pages + chunk->lists[chunk->lists[0] + places[part].index] * step->page_bytes + places[part].offset);
+INLINE float *part_of(const Step *step, const i32 *lists, const Place *places, int part) {
+  return (float *)(step->pages + lists[lists[0] + places[part].index] * step->page_bytes + places[part].offset);
 }
 
 #define ROW(operand, stride, row) ((float *)((operand) + (i64)(row) * (stride)))

@@ -21,11 +21,11 @@ typedef struct {
 // The input at a position that is not negative.
 INLINE const float *input_at(const Step *step, const Chunk *chunk, History history, int position) {
   if (position >= chunk->start) return ROW(history.rows, history.stride, chunk->first_row + position - chunk->start);
-  return part_of(step, chunk, history.tail, position % TAIL_ROWS) + history.column;
+  return part_of(step, chunk->lists, history.tail, position % TAIL_ROWS) + history.column;
 }
 
 INLINE void remember(const Step *step, const Chunk *chunk, History history, int from, int to) {
   for (int end = chunk->start + chunk->rows, position = MAX(chunk->start, end - TAIL_ROWS); position < end; position++)
-    copy_bytes(part_of(step, chunk, history.tail, position % TAIL_ROWS) + history.column + from,
+    copy_bytes(part_of(step, chunk->lists, history.tail, position % TAIL_ROWS) + history.column + from,
                input_at(step, chunk, history, position) + from, 4 * (to - from));
 }

@@ -1,0 +1,120 @@
+"""Speculation: a drafter guesses the next few tokens, and one step checks them all.
+
+A draft is only more rows in a request's chunk. The model chooses a token from each row as it would have anyway, and
+`Engine._accept` keeps the rows whose inputs turned out right, so no drafter can change a reply. Nothing is undone:
+the next chunk starts at the first wrong position and overwrites it (layout.py says how each kind of state allows that).
+"""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from tenon.core import media
+from tenon.core.pacing import Pacer
+from tenon.core.request import Request
+from tenon.core.sampling import Sampler
+from tenon.core.scheduler import Batch, Scheduler
+from tenon.core.step import Chunk
+
+Guess = tuple[int, float]  # a token, and the drafter's own odds that it is right
+
+
+@dataclass(eq=False)
+class Draft:
+    """One request's guesses for one step."""
+
+    request: Request
+    chunk: Chunk
+    room: int  # for so many guesses
+    samplers: list[Sampler]  # the request's, then what that would be after each guess
+    guesses: list[Guess] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that a guess and all before it are right
+
+    @property
+    def tokens(self) -> list[int]:
+        """The newest of the request's own, then the guesses."""
+        return [self.request.tokens[self.chunk.start], *(token for token, _ in self.guesses)]
+
+
+class Drafter(ABC):
+    name: str
+    most: int  # guesses for a request in a step. Each draft has pages for so many.
+
+    @abstractmethod
+    def guess(self, drafts: list[Draft]) -> list[Guess | None]:
+        """One more token for each draft, if it has an idea. They all have the same number so far."""
+
+    def forget(self, request: Request) -> None:  # noqa: B027
+        """It has ended."""
+
+    def restart(self) -> None:  # noqa: B027
+        """A step was interrupted, and nothing that is kept for a request can be trusted."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, pacer: Pacer, vocab: int, context: int) -> None:
+        self.drafter, self.pacer, self._vocab, self._context = drafter, pacer, vocab, context
+        self._drafts: list[Draft] = []  # of the step under way
+
+    def is_due(self, running: int) -> bool:
+        return running > 0 and self.pacer.is_due(running)
+
+    def add_drafts(self, batch: Batch, scheduler: Scheduler) -> None:
+        """Lengthens the chunks of a step in which every request decodes. A prefill leaves no arithmetic to spare."""
+        rows, most, pacer = len(batch), self.drafter.most, self.pacer
+        spare = min(scheduler.step_tokens, scheduler.step_outputs) - rows
+        if not spare or not _only_decodes(batch):
+            return
+        for request, chunk in batch:
+            # A drafter runs before the step's copies, one of which may be what fills the request's slot.
+            if chunk.start >= request.prompt_tokens and not chunk.copies and chunk.end + most <= self._context:
+                room = min(scheduler.room_for_drafts(request, most), request.limit - chunk.end - 1)
+                self._drafts += [Draft(request, chunk, room, list(chunk.samplers))] * (room > 0)
+        growing, spent = self._drafts, 0.0
+        while growing:
+            started = time.perf_counter()
+            guesses = zip(growing, self.drafter.guess(growing), strict=True)
+            asked, growing = len(growing), [draft for draft, guess in guesses if guess and self._grow(draft, guess)]
+            spent += pacer.time_round(asked, time.perf_counter() - started)
+            if not pacer.is_worth_more(rows, spare, self._chances(), [draft.chances for draft in growing], spent):
+                break
+        counts = pacer.choose(rows, spare, [draft.chances for draft in self._drafts], spent)
+        for draft, count in zip(self._drafts, counts, strict=True):
+            chunk = draft.chunk
+            chunk.tokens, chunk.samplers = draft.tokens[: 1 + count], draft.samplers[: 1 + count]
+            chunk.outputs, chunk.drafts = 1 + count, count
+            media.attach(draft.request.media, chunk)
+
+    def learn(self, batch: Batch, seconds: float) -> None:
+        """After a step. Even the first guess that it did not check can be held against the token that came."""
+        if _only_decodes(batch):
+            self.pacer.time_step(sum(len(chunk.tokens) for _, chunk in batch), seconds)
+        for draft in self._drafts:
+            came = draft.request.tokens[draft.chunk.start + 1 :]  # only the last of these can differ from its guess
+            self.pacer.score([(odds, token == real) for (token, odds), real in zip(draft.guesses, came, strict=False)])
+        self._drafts = []
+
+    def restart(self) -> None:
+        self._drafts = []
+        self.drafter.restart()
+
+    def _grow(self, draft: Draft, guess: Guess) -> bool:
+        """Adds a guess if the model could go on from it, and says whether there is room for another."""
+        token, odds = guess
+        is_input = 0 <= token < self._vocab and token not in draft.request.end_ids
+        if not is_input or not (sampler := draft.samplers[-1].after(token)):
+            return False
+        draft.guesses.append(guess)
+        draft.samplers.append(sampler)
+        draft.chances.append(self.pacer.chance(odds) * (draft.chances or [1.0])[-1])
+        return len(draft.guesses) < draft.room
+
+    def _chances(self) -> list[float]:
+        return [chance for draft in self._drafts for chance in draft.chances]
+
+
+def _only_decodes(batch: Batch) -> bool:
+    return all(len(chunk.samplers) == len(chunk.tokens) for _, chunk in batch)

@@ -1,0 +1,114 @@
+"""From `draft=` to a speculator: load the drafter, check that it fits the model, and share the memory between them."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+from tenon import loading, models
+from tenon.core.budget import plan_memory
+from tenon.core.drafters import Ngrams, OwnHead, SmallerModel
+from tenon.core.graph import Model
+from tenon.core.pacing import Pacer
+from tenon.core.sampling import require
+from tenon.core.speculation import Drafter, Speculator
+from tenon.core.step import Backend
+from tenon.errors import TenonError
+from tenon.loading import Loaded, Source
+
+MOST_DRAFTS = 31
+NGRAM_DRAFTS, MODEL_DRAFTS = 15, 7
+PADDING_TOKENS = 1024  # by which the vocabularies of one tokenizer may differ in size
+CHOICES = "auto, mtp, ngram, a smaller model, or None"
+
+Name = str | os.PathLike[str]
+
+
+class Drafting:
+    """Reads a model together with its drafter, since state that can take drafts back is laid out differently."""
+
+    def __init__(self, name: Name, quant: str | None, draft: Name | None, drafts: int | None) -> None:
+        if draft is not None and (not isinstance(draft, str | os.PathLike) or draft == ""):
+            raise TenonError(f"draft is {draft!r:.60}. Choose {CHOICES}.")
+        if drafts is not None:
+            require("draft_tokens", drafts, 1, MOST_DRAFTS, whole=True)
+        source = loading.read(name, quant)
+        # Random weights would never guess right, so a shape gets its drafter only on request.
+        wants_head = draft == "mtp" or (draft == "auto" and source.checkpoint is not None)
+        self.target, self._smaller = loading.finish(source, wants_head, drafts), None
+        model = self.target.model
+        if draft == "ngram":
+            model = dataclasses.replace(model, drafts=drafts or NGRAM_DRAFTS)
+        elif draft is not None and draft not in ("auto", "mtp"):
+            model = self._with_other(source, _read_drafter(draft, quant), drafts)
+        elif draft == "mtp" and not model.head:
+            raise TenonError(f"{source.name} has no drafter of its own. Choose draft='ngram', or a smaller model.")
+        elif drafts and not model.head:
+            raise TenonError("draft_tokens is set, but there is no drafter. Choose one with draft, or leave it out.")
+        self.target = dataclasses.replace(self.target, model=model)
+
+    def _with_other(self, source: Source, other: Source, drafts: int | None) -> Model:
+        kind, model = other.config.settings["model_type"], self.target.model
+        if kind in models.ASSISTANTS:
+            if not (fit := models.family_of(source.config).assistants.get(kind)):
+                raise TenonError(f"{other.name} drafts for another family than {source.name}'s. Choose another draft.")
+            model = fit(other.config, other.tensors, model, drafts)
+            other.tensors.finish()
+            return model
+        smaller = loading.finish(other)
+        _require_same_tokens(self.target, smaller)
+        drafts = drafts or MODEL_DRAFTS
+        self._smaller = smaller.name, dataclasses.replace(smaller.model, drafts=drafts)
+        return dataclasses.replace(model, drafts=drafts)
+
+    def start(
+        self,
+        backend: Backend,
+        open_model: Callable[[Model], Backend],
+        context: int | None,
+        cache_bytes: int | None,
+        prefix_cache: bool,
+    ) -> tuple[int, int, Speculator | None]:
+        """Allocates the state of the model's back end, and a smaller model's. Returns (pages, context, speculator)."""
+        model = self.target.model
+        drafter: Drafter | None = None
+        if self._smaller:
+            name, small = self._smaller
+            other = open_model(small)
+            longest = context or model.context
+            own_bytes, other_bytes = _bytes(backend, longest), _bytes(other, min(longest, small.context))
+            share = own_bytes / (own_bytes + other_bytes)
+            pages, context = plan_memory(backend, model.context, context, cache_bytes, share)
+            reach = min(context, small.context)
+            other_pages = int(pages * backend.page_bytes * (1 - share) / share) // other.page_bytes
+            other_pages = max(other_pages, other.layout.sequence_pages(reach))
+            other.allocate(other_pages, reach)
+            drafter = SmallerModel(name, small, other, other_pages, reach, prefix_cache)
+        else:
+            pages, context = plan_memory(backend, model.context, context, cache_bytes)
+            if model.drafts:
+                drafter = OwnHead(model, model.head, backend) if model.head else Ngrams(model.drafts)
+        backend.allocate(pages, context)
+        return pages, context, Speculator(drafter, Pacer(backend.overlaps), model.vocab, context) if drafter else None
+
+
+def _bytes(backend: Backend, tokens: int) -> int:
+    return backend.layout.sequence_pages(tokens) * backend.page_bytes
+
+
+def _read_drafter(name: Name, quant: str | None) -> Source:
+    try:
+        return loading.read(name, quant)
+    except TenonError as error:
+        raise TenonError(f"The draft cannot be loaded. {error} It can be {CHOICES}.") from None
+
+
+def _require_same_tokens(target: Loaded, draft: Loaded) -> None:
+    sizes = target.model.vocab, draft.model.vocab
+    remedy = "Choose a draft model with the same tokenizer, or draft='ngram'."
+    if abs(sizes[0] - sizes[1]) > (PADDING_TOKENS if target.tokenizer and draft.tokenizer else 0):
+        raise TenonError(f"{draft.name} has {sizes[1]} tokens, but {target.name} has {sizes[0]}. {remedy}")
+    if target.tokenizer and draft.tokenizer:
+        for token in range(min(sizes)):
+            ours, theirs = target.tokenizer.token_bytes(token), draft.tokenizer.token_bytes(token)
+            if ours and theirs and ours != theirs:  # a control token has no bytes, and may be another's spare id
+                raise TenonError(f"Token {token} is {theirs!r:.40} in {draft.name}, but {ours!r:.40} here. {remedy}")
