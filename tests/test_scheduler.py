@@ -268,7 +268,7 @@ def test_ctrl_c_at_any_point_of_a_step_corrupts_nothing(name, pages, outputs, ov
 
         def interrupt(frame, event, _, point=point, points=points):
             in_core = "core" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
-            on_device = frame.f_back.f_code.co_name == "sample"
+            on_device = frame.f_back.f_code.co_name in ("sample", "_result")
             if in_core and not on_device and event in ("call", "c_return") and next(points) == point:
                 raise KeyboardInterrupt
 

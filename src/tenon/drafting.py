@@ -34,7 +34,8 @@ class Drafting:
         source = loading.read(name, quant)
         # Random weights would never guess right, so a shape gets its drafter only on request.
         wants_head = draft == "mtp" or (draft == "auto" and source.checkpoint is not None)
-        self.target, self._smaller = loading.finish(source, wants_head, drafts), None
+        self.target = loading.finish(source, wants_head, drafts)
+        self._smaller: tuple[str, Model] | None = None
         model = self.target.model
         if draft == "ngram":
             model = dataclasses.replace(model, drafts=drafts or NGRAM_DRAFTS)

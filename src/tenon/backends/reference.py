@@ -140,8 +140,8 @@ class Eager(Graph):
                 y = memory.positions
             case ops.Given(replaces):
                 y = x.copy() if replaces else np.full((len(x), width), np.nan)
-                for rows, values in memory.given(Channel.ROWS):
-                    y[rows] = values
+                for span, values in memory.given(Channel.ROWS):
+                    y[span] = values
             case ops.Linear([weight]):
                 y = x @ weights[weight].T
             case ops.Experts([weight]):
@@ -151,8 +151,8 @@ class Eager(Graph):
             case ops.Rope() as rotation:
                 positions = memory.positions // rotation.stride * rotation.stride + rotation.shift
                 by_pair = np.outer(positions, np.ones(len(rotation.frequencies)))
-                for rows, places in memory.given(Channel.PLACES) if rotation.axes else ():
-                    by_pair[rows] = places[:, rotation.axes]
+                for span, places in memory.given(Channel.PLACES) if rotation.axes else ():
+                    by_pair[span] = places[:, rotation.axes]
                 y = rope(x, rotation, by_pair)
             case ops.Rowwise(formula, vectors):
                 operands = inputs + [weights[vector] for vector in vectors]
@@ -181,7 +181,7 @@ class Eager(Graph):
                 rows = memory.extend(tail, x, taps.rows - 1)
                 y = sum(tap * rows[at : at + len(x)] for at, tap in enumerate(weights[taps]))
             case ops.Recall(tail, back):
-                y = np.array([memory.row(tail, position - back) for position in memory.positions])
+                y = np.array([memory.row(tail, position - back) for position in memory.positions.tolist()])
             case ops.DeltaRule() as op:
                 y = self._delta_rule(op, *inputs)
             case ops.Compress(tail, offsets, overlap):

@@ -13,7 +13,7 @@ USUAL_SNAPSHOTS = 16  # a default pool has room for the windows and slots of so 
 def plan_memory(
     backend: Backend, model_context: int, context: int | None, cache_bytes: int | None, share: float = 1
 ) -> tuple[int, int]:
-    """(pages, context). One request of the full context always fits the pages. They take at most `share` of the room."""
+    """(pages, context). One request of the full context always fits the pages. They get `share` of the room."""
     spare, page_bytes, layout = backend.spare_bytes(), backend.page_bytes, backend.layout
     if cache_bytes is not None and cache_bytes > spare:
         raise TenonError(

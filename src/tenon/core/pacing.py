@@ -34,7 +34,7 @@ class Timings:
         """Hopeful beyond the largest size that is known, so that larger ones get tried."""
         known = sorted(self.known.items()) or [(1, 0.0)]
         known.append((8 * known[-1][0], 1.5 * known[-1][1]))
-        seconds: list[float] = np.interp(sizes, *zip(*known, strict=True)).tolist()
+        seconds: list[float] = np.interp(sizes, [x for x, _ in known], [y for _, y in known]).tolist()
         return seconds
 
 
