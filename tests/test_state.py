@@ -49,7 +49,7 @@ def hybrid():
 @pytest.fixture
 def open_llm(talker_folder, monkeypatch):
     loaded = dataclasses.replace(load(talker_folder, None), model=hybrid())
-    monkeypatch.setattr("tenon.llm.load", lambda *_: loaded)
+    monkeypatch.setattr("tenon.loading.finish", lambda *_: loaded)
     return lambda **arguments: tenon.LLM(talker_folder, "reference", **arguments)
 
 
