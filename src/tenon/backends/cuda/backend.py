@@ -32,6 +32,7 @@ from tenon.report import size_text
 
 MAX_GRAPHS = 96
 MAX_HEAD = 256
+COUNTER_BYTES = 64 << 10
 # Left free beside the state: for graphs, cuBLAS's own kernels and other programs.
 RESERVED_BYTES, RESERVED_SHARE = 512 << 20, 0.05
 
@@ -52,7 +53,8 @@ class CudaBackend(Backend):
             matrices = upload_matrices(device, matrices_of(target.program), target.half, threads or machine.cores())
             self._largest = batch.sections_of(Bucket(self.step_tokens, self.step_outputs, True), target.geometry)
             arrivals = device.allocate(4 * self._largest.split_count * max(_heads(target.program), default=1))
-            self._resident = Resident(DeviceSampler(device, model.vocab, self.step_outputs), matrices, arrivals)
+            sampler = DeviceSampler(device, model.vocab, self.step_outputs)
+            self._resident = Resident(sampler, matrices, arrivals, device.allocate(COUNTER_BYTES))
             self._resident.upload_small_weights(device, target.program)
             self._prepare_kernels()
         except BaseException:

@@ -32,6 +32,7 @@ class Geometry:
     tile_tokens: int  # the most in a tile
     spare_splits: int  # blocks that a step may spend on splitting histories, beyond one a token
     split_pages: int  # the fewest pages that are worth a split
+    takes_rows: bool = False  # it reads what comes with the chunks
 
 
 def round_up(count: int) -> int:
@@ -66,7 +67,11 @@ class Sections:
         self.positions = self.tokens + rows
         self.pages = self.positions + rows
         self.taken = self.pages + rows
-        self.tables = self.taken + outputs
+        self.live = self.taken + outputs  # how many rows, and how many outputs, are not padding
+        # For each row, where its values start in `Resident.given`, or -1. Only for a pass that takes any.
+        self.given = self.live + 4
+        self.places = self.given + rows * geometry.takes_rows
+        self.tables = self.places + rows * geometry.takes_rows
 
 
 sections_of = functools.cache(Sections)
@@ -111,6 +116,7 @@ def describe(
         (at.positions, positions),
         (at.pages, pages + [-1] * (bucket.rows - len(pages))),
         (at.taken, taken),
+        (at.live, [len(tokens), len(taken) if bucket.mixed else len(tokens)]),
     ):
         words[first : first + len(values)] = array("i", values)
     return words + tables

@@ -17,10 +17,12 @@ class Resident:
     sampler: DeviceSampler
     matrices: dict[Stack, int]
     arrivals: int  # attention's counters
+    counters: int  # for other kernels, which also leave them at zero
     vectors: dict[Stack, int] = field(default_factory=dict)
     frequencies: dict[ops.Rope | None, int] = field(default_factory=dict)
     caches: dict[Paged, int] = field(default_factory=dict)
     step: int = 0  # the step's description
+    given: int = 0  # the rows and places that came with its chunks, as f32
 
     def upload_small_weights(self, device: Device, program: Program) -> None:
         for item in dict.fromkeys(item for stage in program.stages for item in stage.small_weights()):
