@@ -36,25 +36,26 @@ def speed(model: str, options: argparse.Namespace) -> Row:
     """Both engines in turn, several times. llama.cpp gets the better of flash attention on and off, for each phase."""
     prompt, gen, depth, batch = options.prompt, options.gen, options.depth, options.batch
     peer = Peer(Path(model), options.threads, depth + max(prompt, gen), batch)
-    rates = defaultdict(list)
+    ours, theirs = [], defaultdict(list)
     with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
-        for flash in False, True:
-            peer.prefill(flash, 0, depth or 8, keep=depth > 0)
-            peer.decode(flash, depth, 4)
+        peer.warm_up(depth)
         for _ in range(options.rounds):
-            ours = benchmark.measure(llm, prompt, gen, depth, batch, runs=1)
-            rates["prefill"].append(ours.prefill_tok_s)
-            rates["decode"].append(ours.decode_tok_s)
-            for flash in False, True:
-                rates["prefill", flash].append(peer.prefill(flash, depth, prompt))
-                rates["decode", flash].append(peer.decode(flash, depth, gen))
+            ours.append(benchmark.measure(llm, prompt, gen, depth, batch, runs=1))
+            for phase, count in ("decode", gen), ("prefill", prompt):
+                if count:
+                    theirs[phase].append(peer.best_rate(phase, depth, count))
     peer.close()
-    median = {key: statistics.median(values) for key, values in rates.items()}
+    return _compared(ours, theirs)
+
+
+def _compared(ours: list[benchmark.Benchmark], theirs: dict[str, list[float]]) -> Row:
     row = {}
-    for phase in "decode", "prefill":
-        theirs = max(median[phase, False], median[phase, True])
-        row[phase], row[f"llama.cpp {phase}"] = f"{median[phase]:,.1f}", f"{theirs:,.1f}"
-        row[f"{phase} ratio"] = f"{median[phase] / theirs:.2f}x"
+    for phase, rates in theirs.items():
+        rate, peer_rate = statistics.median(getattr(run, f"{phase}_tok_s") for run in ours), statistics.median(rates)
+        row[phase], row[f"llama.cpp {phase}"] = f"{rate:,.1f}", f"{peer_rate:,.1f}"
+        row[f"{phase} ratio"] = f"{rate / peer_rate:.2f}x"
+        if phase == "decode":
+            row["of the read ceiling"] = f"{statistics.median(run.ceiling_share for run in ours):.0%}"
     return row
 
 

@@ -39,6 +39,19 @@ class Peer:
             settings.n_threads = settings.n_threads_batch = threads
             settings.flash_attn_type = int(flash)
             self._contexts[flash] = native.llama_init_from_model(self._model, settings)
+        self._flash_is_faster = {}  # by phase
+
+    def warm_up(self, depth: int) -> None:
+        """Also gives each sequence its first `depth` tokens."""
+        for flash in self._contexts:
+            self.prefill(flash, 0, depth or 8, keep=depth > 0)
+            self.decode(flash, depth, 4)
+
+    def best_rate(self, phase: str, depth: int, count: int) -> float:
+        """Of "prefill" or "decode". The first call tries flash attention on and off, and later ones keep the faster."""
+        modes = [self._flash_is_faster[phase]] if phase in self._flash_is_faster else self._contexts
+        rate, self._flash_is_faster[phase] = max((getattr(self, phase)(flash, depth, count), flash) for flash in modes)
+        return rate
 
     def prefill(self, flash: bool, depth: int, count: int, keep: bool = False) -> float:
         """Tokens a second, reading `count` random tokens into each sequence after its first `depth`."""

@@ -26,6 +26,9 @@ class Floats:
     def tile(self, target: Target) -> tuple[int, int]:
         return target.float_tile
 
+    def product(self, target: Target) -> str:
+        return "linear_float.c"
+
     def constants(self, target: Target) -> Constants:
         return {f"FORMAT_{self.format.upper()}": 1, "BLOCK": blocks.SIZES[self.format][0], "WIDE": target.float_tile[0]}
 
@@ -44,6 +47,7 @@ class Integers:
     scale_zero: int = 0  # what is stored for a group's scale of 0
     table: tuple[int, ...] = ()  # if given, a code stands for its entry here
     power_scale: bool = False  # the span's scale is a power of two, in one byte
+    centred: bool = False  # see kernels/linear_avx2.c
     kind = "int"
 
     def row_bytes(self, columns: int) -> int:
@@ -54,11 +58,15 @@ class Integers:
         return columns // self.span * span_bytes
 
     def input_bytes(self, columns: int) -> int:
-        """Of a row that was rounded for this layout: `Input` in kernels/linear_int.c."""
-        return columns // self.span * (self.span + 4 + max(4, self.span // self.group * 2))
+        """Of a row that was rounded for this layout: `Input` in kernels/input_int.h."""
+        group_bytes = 4 if self.centred else 2
+        return columns // self.span * (self.span + 4 + max(4, self.span // self.group * group_bytes))
 
     def tile(self, target: Target) -> tuple[int, int]:
         return target.int_tile
+
+    def product(self, target: Target) -> str:
+        return target.int_product
 
     def constants(self, target: Target) -> Constants:
         table = tuple((value + self.zero) % 256 for value in self.table)
@@ -75,7 +83,6 @@ class Integers:
             "SCALE_BITS": self.scale_bits,
             "SCALE_ZERO": self.scale_zero,
             "POWER_SCALE": self.power_scale,
-            "LARGEST_CODE": max(table, default=2**self.bits - 1),
             **({"TABLE": table} if table else {}),
         }
 
@@ -112,6 +119,8 @@ LAYOUTS: dict[str, Layout] = {
 def layout_of(format: str, target: Target) -> Layout:
     """A format with no kernel of its own is decoded at loading."""
     layout = LAYOUTS.get(format, LAYOUTS["f32" if format in blocks.PLAIN else "f16"])
-    if isinstance(layout, Integers) and layout.zero == 128 and target.name == "avx2":
-        return replace(layout, zero=0)  # AVX2 cannot multiply by unsigned codes this large, so they stay signed
+    if isinstance(layout, Integers) and layout.zero == 128 and target.signed_bytes:
+        return replace(layout, zero=0)
+    if isinstance(layout, Integers) and layout.zero and target.name == "avx2":
+        return replace(layout, centred=True)
     return layout

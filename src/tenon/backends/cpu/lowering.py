@@ -199,10 +199,11 @@ class _Lowering:
 
     def _product(self, matrix: Matrix, **constants: int) -> str:
         return source(
-            f"linear_{matrix.layout.kind}.c",
+            matrix.layout.product(self.target),
             **matrix.layout.constants(self.target),
             **constants,
             TILE=matrix.layout.tile(self.target)[1],
+            TASK_PANELS=self.target.task_panels,
             COLUMNS=matrix.columns,
             PANEL_BYTES=matrix.size // matrix.panels,
             PREFETCH_BYTES=PREFETCH_BYTES,

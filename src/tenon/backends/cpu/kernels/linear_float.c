@@ -1,6 +1,6 @@
 // The product with weights that are floats of any size, in f32. Each output is summed in the order of the columns.
 #include "panel_float.h"
-#include "linear.h"
+#include "tiles.h"
 
 #define STRIP (BLOCK > 1 ? 8 : COLUMNS % 2 ? 1 : 2)  // columns that are unrolled together
 

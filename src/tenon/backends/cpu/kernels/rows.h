@@ -129,9 +129,10 @@ INLINE void store_plain(const Step *step, int row, const Place *place, const flo
     for (int i = 0; i < dim; i += LANES) *out++ = finite_f16(load_within(k, i, dim));
 }
 
-// Rounds a row to 8 bits, with a scale for each span, as the `Input` of linear_int.c. A NaN reaches the scale.
+// Rounds a row to 8 bits, with a scale for each span, as the `Input` of input_int.h. A NaN reaches the scale.
 INLINE void quantize(char *restrict y, const float *x, int width, int span, int group, int zero, int has_minimum) {
-  for (const float *end = x + width; x < end; x += span, y += span + 4 + MAX(4, span / group * 2)) {
+  int centred = TARGET_AVX2 && zero;
+  for (const float *end = x + width; x < end; x += span, y += span + 4 + MAX(4, span / group * (centred ? 4 : 2))) {
     vi largest = (vi)splat(1e-30f);
     for (int i = 0; i < span; i += LANES) largest = larger_int(largest, *(const vi *)(x + i) & 0x7fffffff);
     vf limit = (vf)lanes_max_int(largest), inverse = 127 / limit;
@@ -146,7 +147,10 @@ INLINE void quantize(char *restrict y, const float *x, int width, int span, int 
       }
       i16 sum = lanes_sum_int((vi)sums)[0];
       char *after = y + span + 4;
-      if (span > group) copy_bytes(after + 2 * (g / 4 * 4 + g % 2 * 2 + g % 4 / 2), &sum, 2);
+      vi halves = (vi)sums + SWAPPED((vi)sums, 4);
+      halves = (halves + SWAPPED(halves, 1)) * -zero;
+      if (centred) copy_bytes(after + 4 * g, (i16[]){halves[0], halves[2]}, 4);
+      else if (span > group) copy_bytes(after + 2 * (g / 4 * 4 + g % 2 * 2 + g % 4 / 2), &sum, 2);
       else if (has_minimum) copy_bytes(after, &(float){scale * sum}, 4);
       else copy_bytes(after, &(i32){-zero * sum}, 4);
     }

@@ -13,6 +13,10 @@ typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
 typedef __UINT64_TYPE__ u64;
 
+#ifndef TARGET_AVX2
+#define TARGET_AVX2 0
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")
@@ -155,6 +159,9 @@ INLINE int any(vi mask) {
 INSTRUCTION(vi, multiply_pairs, "vpmaddwd")
 INSTRUCTION(vi, multiply_bytes, "vpmaddubsw")
 INSTRUCTION(vi, times_sign_of, "vpsignb")
+
+// Byte `index` of each lane, as both of the lane's 16-bit numbers.
+INLINE vi byte_in_both_halves(vi x, int index) { return shuffle_bytes(x, (LANE_NUMBERS % 4 * 4 + index) * 0x10001 | (i32)0x80008000); }
 
 INLINE vi dot2(vi sum, vi a, vi b) { return sum + multiply_pairs(a, b); }
 INLINE int any(vi mask) { return __builtin_ia32_movmskps256((vf)mask) != 0; }
