@@ -67,6 +67,17 @@ def kernels_of(architecture, format, fp8_cache=False, tuning=None, **changes):
     return sorted(device.loaded, key=lambda kernel: kernel.source)
 
 
+def backend_of_shape(architecture, name, layers, quant=None):
+    config, tensors = models.random_sources(name, quant)
+    layers = min(layers, config.count("num_hidden_layers"))
+    model = models.build(Config(config.settings | {"num_hidden_layers": layers}), tensors)
+    return CudaBackend(model, Listener(CARDS[architecture], memory=1 << 40), 1, False)
+
+
+def kernels_of_shape(*arguments):
+    return sorted(backend_of_shape(*arguments)._device.loaded, key=lambda kernel: kernel.source)
+
+
 def one_of_each(kernels):
     return list({kernel.name: kernel for kernel in kernels}.values())
 
@@ -88,10 +99,13 @@ def assert_they_fit(kernels, architecture):
     "architecture", ["sm_90", *(pytest.param(a, marks=pytest.mark.slow) for a in CARDS if a != "sm_90")]
 )
 def test_every_source_file(architecture):
-    unfused = [
-        kernel for kernel in kernels_of(architecture, "bf16", tuning=Tuning(fused=False)) if kernel.name == "heads"
-    ]
-    kernels = one_of_each([*unfused, *kernels_of(architecture, "q4_k"), specialise("read", 256)])
+    kernels = one_of_each(
+        [
+            *kernels_of_shape(architecture, "qwen3-30b-a3b", 1),
+            *kernels_of(architecture, "q4_k"),
+            specialise("read", 256),
+        ]
+    )
     assert {kernel.name for kernel in kernels} == {path.stem for path in SOURCES.glob("*.cu")}
     assert_they_fit(kernels, architecture)
 

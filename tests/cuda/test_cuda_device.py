@@ -54,7 +54,7 @@ def test_auto_takes_a_gpu_that_is_ready(machine_with, caplog):
 def test_a_model_that_lacks_gpu_kernels_runs_on_the_cpu_and_says_so(machine_with, caplog):
     machine_with()
     assert choose("auto", shape="gpt-oss-20b") == "cpu" and "no GPU kernels for" in caplog.text
-    with pytest.raises(tenon.TenonError, match=r"Experts.*this form of Attend.*device='cpu'"):
+    with pytest.raises(tenon.TenonError, match=r"this form of Attend.*device='cpu'"):
         choose("cuda", shape="gpt-oss-20b")
 
 

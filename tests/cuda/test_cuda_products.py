@@ -12,9 +12,9 @@ from tenon.backends.cuda.weights import stack_bytes
 from tenon.core import ops
 from tenon.core.formula import silu
 from tenon.core.step import Chunk
-from tenon.formats import fp8
+from tenon.formats import fp8, nvfp4
 
-FORMATS = [*tiny_gguf.FAST, "fp8"]
+FORMATS = [*tiny_gguf.FAST, "fp8", nvfp4.FORMAT]
 # Rounding to f16 moves a value by up to 2^-11 of itself, and to bf16 by 2^-8. These allow a few such roundings.
 F16, BF16 = 2 * 2**-10, 2 * 2**-7
 OWN, LIBRARY = (
@@ -24,9 +24,9 @@ OWN, LIBRARY = (
 
 
 def matrix(format, rows, columns, seed=0):
-    if format == "fp8":
+    if encoder := {"fp8": fp8, nvfp4.FORMAT: nvfp4}.get(format):
         values = np.random.default_rng(seed).normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
-        return stored(fp8.encode(values).reshape(rows, -1), format, columns)
+        return stored(encoder.encode(values).reshape(rows, -1), format, columns)
     return stored(tiny_gguf.random_blocks(format, rows, columns, seed), format, columns)
 
 

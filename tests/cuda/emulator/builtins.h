@@ -33,6 +33,9 @@ void land_copies(int pending);
 #define expf __builtin_expf
 #define exp2f __builtin_exp2f
 #define logf __builtin_logf
+#define log1pf __builtin_log1pf
+#define sqrtf __builtin_sqrtf
+#define tanhf __builtin_tanhf
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf

@@ -14,6 +14,7 @@ template <class T> T load_fresh(const T* from) { return *from; }
 // A copy lands as late as it may, so a kernel that reads too early reads NaN.
 inline void copy_async(void* to, const void* from) { emulator::start_copy(to, from); }
 inline void stream_async(void* to, const void* from) { copy_async(to, from); }
+inline void prefetch(const void*) {}
 inline void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> void wait_for_copies() { emulator::land_copies(PENDING); }
 
@@ -55,3 +56,11 @@ inline u32 pair_multiply(u32 a, u32 b) { return pair_multiply_add(a, b, 0x800080
 inline u32 pair_of(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline u32 and_or(u32 bits, u32 mask, u32 more) { return (bits & mask) | more; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+inline u32 largest_in_warp(u32 value) {
+    const emulator::Message* lanes = emulator::exchange({.word = value});
+    for (int lane = 0; lane < 32; lane++) value = lanes[lane].word > value ? lanes[lane].word : value;
+    return value;
+}

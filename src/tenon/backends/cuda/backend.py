@@ -18,10 +18,10 @@ from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.lowering import Lowering
 from tenon.backends.cuda.resident import Resident, head_page_bytes, matrices_of
 from tenon.backends.cuda.sampler import DeviceSampler
-from tenon.backends.cuda.stages import Program
+from tenon.backends.cuda.stages import Program, matrix_types
 from tenon.backends.cuda.stateful import Attention
 from tenon.backends.cuda.target import Target
-from tenon.backends.cuda.tiling import TOKEN_TILES, Tuning
+from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.cuda.weights import half_type, stack_bytes, upload_matrices
 from tenon.core.graph import Model, trace
 from tenon.core.layout import Paged
@@ -50,7 +50,7 @@ class CudaBackend(Backend):
         try:
             self._target = target = _target(model, device, fp8_cache, tuning or Tuning())
             self.page_bytes = sum(cache.heads * head_page_bytes(cache, fp8_cache) for cache in self._caches)
-            matrices = upload_matrices(device, matrices_of(target.program), target.half, threads or machine.cores())
+            matrices = upload_matrices(device, matrix_types([target.program], target.half), threads or machine.cores())
             self._largest = batch.sections_of(Bucket(self.step_tokens, self.step_outputs, True), target.geometry)
             arrivals = device.allocate(4 * self._largest.split_count * max(_heads(target.program), default=1))
             sampler = DeviceSampler(device, model.vocab, self.step_outputs)
@@ -66,11 +66,10 @@ class CudaBackend(Backend):
 
     def _prepare_kernels(self) -> None:
         """Compiles what any step could need, so that no request waits for it, and sizes the arena for the largest."""
-        tuning = self._target.tuning
-        edges = {*TOKEN_TILES, tuning.own_dense_tokens, tuning.own_quantised_tokens, self.step_outputs}
-        counts = sorted(count for count in edges if 0 < count <= self.step_outputs)
+        edges = sorted({*self._target.tuning.edges(), self.step_outputs})
+        counts = [count for count in edges if count <= self.step_outputs]
         buckets = [Bucket(count, count, False) for count in counts]
-        buckets += [Bucket(max(count, 8), 1, True) for count in counts]
+        buckets += [Bucket(max(count, 8), 1, True) for count in edges]
         buckets += [Bucket(self.step_tokens, count, True) for count in counts]
         lowerings = [Lowering(self._target, self._resident, bucket) for bucket in buckets]
         launches = [launch for lowering in lowerings for launch in lowering.launches(0)]

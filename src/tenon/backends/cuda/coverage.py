@@ -3,10 +3,7 @@
 from collections import Counter
 
 from tenon.core import ops
-from tenon.core.formula import Formula
 from tenon.core.graph import Model, Node, trace
-
-FUNCTIONS = {"input", "constant", "add", "subtract", "multiply", "divide", "negative", "exp"}
 
 
 def missing(model: Model) -> list[str]:
@@ -22,23 +19,14 @@ def missing(model: Model) -> list[str]:
 
 def _lack(node: Node) -> str | None:
     match node.op:
-        case ops.Linear() | ops.RmsNorm() | ops.TakeRows():
-            return None
-        case ops.Embed():
-            return "Embed by expert" if node.inputs[0].width > 1 else None
-        case ops.Rope(before=0, after=0, stride=1, shift=0, axes=()):
-            return None
+        case ops.Rope(axes=axes) if axes:
+            return "this form of Rope"
         case ops.Attend(sinks=None, compressed=None, biased=False, sight=ops.Sight.CAUSAL, first=0):
             return None
         case ops.Store(cache) if cache.values:
             return None
-        case ops.Rowwise(formula, vectors):
-            widths = {x.width for x in node.inputs} | {x.columns for x in vectors}
-            if len(widths) == 1 and _functions(formula) <= FUNCTIONS:
-                return None
-    name = type(node.op).__name__
-    return f"this form of {name}" if isinstance(node.op, ops.Rope | ops.Attend | ops.Store | ops.Rowwise) else name
-
-
-def _functions(formula: Formula) -> set[str]:
-    return {formula.kind}.union(*map(_functions, formula.operands))
+        case ops.Attend() | ops.Store():
+            return f"this form of {type(node.op).__name__}"
+        case ops.ShortConv() | ops.DeltaRule() | ops.Compress() | ops.IndexTopK() | ops.Recall() | ops.Given():
+            return type(node.op).__name__
+    return None

@@ -8,8 +8,9 @@ from tenon.backends.cuda.device import Gemm, Type
 from tenon.backends.cuda.kernel import Constant, Kernel
 from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.resident import Resident
-from tenon.backends.cuda.stages import Operand, Program
+from tenon.backends.cuda.stages import Operand
 from tenon.backends.cuda.target import Target
+from tenon.backends.cuda.weights import Stack
 from tenon.backends.passes import Buffer
 from tenon.core import ops
 from tenon.core.graph import Value
@@ -42,7 +43,7 @@ class Emitter:
         self.sections = sections_of(bucket, target.geometry)
         self._calls: list[tuple[Kernel | Gemm, tuple[int, int], Sequence[Argument]]] = []
         self._places: dict[Value, Place] = {}
-        self._halves = _half_values(target.program)
+        self._types = _stored_types(target)
 
     def call(self, work: Kernel | Gemm, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
         self._calls.append((work, grid, arguments))
@@ -63,24 +64,26 @@ class Emitter:
             whole, column = self.target.program.views[operand]
             return self.place(whole).from_column(column)
         if operand not in self._places:
-            type = self.target.half if operand in self._halves else Type.F32
-            self._places[operand] = self.buffer(self.rows(operand), operand.width, type)
+            self._places[operand] = self.buffer(self.rows(operand), operand.width, self._types.get(operand, Type.F32))
         return self._places[operand]
+
+    def half(self, stack: Stack) -> Type:
+        return self.target.program.half_for(stack, self.target.half)
 
     def norm(self, norm: ops.RmsNorm | None) -> int:
         return self.resident.vectors[norm.weight,] if norm else 0
 
 
-def _half_values(program: Program) -> set[Value]:
-    """The values that are rounded to 16 bits by whatever reads them, and so may as well be stored like that."""
-    rounded: set[Value] = set()
-    exact: set[Value] = set()
+def _stored_types(target: Target) -> dict[Value, Type]:
+    """A value that all its readers round to one 16-bit type may as well be stored like that. Any other is f32."""
+    program, types = target.program, {target.program.result: Type.F32}
     for stage in reversed(program.stages):
-        passed_on = stage.copies and stage.output not in exact
+        half = program.half_for(next(iter(stage.matrices()), ()), target.half)
+        unrounded = types.get(stage.output, Type.F32) if stage.copies else Type.F32
         for value in stage.reads():
-            whole = program.views[value][0] if value in program.views else value
-            (rounded if passed_on or value in stage.rounds() else exact).add(whole)
-    return rounded - exact
+            whole, wanted = program.whole(value)[0], half if value in stage.rounds() else unrounded
+            types[whole] = wanted if types.get(whole, wanted) == wanted else Type.F32
+    return types
 
 
 def norm_constants(norm: ops.RmsNorm | None) -> dict[str, Constant]:

@@ -20,6 +20,12 @@ FUNCTIONS = {
     "divide": "__fdividef({}, {})",
     "negative": "(-{})",
     "exp": "__expf({})",
+    "log": "logf({})",
+    "log1p": "log1pf({})",
+    "sqrt": "sqrtf({})",
+    "tanh": "tanhf({})",
+    "maximum": "max_or_nan({}, {})",
+    "minimum": "min_or_nan({}, {})",
 }
 
 Constant = int | float | tuple[int, ...] | tuple[float, ...]
@@ -37,19 +43,30 @@ class Kernel:
 
 @functools.cache
 def specialise(
-    name: str, threads: int, shared_bytes: int = 0, formula: Formula | None = None, /, **constants: Constant
+    name: str,
+    threads: int,
+    shared_bytes: int = 0,
+    formula: Formula | None = None,
+    code: str = "",
+    /,
+    **constants: Constant,
 ) -> Kernel:
+    """`code` follows the file, and defines what that only declares."""
     constants = {"threads": threads, "shared_bytes": shared_bytes, **constants}
     lines = [f"#define NAME {name}", *(_declaration(key.upper(), value) for key, value in constants.items())]
     if formula:
-        lines.append(f"inline float formula(const float* in) {{ return {_expression(formula)}; }}")
-    return Kernel(name, "\n".join([*lines, f'#include "{name}.cu"', ""]), threads, shared_bytes)
+        lines += ['#include "common.cuh"', function("formula", formula)]
+    return Kernel(name, "\n".join([*lines, f'#include "{name}.cu"', code, ""]), threads, shared_bytes)
+
+
+def function(name: str, formula: Formula) -> str:
+    return f"inline float {name}(const float* in) {{ return {expression(formula)}; }}"
 
 
 def _declaration(name: str, value: Constant) -> str:
     items = (value or (0,)) if isinstance(value, tuple) else (value,)  # C has no empty arrays
     is_float = isinstance(items[0], float)
-    literals = ", ".join(_float(item) if is_float else str(int(item)) for item in items)
+    literals = ", ".join(literal(item) if is_float else str(int(item)) for item in items)
     kind = "float" if is_float else "int"
     return (
         f"constexpr {kind} {name}[] = {{{literals}}};"
@@ -58,15 +75,16 @@ def _declaration(name: str, value: Constant) -> str:
     )
 
 
-def _expression(formula: Formula) -> str:
+def expression(formula: Formula) -> str:
+    """Of an array called `in`."""
     if formula.kind == "input":
         return f"in[{int(formula.number)}]"
     if formula.kind == "constant":
-        return f"({_float(formula.number)})"
-    return FUNCTIONS[formula.kind].format(*map(_expression, formula.operands))
+        return f"({literal(formula.number)})"
+    return FUNCTIONS[formula.kind].format(*map(expression, formula.operands))
 
 
-def _float(value: float) -> str:
+def literal(value: float) -> str:
     assert math.isfinite(value)
     (single,) = struct.unpack("f", struct.pack("f", value))
     return f"{single!r}f"

@@ -1,4 +1,4 @@
-"""Each format's layout in device memory. kernels/layout.cuh says what the fields mean. Packing loses nothing."""
+"""Each format's layout in device memory. kernels/layout.cuh says what the fields mean. Packing keeps every code."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -63,6 +63,7 @@ QUANTISED = {
     "iq4_xs": Layout(4, two_level=True, codebook=Codebook.IQ4),
     "mxfp4": Layout(4, codebook=Codebook.E2M1),
     "fp8": Layout(8, group=128, codebook=Codebook.E4M3),
+    "nvfp4_scaled": Layout(4, group=16, codebook=Codebook.E2M1),
 }
 
 

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
+from tenon.backends.cuda.device import Type
 from tenon.backends.cuda.weights import Stack
 from tenon.core import ops
 from tenon.core.graph import Node, Op, Plan, Value
+from tenon.formats.weight import Weight
 
 Operand = Value | Stack  # activations, or a vector that all rows share
 
@@ -20,6 +22,9 @@ class Stage(ABC):
 
     @abstractmethod
     def reads(self) -> Sequence[Value]: ...
+
+    def writes(self) -> Sequence[Value]:
+        return [self.output]
 
     def rounds(self) -> Sequence[Value]:
         """Those of `reads` that it rounds to 16 bits, and that may therefore be stored like that."""
@@ -37,7 +42,21 @@ class Stage(ABC):
 @dataclass
 class Program:
     stages: list[Stage]
-    views: dict[Value, tuple[Value, int]] = field(default_factory=dict)  # columns of a stage's output, from an offset
+    result: Value
+    views: dict[Value, tuple[Value, int]]  # values that are the columns of another, from an offset on
+    unbounded: set[Weight]  # those whose inputs may be too large for f16
+
+    def whole(self, value: Value) -> tuple[Value, int]:
+        """The value that a stage writes, of which this one is a part, and the column at which it starts there."""
+        column = 0
+        while value in self.views:
+            value, offset = self.views[value]
+            column += offset
+        return value, column
+
+    def half_for(self, stack: Stack, usual: Type) -> Type:
+        """The 16-bit type of the products with a matrix."""
+        return usual if self.unbounded.isdisjoint(stack) else Type.BF16
 
 
 class Fuser:
@@ -60,6 +79,14 @@ class Fuser:
         """Takes in the op that makes `value`, and returns that op's first input."""
         self.absorbed.add(self.maker[value])
         return self.maker[value].inputs[0]
+
+
+def matrix_types(programs: Sequence[Program], usual: Type) -> dict[Stack, Type]:
+    """Each matrix of a model's passes, once. The passes share its memory, so this makes them agree on its type."""
+    unbounded = {weight for program in programs for weight in program.unbounded}
+    for program in programs:
+        program.unbounded = unbounded
+    return {x: program.half_for(x, usual) for program in programs for stage in program.stages for x in stage.matrices()}
 
 
 def norm_weights(*norms: ops.RmsNorm | None) -> list[Stack]:

@@ -1,4 +1,4 @@
-"""How each kernel's work is cut up for one card. `Tuning` holds every choice that was made by measuring."""
+"""How each kernel's work is cut up for one card. `Tuning` holds every choice that measuring can settle."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,8 @@ from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.layouts import TILE_ROWS, Layout
 
 TOKEN_TILES = 1, 8, 16, 32, 64  # a product has a kernel for each
+GROUP_TOKENS = 16, 32, 64, 128  # and so do experts
+MAX_GROUP_SUMS = 128  # in a thread's registers
 MAX_STAGES = 8
 SUMS_BYTES = 16 << 10  # a block takes more bands only while their sums fit in this
 # Room for the shared memory that kernels declare themselves.
@@ -26,11 +28,27 @@ class Tuning:
     dense_ring_bytes: int = 96 << 10  # of weights on their way to a block
     quantised_ring_bytes: int = 64 << 10
     lone_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
+    own_exact_tokens: int = 16  # the same limit for f32 products: routers
+    ungrouped_tokens: int = 1  # up to here each token streams its own experts; more are sorted by expert
+    expert_warps: int = 16
+    expert_ring_bytes: int = 96 << 10
+    # Sorted tokens go through an expert in groups. These are a block's (warps, tiles for each warp, stages) for groups
+    # of up to 32, which are bound by memory, and for larger ones, which are bound by the tensor cores.
+    small_groups: tuple[int, int, int] = 4, 2, 4
+    large_groups: tuple[int, int, int] = 8, 4, 4
+    group_slack: float = 2  # a group has room for this many times the mean load of an expert,
+    narrow_group_tokens: int = 64  # or at most this many, for formats of under 8 bits
+    wide_group_tokens: int = 128  # and for the others, whose weights cost more to fetch again
     token_warps: int = 4  # of attention for one token
     few_token_warps: int = 8  # the same in a step of up to 8 tokens, which cannot fill the card
     split_pages: int = 8  # the least history that is worth a block of its own
     tile_warps: int = 8  # of attention for a run of tokens
     tile_stages: int = 3
+
+    def edges(self) -> set[int]:
+        """Between them, steps of these many tokens use every kernel. A size of group serves a factor of two."""
+        limits = self.own_dense_tokens, self.own_quantised_tokens, self.own_exact_tokens, self.ungrouped_tokens
+        return {*TOKEN_TILES, 128, 256, 512, 1024, *(limit for limit in limits if limit)}
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,31 @@ class ProductTiling:
     max_bands: int
     shared_bytes: int
     grid: int
+
+
+@dataclass(frozen=True)
+class ExpertTiling:
+    """The constants of kernels/experts.cu."""
+
+    warps: int
+    stages: int
+    max_tiles: int
+    shared_bytes: int
+    grid: int
+
+
+@dataclass(frozen=True)
+class GroupTiling:
+    """The constants of kernels/grouped.cu."""
+
+    tokens: int
+    warps: int
+    row_tiles: int
+    stages: int
+    read_once: bool
+    blocks_at_once: int
+    shared_bytes: int
+    bands: int
 
 
 def token_tile(tokens: int) -> int:
@@ -85,11 +128,79 @@ def tile_product(
     stages = max(min(wanted, steps, MAX_STAGES, (limit - beside_ring) // stage_bytes), 1)
     shared_bytes = max(stages * stage_bytes + beside_ring, sums_bytes)
 
-    # A kernel that starts early takes the first places that come free, and may get two blocks on one multiprocessor
-    # and none on another. Asking for over half of the shared memory rules that out.
-    if grid <= card.processors and max_bands * band_tiles * parts * TILE_ROWS * columns > tuning.lone_weights:
-        shared_bytes = max(shared_bytes, card.block_shared_bytes // 2 + 512)
+    shared_bytes = _spread(card, tuning, shared_bytes, grid, max_bands * band_tiles * parts * TILE_ROWS * columns)
     return ProductTiling(warps, row_tiles, stages, max_bands, shared_bytes, grid)
+
+
+def can_mix(slots: int, input_width: int) -> bool:
+    """Whether one block can have every slot of a token, with their inputs, on any card."""
+    return slots <= 16 and input_width <= 24 << 10
+
+
+def tile_experts(
+    card: Card,
+    tuning: Tuning,
+    layout: Layout,
+    columns: int,
+    parts: int,
+    tiles: int,
+    chosen: int,
+    mixed: bool,
+    own_inputs: bool,
+) -> ExpertTiling:
+    slots, units, warps = chosen if mixed else 1, layout.units(columns), tuning.expert_warps
+    beside_ring = (slots if own_inputs else 1) * 2 * units * layout.unit_columns + (2 * parts + 3) * warps * 64
+    room = card.block_shared_bytes - PRODUCT_STATIC_BYTES - beside_ring
+    while warps > max(slots - 1, 4) and (
+        2 * warps * layout.unit_bytes > room or warps >= 2 * tiles * slots * parts * units
+    ):
+        warps //= 2
+
+    # A thread finishes one output, which limits a block's tiles. The blocks fill the card evenly.
+    most_tiles, bands_at_once = 2 * warps // slots, max(card.processors * slots // chosen, 1)
+    bands = min(-(-tiles // (most_tiles * bands_at_once)) * bands_at_once, tiles)
+    max_tiles, grid = -(-tiles // bands), bands * chosen // slots
+
+    strips, stage_bytes = max_tiles * slots * parts, warps * layout.unit_bytes
+    stages = max(min(min(tuning.expert_ring_bytes, room) // stage_bytes, -(-strips * units // warps), MAX_STAGES), 1)
+    shared_bytes = _spread(card, tuning, stages * stage_bytes + beside_ring, grid, strips * TILE_ROWS * columns)
+    return ExpertTiling(warps, stages, max_tiles, shared_bytes, grid)
+
+
+def tile_groups(card: Card, tuning: Tuning, layout: Layout, parts: int, tiles: int, load: float) -> GroupTiling:
+    """`load` is the mean number of tokens for an expert."""
+    most = tuning.narrow_group_tokens if layout.low_bits < 8 else tuning.wide_group_tokens
+    tokens = next((size for size in GROUP_TOKENS if size >= min(tuning.group_slack * load, most)), GROUP_TOKENS[-1])
+    warps, row_tiles, stages = tuning.small_groups if tokens <= 32 else tuning.large_groups
+    row_tiles, limit = (
+        max(min(row_tiles, MAX_GROUP_SUMS * 2 // tokens), parts),
+        card.block_shared_bytes - PRODUCT_STATIC_BYTES,
+    )
+
+    def stage_bytes() -> int:
+        return 2 * tokens * layout.unit_columns + warps * row_tiles * layout.unit_bytes
+
+    def bands() -> int:
+        return -(-tiles * parts // (warps * row_tiles))
+
+    # Smaller blocks, if there is no room for a pipeline, or if a fifth of the warps would have no tiles.
+    while (3 * stage_bytes() > limit or bands() * warps * row_tiles > 1.25 * tiles * parts) and warps * row_tiles > 8:
+        warps, row_tiles = (warps, row_tiles // 2) if row_tiles > 2 else (warps // 2, row_tiles)
+    stages = max(min(stages, limit // stage_bytes()), 2)
+    if 2 * 3 * stage_bytes() <= limit - PRODUCT_STATIC_BYTES and row_tiles * tokens <= MAX_GROUP_SUMS:
+        # With two blocks on a multiprocessor, one works while the other starts or ends.
+        stages, blocks = min(stages, (limit - PRODUCT_STATIC_BYTES) // (2 * stage_bytes())), 2
+    else:
+        blocks = 1
+    return GroupTiling(tokens, warps, row_tiles, stages, load < tokens, blocks, stages * stage_bytes(), bands())
+
+
+def _spread(card: Card, tuning: Tuning, shared_bytes: int, grid: int, block_weights: int) -> int:
+    """A kernel that starts early takes the first places that come free, and may get two blocks on one multiprocessor
+    and none on another. Asking for over half of the shared memory rules that out.
+    """
+    lone = grid <= card.processors and block_weights > tuning.lone_weights
+    return max(shared_bytes, card.block_shared_bytes // 2 + 512) if lone else shared_bytes
 
 
 def pages_that_fit(card: Card, head_page_bytes: int) -> int:

@@ -1,9 +1,9 @@
 """Brings weights to the device. Rows travel as the file holds them, and a kernel packs them on arrival."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,19 @@ from tenon.formats.weight import Weight
 from tenon.models.shapes import RandomWeight
 from tenon.report import notice, progress, size_text
 
-Stack = tuple[Weight, ...]  # weights that lie one after the other, each padded to whole tiles
+Stack = tuple[Weight, ...]  # weights that lie one after the other, each (and each expert) padded to whole tiles
 
 PLAIN = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16}
 PIECE_BYTES = 8 << 20
 PIECE_TILES = 4096
 PACK_WARPS = 4
+
+
+class _Piece(NamedTuple):
+    weight: Weight
+    rows: range
+    half: Type
+    matrix: int  # the address of the whole weight
 
 
 def half_type(matrices: Sequence[Stack]) -> Type:
@@ -37,7 +44,7 @@ def tile_bytes(weight: Weight) -> int:
 
 
 def stack_bytes(stack: Stack) -> int:
-    return sum(tiles_for(weight.rows) * tile_bytes(weight) for weight in stack)
+    return sum(_tiles_before(weight, weight.rows) * tile_bytes(weight) for weight in stack)
 
 
 def pack_kernel(weight: Weight, half: Type) -> Kernel:
@@ -63,7 +70,8 @@ def upload_vector(device: Device, stack: Stack) -> int:
     return address
 
 
-def upload_matrices(device: Device, stacks: Sequence[Stack], half: Type, threads: int) -> dict[Stack, int]:
+def upload_matrices(device: Device, stacks: Mapping[Stack, Type], threads: int) -> dict[Stack, int]:
+    """`stacks` has the 16-bit type of each one's products."""
     weights = [weight for stack in stacks for weight in stack]
     needed, free = sum(map(stack_bytes, stacks)), device.free_bytes()
     if needed > free:
@@ -77,24 +85,24 @@ def upload_matrices(device: Device, stacks: Sequence[Stack], half: Type, threads
             f"There is no GPU kernel for {', '.join(sorted({weight.format.upper() for weight in rare}))}, so those "
             f"weights take {size_text(stack_bytes(tuple(rare)))} as 16-bit values."
         )
-    device.load([pack_kernel(weight, half) for weight in weights])
+    device.load([pack_kernel(weight, half) for stack, half in stacks.items() for weight in stack])
     addresses = {stack: device.allocate(stack_bytes(stack)) for stack in stacks}
     pieces = [
-        (weight, start, address + stack_bytes(stack[:index]) + start // TILE_ROWS * tile_bytes(weight))
+        _Piece(weight, rows, stacks[stack], address + stack_bytes(stack[:index]))
         for stack, address in addresses.items()
         for index, weight in enumerate(stack)
-        for start in range(0, weight.rows, _piece_rows(weight))
+        for rows in _cut(weight)
     ]
-    staging = device.allocate(max(PIECE_BYTES, *(TILE_ROWS * 4 * weight.columns for weight in weights)))
+    staging = device.allocate(max([PIECE_BYTES, *(TILE_ROWS * 4 * weight.columns for weight in weights)]))
     staged = None
     with progress("Loading weights", len(pieces)) as advance:
-        for (weight, start, address), data in zip(pieces, _read_ahead(pieces, threads), strict=True):
+        for (weight, rows, half, matrix), data in zip(pieces, _read_ahead(pieces, threads), strict=True):
             if data is not staged:
                 device.upload(staging, staged := data)
-            rows = min(_piece_rows(weight), weight.rows - start)
-            first = weight.first + start * weight.row_bytes if isinstance(weight, RandomWeight) else 0
-            grid = -(-layout_of(weight.format).units(weight.columns) // PACK_WARPS), tiles_for(rows)
-            device.run(Launch(pack_kernel(weight, half), grid, (address, staging, rows, first, data.nbytes)))
+            address = matrix + _tiles_before(weight, rows.start) * tile_bytes(weight)
+            first = weight.first + rows.start * weight.row_bytes if isinstance(weight, RandomWeight) else 0
+            grid = -(-layout_of(weight.format).units(weight.columns) // PACK_WARPS), tiles_for(len(rows))
+            device.run(Launch(pack_kernel(weight, half), grid, (address, staging, len(rows), first, data.nbytes)))
             advance(1)
     device.free(staging)
     return addresses
@@ -104,6 +112,22 @@ def _packable(weight: Weight) -> bool:
     return weight.format in QUANTISED or weight.format in PLAIN
 
 
+def _tiles_before(weight: Weight, row: int) -> int:
+    matrices, rest = divmod(row, _matrix_rows(weight))
+    return matrices * tiles_for(_matrix_rows(weight)) + tiles_for(rest)
+
+
+def _matrix_rows(weight: Weight) -> int:
+    """Experts that need no padding can go as one matrix."""
+    return weight.shape[1] if len(weight.shape) == 3 and weight.shape[1] % TILE_ROWS else weight.rows
+
+
+def _cut(weight: Weight) -> list[range]:
+    size, step = _matrix_rows(weight), _piece_rows(weight)
+    matrices = [range(first, first + size) for first in range(0, weight.rows, size)]
+    return [rows[start : start + step] for rows in matrices for start in range(0, size, step)]
+
+
 def _piece_rows(weight: Weight) -> int:
     if isinstance(weight, RandomWeight):
         return PIECE_TILES * TILE_ROWS
@@ -111,19 +135,19 @@ def _piece_rows(weight: Weight) -> int:
     return min(max(PIECE_BYTES // (TILE_ROWS * row_bytes), 1), PIECE_TILES) * TILE_ROWS
 
 
-def _read_ahead(pieces: Sequence[tuple[Weight, int, int]], threads: int) -> Iterator[NDArray[Any]]:
+def _read_ahead(pieces: Sequence[_Piece], threads: int) -> Iterator[NDArray[Any]]:
     """Each piece's bytes in turn. Reading, and quantising on load, run a few pieces ahead on other threads."""
 
-    def read(weight: Weight, start: int) -> NDArray[Any]:
+    def read(weight: Weight, rows: range) -> NDArray[Any]:
         if isinstance(weight, RandomWeight):
             return weight.pool
         reader: Callable[[int, int], NDArray[Any]] = weight.read if _packable(weight) else weight.values
-        return reader(start, min(start + _piece_rows(weight), weight.rows))
+        return reader(rows.start, rows.stop)
 
     pending: deque[Future[NDArray[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for weight, start, _ in pieces:
-            pending.append(pool.submit(read, weight, start))
+        for piece in pieces:
+            pending.append(pool.submit(read, piece.weight, piece.rows))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:

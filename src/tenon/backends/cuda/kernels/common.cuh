@@ -77,6 +77,26 @@ INLINE void store_value(Type type, void* array, i64 index, float value) {
     store_values<1>(type, array, index, {value});
 }
 
+INLINE const void* row_at(Type type, const void* array, i64 index) {
+    return static_cast<const u8*>(array) + index * (type == F32 ? 4 : 2);
+}
+
+// Ids are held as floats. Those of a bucket's padding may be anything, NaN included.
+INLINE int to_index(float id, int count) { return int(fminf(fmaxf(id, 0), count - 1)); }
+
+// A negative token ~i stands for output i of the step before, which the host has not seen. A failed choice is -1, and
+// its request is about to end.
+INLINE int token_at(const int* tokens, const int* chosen, int row) {
+    const int token = tokens[row];
+    return token < 0 ? larger(chosen[~token], 0) : token;
+}
+
+// The fast sine is good near zero only, so whole turns are taken off first, with 2 pi in two parts.
+INLINE float within_a_turn(float angle) {
+    const float turns = rintf(angle * 0.15915494f);
+    return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
+}
+
 // Two e4m3 numbers, in the high byte of each half, as f16 divided by E4M3_FACTOR. Exact, subnormals included.
 constexpr float E4M3_FACTOR = 256;
 INLINE u32 e4m3_pair(u32 bytes) { return and_or(bytes >> 1, 0x3f803f80, bytes & 0x80008000); }

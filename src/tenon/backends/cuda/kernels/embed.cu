@@ -1,18 +1,18 @@
-// Looks up each row's token. A negative token ~i stands for output i of the step before, which the host has not seen.
+// Looks up each row's token, or if IDS_STRIDE is set, an id that an op has made.
 #include "layout.cuh"
 
 struct Args {
     void* output;
     const u8* table;
-    const int* tokens;
+    const void* ids;
     const int* chosen;
 };
 
 KERNEL(1) {
     let_next_kernel_start();
     wait_for_inputs();
-    int token = args.tokens[blockIdx.x];
-    if (token < 0) token = larger(args.chosen[~token], 0);  // a failed choice is -1, and its request is about to end
+    const int token = IDS_STRIDE ? to_index(load_value(F32, args.ids, i64(blockIdx.x) * IDS_STRIDE), ROWS)
+                                 : token_at(static_cast<const int*>(args.ids), args.chosen, blockIdx.x);
     for (int column = threadIdx.x * 8; column < COLUMNS; column += THREADS * 8) {
         Vector<float, 8> values;
         if constexpr (DENSE) {

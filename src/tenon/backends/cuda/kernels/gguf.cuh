@@ -2,7 +2,7 @@
 #pragma once
 #include "layout.cuh"
 
-enum Format { Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, FP8, PLAIN };
+enum Format { Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, FP8, NVFP4, PLAIN };
 
 // Field i of an array in which each RUN bytes hold RUN fields in their lowest BITS, the next RUN above, and so on.
 template <int BITS, int RUN> INLINE u32 field(const u8* bytes, int i) {
@@ -27,12 +27,13 @@ INLINE u32 read_code(const u8* block, int i) {
         case Q6_K: return field<4, 64>(block, i) | field<2, 32>(block + 128, i) << 4;
         case IQ4_XS: return field<4, 16>(block + 8, i);
         case MXFP4: return field<4, 16>(block + 1, i);
+        case NVFP4: return field<4, 1>(block + 8, i);
         default: return block[4 + i];
     }
 }
 
-// The block's own f16: its scale (`which` is 0) or its offset (1).
-INLINE u32 read_factor(const u8* block, int which) {
+// The block's own f16: its scale (`which` is 0) or its offset (1). In NVFP4 each group has one.
+INLINE u32 read_factor(const u8* block, int group, int which) {
     const u32 sign = which << 15;  // K-quants subtract their offsets
     switch (Format(FORMAT)) {
         case Q2_K: return half_at(block + 80 + 2 * which) ^ sign;
@@ -42,6 +43,8 @@ INLINE u32 read_factor(const u8* block, int which) {
         case Q6_K: return half_at(block + 208);
         case MXFP4: return f16_pair(exp2f(block[0] - 128.0f), 0);  // the codebook holds doubled values
         case FP8: return f16_pair(load_as<float>(block) * E4M3_FACTOR, 0);
+        case NVFP4:
+            return f16_pair(load_as<float>(block) * f16_to_float(e4m3_pair(block[4 + group] << 8)) * (E4M3_FACTOR / 2), 0);
         default: return half_at(block + 2 * which);
     }
 }

@@ -46,11 +46,10 @@ template <int BITS> struct Plane {
 // pair of f16, with `integer` added.
 constexpr u32 power_plus(int bit, int integer) { return ((25 - bit) << 10 | integer << bit) * 0x10001u; }
 
-// Four 4-bit codes to four bytes: the codebook's values plus 128.
+// Four IQ4 codes to four bytes: the codebook's values plus 128.
 INLINE u32 look_up(u32 codes) {
-    constexpr bool iq4 = CODEBOOK == IQ4;
-    const u32 first = __byte_perm(iq4 ? 0x3f2d1801 : 0x83828180, iq4 ? 0x766a5d4f : 0x8c888684, codes & 0x7777);
-    const u32 second = __byte_perm(iq4 ? 0xa6998d81 : 0x7d7e7f80, iq4 ? 0xf1d9c5b5 : 0x74787a7c, codes & 0x7777);
+    const u32 first = __byte_perm(0x3f2d1801, 0x766a5d4f, codes & 0x7777);
+    const u32 second = __byte_perm(0xa6998d81, 0xf1d9c5b5, codes & 0x7777);
     return __byte_perm(first, second, and_or(codes >> 1, 0x4444, 0x3210));
 }
 
@@ -58,6 +57,12 @@ INLINE u32 look_up(u32 codes) {
 template <class Low, class High> INLINE u32 code_values(const Low& low, const High& high, int i) {
     if constexpr (CODEBOOK == E4M3) {
         return e4m3_pair(low.pair_at(i, 8));
+    } else if constexpr (CODEBOOK == E2M1) {
+        // With its sign at bit 15 and its other bits from 9 up, a code is its value over 2^14. We hold twice the value.
+        const u32 word = low.words.at[i / 4];
+        const u32 bytes = i % 2 ? and_or(word >> 3, 0x0e0e0e0e, word & 0x80808080)
+                                : and_or(word << 1, 0x0e0e0e0e, word << 4 & 0x80808080);
+        return pair_multiply(i % 4 / 2 ? bytes & 0xff00ff00 : __byte_perm(bytes, 0, 0x2404), 0x78007800);
     } else if constexpr (CODEBOOK == LINEAR) {
         const int bit = i * LOW_BITS % 8;  // leaving the code where it is in its byte saves a shift
         u32 sum = and_or(low.pair_at(i, bit), Low::MASK << bit, power_plus(bit, 0));
@@ -110,17 +115,17 @@ INLINE i64 unit_offset(int tile, int unit) { return (i64(tile) * UNITS + unit) *
 // In shared memory, a 16-bit unit's odd rows have their chunks swapped, so that a fragment spreads over all banks.
 INLINE int dense_offset(int row, int octet) { return row * 128 + (octet ^ row % 2 * 4) * 16; }
 
-// A warp starts to copy one unit to shared memory.
-INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
+// A warp starts to copy one unit to shared memory. If no other block will, it is read ONCE.
+template <bool ONCE = true> INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
+    const auto start = [](void* to, const void* from) { ONCE ? stream_async(to, from) : copy_async(to, from); };
     if constexpr (DENSE) {
         const int row = lane / 8, octet = lane % 8;
         const u8* from = matrix + ((i64(tile) * 16 + row) * PADDED_COLUMNS + unit * UNIT_COLUMNS + octet * 8) * 2;
-        UNROLL for (int i = 0; i < 4; i++)
-            stream_async(to + dense_offset(row, octet) + i * 512, from + i * 8 * PADDED_COLUMNS);
+        UNROLL for (int i = 0; i < 4; i++) start(to + dense_offset(row, octet) + i * 512, from + i * 8 * PADDED_COLUMNS);
     } else {
         const u8* from = matrix + unit_offset(tile, unit) + lane * 16;
         UNROLL for (int at = 0; at < UNIT_BYTES; at += 512)
-            if (at + 512 <= UNIT_BYTES || at + lane * 16 < UNIT_BYTES) stream_async(to + at + lane * 16, from + at);
+            if (at + 512 <= UNIT_BYTES || at + lane * 16 < UNIT_BYTES) start(to + at + lane * 16, from + at);
     }
 }
 

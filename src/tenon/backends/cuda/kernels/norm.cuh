@@ -17,6 +17,16 @@ INLINE RowShare load_row(Type type, const void* row) {
     return values;
 }
 
+// With zeros from COLUMNS up to `padded_columns`.
+INLINE void store_padded_row(Type type, void* row, RowShare values, int padded_columns) {
+    UNROLL for (int share = 0; share < ROW_SHARES; share++) {
+        const int column = share_column(share);
+        UNROLL for (int i = 0; i < 8; i++)
+            if (COLUMNS % 8 && column + i >= COLUMNS) values.of[share].at[i] = 0;
+        if (column < padded_columns) store_values(type, row, column, values.of[share]);
+    }
+}
+
 INLINE void normalise(RowShare& values, const RowShare& weights) {
     float squares = 0;
     UNROLL for (int share = 0; share < ROW_SHARES; share++)

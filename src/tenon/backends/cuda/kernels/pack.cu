@@ -49,7 +49,7 @@ INLINE void pack_scales(u8* to, const Args& args, int tile, int unit, int lane) 
         const int lower = index % 2, which = index / 2 % FIELDS, entry = index / (2 * FIELDS);
         const int column = unit * UNIT_COLUMNS + entry / 8 * GROUP;
         const u8* block = block_of(args, tile * 16 + lower * 8 + entry % 8, column);
-        const u16 factor = block ? read_factor(block, which) : 0;
+        const u16 factor = block ? read_factor(block, column % BLOCK_VALUES / GROUP, which) : 0;
         if (TWO_LEVEL) {
             to[ENTRIES_AT + index] = 128 + (block ? read_multiple(block, column % BLOCK_VALUES / GROUP, which) : 0);
             if (entry < 8) store_as(to + FACTORS_AT + 2 * index, factor);

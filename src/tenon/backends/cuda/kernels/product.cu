@@ -41,12 +41,7 @@ INLINE void stage_input(const Args& args, const RowShare& norm) {
     u16* staged = reinterpret_cast<u16*>(shared_memory() + INPUT_AT);
     RowShare values = load_row(Type(INPUT), args.input);
     if constexpr (NORMED) normalise(values, norm);
-    UNROLL for (int share = 0; share < ROW_SHARES; share++) {
-        const int column = share_column(share);
-        UNROLL for (int i = 0; i < 8; i++)
-            if (COLUMNS % 8 && column + i >= COLUMNS) values.of[share].at[i] = 0;
-        if (column < PADDED_COLUMNS) store_values(Type(HALF), staged, column, values.of[share]);
-    }
+    store_padded_row(Type(HALF), staged, values, PADDED_COLUMNS);
     __syncthreads();
 }
 

@@ -51,6 +51,8 @@ INLINE void stream_async(void* to, const void* from) {
                  : "memory");
 }
 
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's committed groups of copies, but for the last PENDING.
@@ -126,6 +128,21 @@ INLINE u32 pair_of(u32 pair, bool high) {
 INLINE u32 and_or(u32 bits, u32 mask, u32 more) {
     u32 result;
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(more));
+    return result;
+}
+
+INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(0xffffffff, value); }
+
+// Unlike fmaxf and fminf, these do not hide a NaN.
+INLINE float max_or_nan(float a, float b) {
+    float result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+    return result;
+}
+
+INLINE float min_or_nan(float a, float b) {
+    float result;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
     return result;
 }
 

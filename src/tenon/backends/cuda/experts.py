@@ -1,0 +1,87 @@
+"""Lowers experts. A lone token streams those that it chose; more are first sorted by expert, on the device."""
+
+from tenon.backends.cuda.device import Type
+from tenon.backends.cuda.emitter import Argument, Place, norm_constants
+from tenon.backends.cuda.kernel import Constant, function, specialise
+from tenon.backends.cuda.layouts import layout_of, tiles_for
+from tenon.backends.cuda.row_stages import IDENTITY, Experts
+from tenon.backends.cuda.rows import RowEmitter
+from tenon.backends.cuda.tiling import tile_experts, tile_groups
+from tenon.core.graph import Value
+
+SORT_THREADS = 512
+
+
+class ExpertLowering:
+    def __init__(self, emit: RowEmitter) -> None:
+        self._emit = emit
+        self._sorted: dict[tuple[Value, int, int], tuple[Place, Place, int]] = {}  # gate, up and down share one sort
+
+    def lower(self, stage: Experts) -> None:
+        (self._streamed if self._emit.reads_source_itself(stage) else self._grouped)(stage)
+
+    def _streamed(self, stage: Experts) -> None:
+        emit, mixing, (_, width, columns) = self._emit, stage.mixing, stage.weights[0].shape
+        (source, norm), ids, output = emit.input_of(stage), emit.place(stage.ids), emit.place(stage.output)
+        shares = emit.place(mixing.shares) if mixing else Place(None, 0)
+        operands, operand_constants = emit.operands(mixing.operands if mixing else [], width)
+        tiling = tile_experts(
+            emit.target.card, emit.target.tuning, layout_of(stage.weights[0].format), columns, len(stage.weights),
+            tiles_for(width), stage.ids.width, mixing is not None, stage.source.width > columns,
+        )  # fmt: skip
+        kernel = specialise(
+            "experts", 32 * tiling.warps, tiling.shared_bytes, stage.formula,
+            function("finish", mixing.formula if mixing else IDENTITY),
+            **self._constants(stage, source, output), **operand_constants, **norm_constants(norm),
+            input=source.type, ids_stride=ids.stride, mixed=mixing is not None, shares_stride=shares.stride,
+            stages=tiling.stages, max_tiles=tiling.max_tiles,
+        )  # fmt: skip
+        matrix = emit.resident.matrices[stage.weights]
+        arguments = output, matrix, source, emit.norm(norm), ids, shares, *self._tables(stage), *operands
+        emit.call(kernel, (tiling.grid, emit.rows(stage.output)), arguments)
+
+    def _grouped(self, stage: Experts) -> None:
+        emit, (experts, width, _) = self._emit, stage.weights[0].shape
+        (source, _), output = emit.input_of(stage), emit.place(stage.slots)
+        tiling = tile_groups(
+            emit.target.card, emit.target.tuning, layout_of(stage.weights[0].format), len(stage.weights),
+            tiles_for(width), emit.rows(stage.ids) * stage.ids.width / experts,
+        )  # fmt: skip
+        groups, order, most_groups = self._sort(stage.ids, experts, tiling.tokens)
+        kernel = specialise(
+            "grouped", 32 * tiling.warps, tiling.shared_bytes, stage.formula, **self._constants(stage, source, output),
+            tokens=tiling.tokens, row_tiles=tiling.row_tiles, stages=tiling.stages, read_once=tiling.read_once,
+            blocks_at_once=tiling.blocks_at_once,
+        )  # fmt: skip
+        arguments = output, emit.resident.matrices[stage.weights], source, groups, order, *self._tables(stage)
+        emit.call(kernel, (tiling.bands, most_groups), arguments)
+        if stage.mixing:
+            emit.chain(stage.mixing.nodes, [stage.output])
+
+    def _sort(self, ids: Value, experts: int, tokens: int) -> tuple[Place, Place, int]:
+        """The groups, the order of the pairs, and the most groups that there can be."""
+        if (ids, experts, tokens) not in self._sorted:
+            emit, place = self._emit, self._emit.place(ids)
+            pairs = emit.rows(ids) * ids.width
+            touched = min(experts, pairs)
+            most_groups = touched + (pairs - touched) // tokens
+            groups, order = emit.buffer(1, 4 * most_groups, Type.F32), emit.buffer(1, pairs, Type.F32)
+            kernel = specialise(
+                "group", SORT_THREADS, experts=experts, chosen=ids.width, ids_stride=place.stride, tokens=tokens
+            )
+            emit.call(kernel, (1, 1), (groups, order, place, emit.section(emit.sections.live + ids.taken), most_groups))
+            self._sorted[ids, experts, tokens] = groups, order, most_groups
+        return self._sorted[ids, experts, tokens]
+
+    def _constants(self, stage: Experts, source: Place, output: Place) -> dict[str, Constant]:
+        """Those of kernels/experts.cuh, and the places of the input and the output."""
+        experts, width, columns = stage.weights[0].shape
+        return {
+            **layout_of(stage.weights[0].format).constants(columns), "half": self._emit.half(stage.weights),
+            "experts": experts, "chosen": stage.ids.width, "width": width, "parts": len(stage.weights),
+            "tables": len(stage.tables), "own_inputs": stage.source.width > columns,
+            "input_stride": source.stride, "output": output.type, "stride": output.stride,
+        }  # fmt: skip
+
+    def _tables(self, stage: Experts) -> list[Argument]:
+        return [self._emit.place((table,)) for table in stage.tables] or [0]

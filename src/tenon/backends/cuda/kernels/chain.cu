@@ -1,0 +1,149 @@
+// A chain of ops that each work within a row. row_code.py prints `run_chain` from the parts that are here.
+//
+// A value is a function of its column, so most ops cost no barrier. One that is read twice is first kept in memory.
+// Block (x, y) has row x. It writes every gridDim.y-th piece of the values that are not kept, and repeats the rest.
+#include "common.cuh"
+
+struct Args {
+    void* at[ARGUMENTS];
+};
+
+template <Type TYPE> struct Row {
+    void* matrix;
+    i64 start;
+
+    INLINE float operator()(u32 i) const { return load_value(TYPE, matrix, start + i); }
+    INLINE void put(u32 i, float value) const { store_value(TYPE, matrix, start + i, value); }
+};
+
+// Calls put(i, get(i)) for each i below WIDTH, as `member` of a TEAM of threads. Several loads are in flight at once.
+template <int WIDTH, int TEAM = THREADS, class Get, class Put>
+INLINE void visit(Get get, Put put, u32 member = threadIdx.x, u32 piece = 0, u32 pieces = 1) {
+    constexpr int EACH = smaller(ceil_div(WIDTH, TEAM), PIECE / THREADS);
+    ROLLED for (u32 first = piece * EACH * TEAM + member; first < WIDTH; first += pieces * EACH * TEAM) {
+        float values[EACH];
+        UNROLL for (int j = 0; j < EACH; j++) values[j] = get(smaller(first + j * TEAM, WIDTH - 1));
+        UNROLL for (int j = 0; j < EACH; j++)
+            if (first + j * TEAM < WIDTH) put(first + j * TEAM, values[j]);
+    }
+}
+
+template <int WIDTH, class Get, Type TYPE> INLINE void write(const Row<TYPE>& to, Get get) {
+    visit<WIDTH>(get, [&](u32 i, float value) { to.put(i, value); }, threadIdx.x, blockIdx.y, gridDim.y);
+}
+
+template <int WIDTH, class Get> INLINE void keep(const Row<F32>& kept, Get get) {
+    visit<WIDTH>(get, [&](u32 i, float value) { kept.put(i, value); });
+    __syncthreads();
+}
+
+// Asks for a vector of weights, which would otherwise come from DRAM in the middle of the chain.
+template <int WIDTH> INLINE void warm(const void* vector) {
+    if (blockIdx.x == 0)
+        for (int i = threadIdx.x * 8; i < WIDTH; i += THREADS * 8) prefetch(static_cast<const float*>(vector) + i);
+}
+
+// Each warp works it out for itself, which needs no barrier.
+template <int WIDTH, class Get, class Op> INLINE float reduce_row(Get get, Op op, float result) {
+    visit<WIDTH, 32>(get, [&](u32, float value) { result = op(result, value); }, lane_index());
+    return reduce_lanes(result, op);
+}
+
+template <int HEADS, int DIM, class Get> INLINE void norm_factors(const Row<F32>& factors, Get get, float eps) {
+    constexpr int TEAM = HEADS == 1 ? THREADS : 32;
+    for (u32 head = threadIdx.x / TEAM; head < HEADS; head += THREADS / TEAM) {
+        float squares = 0;
+        visit<DIM, TEAM>([&](u32 i) { return get(head * DIM + i); }, [&](u32, float x) { squares += x * x; },
+                         threadIdx.x % TEAM);
+        squares = HEADS == 1 ? reduce_block(squares, Sum()) : reduce_lanes(squares, Sum());
+        if (threadIdx.x % TEAM == 0) factors.put(head, rsqrtf(squares * (1.0f / DIM) + eps));
+    }
+    __syncthreads();
+}
+
+// The cosine and the sine for each pair, in turn.
+template <int PAIRS, class Position>
+INLINE void fill_turns(const Row<F32>& turns, const Row<F32>& frequencies, Position position, float magnitude) {
+    for (u32 pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
+        const float angle = within_a_turn(__fmul_rn(position(pair), frequencies(pair)));
+        turns.put(2 * pair, __cosf(angle) * magnitude);
+        turns.put(2 * pair + 1, __sinf(angle) * magnitude);
+    }
+    __syncthreads();
+}
+
+template <int DIM, int BEFORE, int PAIRS, bool ADJACENT, class Get>
+INLINE float turned(Get get, const Row<F32>& turns, u32 i) {
+    const u32 at = i % DIM - BEFORE;
+    if (at >= 2 * PAIRS) return get(i);
+    const u32 pair = ADJACENT ? at / 2 : at % PAIRS, apart = ADJACENT ? 1 : PAIRS;
+    const bool second = ADJACENT ? at % 2 : at >= PAIRS;
+    const float other = get(second ? i - apart : i + apart);
+    return get(i) * turns(2 * pair) + (second ? other : -other) * turns(2 * pair + 1);
+}
+
+// The first warp takes the largest that is left, K times. Keys are ordered as the values are; NaN is 1, and taken is 0.
+template <int WIDTH, int K, class Get> INLINE void top_k(const Row<F32>& ids, Get get) {
+    if (warp_index() == 0) {
+        constexpr int EACH = ceil_div(WIDTH, 32);
+        u32 keys[EACH];
+        UNROLL for (int j = 0; j < EACH; j++) {
+            const float value = __fadd_rn(get(smaller(j * 32 + lane_index(), WIDTH - 1)), 0);  // -0 becomes 0
+            const u32 bits = __float_as_uint(value);
+            keys[j] = j * 32 + lane_index() >= WIDTH ? 0 : value != value ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+        }
+        ROLLED for (int rank = 0; rank < K; rank++) {
+            u32 best = 0, column = 0;
+            UNROLL for (int j = 0; j < EACH; j++)
+                if (keys[j] > best) best = keys[j], column = j * 32 + lane_index();
+            const u32 largest = largest_in_warp(best);
+            column = ~largest_in_warp(best == largest ? ~column : 0);
+            UNROLL for (int j = 0; j < EACH; j++)
+                if (j * 32 + lane_index() == column) keys[j] = 0;
+            if (lane_index() == 0) ids.put(rank, column);
+        }
+    }
+    __syncthreads();
+}
+
+template <int PARTS, int SUMS, int DIM, bool TRANSPOSED, class Shares, class Get>
+INLINE float mixed(Shares shares, Get get, u32 i) {
+    const u32 sum = SUMS == 1 ? 0 : i / DIM, column = i - sum * DIM;
+    float result = 0;
+    UNROLL for (int part = 0; part < PARTS; part++)
+        result += shares(TRANSPOSED ? part * SUMS + sum : sum * PARTS + part) * get(part * DIM + column);
+    return result;
+}
+
+// One thread, in registers: the rounds depend on each other, and shuffles would take longer than the arithmetic.
+template <int N, class Get> INLINE void sinkhorn(const Row<F32>& result, Get get, int rounds, float eps) {
+    if (threadIdx.x == 0) {
+        float x[N * N];
+        const auto normalise = [&](int across, int along, float more) {
+            UNROLL for (int line = 0; line < N; line++) {
+                float sum = more;
+                UNROLL for (int i = 0; i < N; i++) sum += x[line * across + i * along];
+                const float factor = __fdividef(1, sum);
+                UNROLL for (int i = 0; i < N; i++) x[line * across + i * along] *= factor;
+            }
+        };
+        UNROLL for (int line = 0; line < N; line++) {
+            float largest = minus_infinity();
+            UNROLL for (int i = line * N; i < line * N + N; i++) largest = fmaxf(largest, x[i] = get(i));
+            UNROLL for (int i = line * N; i < line * N + N; i++) x[i] = __expf(x[i] - largest);
+        }
+        normalise(N, 1, 0);
+        UNROLL for (int i = 0; i < N * N; i++) x[i] += eps;
+        normalise(1, N, eps);
+        ROLLED for (int round = 1; round < rounds; round++) normalise(N, 1, eps), normalise(1, N, eps);
+        UNROLL for (int i = 0; i < N * N; i++) result.put(i, x[i]);
+    }
+    __syncthreads();
+}
+
+INLINE void run_chain(const Args& args, i64 row);
+
+KERNEL(2) {
+    let_next_kernel_start();
+    run_chain(args, blockIdx.x);
+}

@@ -1,0 +1,41 @@
+// output = formula(norm(input) times a small matrix, operands), all in f32, for products that make choices.
+// Block (x, y) has row x of the matrix, which it holds in registers before the input is ready, and token y.
+#include "norm.cuh"
+#include "operands.cuh"
+
+struct Args {
+    void* output;
+    const float* matrix;  // rows of MATRIX_STRIDE values, padded with zeros
+    const void* input;
+    const float* norm;  // if NORMED
+    Operands operands;
+};
+
+KERNEL(1) {
+    let_next_kernel_start();
+    const i64 token = blockIdx.y;
+    RowShare weights = load_row(F32, args.matrix + i64(blockIdx.x) * MATRIX_STRIDE);
+    if constexpr (NORMED) {
+        const RowShare norm = load_row(F32, args.norm);
+        UNROLL for (int share = 0; share < ROW_SHARES; share++)
+            UNROLL for (int i = 0; i < 8; i++) weights.of[share].at[i] *= norm.of[share].at[i];
+    }
+    wait_for_inputs();
+
+    const RowShare input = load_row(Type(INPUT), row_at(Type(INPUT), args.input, token * INPUT_STRIDE));
+    const auto operands = load_operands<1>(args.operands, token, blockIdx.x);
+    float sum = 0, squares = 0;
+    UNROLL for (int share = 0; share < ROW_SHARES; share++)
+        UNROLL for (int i = 0; i < 8; i++) {
+            const float x = share_column(share) + i < COLUMNS ? input.of[share].at[i] : 0;
+            sum += x * weights.of[share].at[i], squares += x * x;
+        }
+    sum = reduce_block(sum, Sum());
+    if constexpr (NORMED) {
+        __syncthreads();
+        sum *= rsqrtf(reduce_block(squares, Sum()) * (1.0f / COLUMNS) + EPS);
+    }
+    float values[1 + OPERANDS] = {sum};
+    UNROLL for (int operand = 0; operand < OPERANDS; operand++) values[1 + operand] = operands.of[operand].at[0];
+    if (threadIdx.x == 0) store_value(Type(OUTPUT), args.output, token * STRIDE + blockIdx.x, formula(values));
+}

@@ -1,0 +1,104 @@
+"""Experts for one token and for many, against the reference back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from places import both_backends, cases, error, everywhere, random_f16, random_vector
+from test_cuda_products import BF16, F16, FORMATS, logits, matrix
+
+from tenon.backends.cuda.tiling import Tuning
+from tenon.core import ops
+from tenon.core.formula import clip, minimum, sigmoid, silu
+from tenon.core.step import Chunk
+from tenon.formats.weight import Weight
+
+TOKENS = 300
+VARIANTS = {
+    "unfused": Tuning(fused=False),
+    "ungrouped": Tuning(ungrouped_tokens=8, expert_warps=8, expert_ring_bytes=1),
+    "large groups": Tuning(group_slack=100, narrow_group_tokens=128, large_groups=(4, 2, 2)),
+    "small groups": Tuning(group_slack=0, small_groups=(8, 4, 3)),
+}
+
+
+def stack(format, count, rows, columns, seed):
+    return replace(matrix(format, count * rows, columns, seed), shape=(count, rows, columns))
+
+
+def choices(count, k):
+    """Each token's experts, from a table so that rounding cannot change them. The first is in demand, the last idle."""
+    odds = np.random.default_rng(0).random((TOKENS, count)) + np.linspace(0, 0.7, count)
+    odds[:, -1] = 9
+    return Weight.of("choices", np.argsort(odds)[:, :k].astype(np.float32))
+
+
+def mixture(format, width, inner, count=6, k=3):
+    """GPT-OSS's block, which has every kind of prologue and epilogue."""
+    table, chosen = (
+        matrix("bf16", TOKENS, width) if format == "bf16" else random_f16(TOKENS, width, 0),
+        choices(count, k),
+    )
+    gate, up = (stack(format, count, inner, width, seed) for seed in (1, 2))
+    down, norm = stack(format, count, width, inner, 3), random_vector(width, 4)
+    biases = [random_f16(count, size, seed, 0.3) for seed, size in enumerate((inner, inner, width), 5)]
+
+    def gating(gate, up):
+        return silu(minimum(gate, 2)) * (clip(up, 2) + 1)
+
+    def forward(tokens):
+        x, ids = ops.take_rows(ops.embed(tokens, table)), ops.take_rows(ops.embed(tokens, chosen))
+        h, shares = ops.rms_norm(x, norm, 1e-5), ops.softmax(ops.gather(x, ids))
+        gated = ops.rowwise(gating, ops.experts(h, ids, gate, biases[0]), ops.experts(h, ids, up, biases[1]))
+        mixed = ops.mix(shares, ops.experts(gated, ids, down, biases[2]), parts=k)
+        return ops.rowwise(lambda x, y, gain: x / 16 + y * sigmoid(gain), x, mixed, ops.columns(x, 0, 1))
+
+    return forward, [table, chosen, gate, up, down, norm, *biases], width
+
+
+def check(place, model, counts, bound=F16, tuning=None):
+    with both_backends(place, *model, tuning=tuning) as (cuda, reference):
+        expected = reference.launch([Chunk(list(range(max(counts))), 0, [0] * 8, max(counts), ())])()[0]
+        for count in counts:
+            assert error(logits(cuda, range(count)), expected[:count]) < bound
+
+
+@pytest.mark.parametrize(("place", "format"), cases(*FORMATS, quick=["mxfp4"]))
+def test_a_mixture_in_every_format(place, format):
+    counts = [1, 5] if place == "emulator" else [1, 2, 5, 13, 19, 40, 64, 100, 256]
+    check(place, mixture(format, 256, 256), counts, BF16 if format == "bf16" else F16)
+
+
+@pytest.mark.parametrize(("place", "shape"), cases("54x75", "96x416", quick=["54x75"]))
+def test_sizes_that_fill_no_tile_or_unit(place, shape):
+    width, inner = map(int, shape.split("x"))
+    check(place, mixture("f16" if width % 32 else "mxfp4", width, inner), [1, 3, 150])
+
+
+@pytest.mark.parametrize(("place", "variant"), cases(*VARIANTS, quick=()))
+def test_each_tuning(place, variant):
+    check(place, mixture("q4_0", 160, 224), [1, 3, 150], tuning=VARIANTS[variant])
+
+
+@pytest.mark.parametrize(("place", "shape"), cases("mxfp4 2880 2880 8 4", "bf16 2048 768 32 8", quick=[]))
+def test_the_tilings_of_a_large_model(place, shape):
+    format, *sizes = shape.split()
+    check(place, mixture(format, *map(int, sizes)), [1, 2, 8, 30, 64, 256], BF16 if format == "bf16" else F16)
+
+
+@pytest.mark.parametrize(("place", "count"), cases(1, 9, quick=()))
+def test_every_matrix_of_a_stack_with_an_input_of_its_own(place, count):
+    """As DeepSeek-V4 projects each group of heads."""
+    table, groups, every = random_f16(TOKENS, 4 * 96, 0), stack("q8_0", 4, 40, 96, 1), Weight.of("ids", np.arange(4.0))
+
+    def forward(tokens):
+        ids = ops.rowwise(lambda token, id: 0 * token + id, tokens, every)
+        return ops.take_rows(ops.experts(ops.embed(tokens, table), ids, groups))
+
+    check(place, (forward, [table, groups], 160), [count])
+
+
+@everywhere
+def test_a_sorted_token_gets_the_same_bits_in_any_batch(place):
+    with both_backends(place, *mixture("f16", 54, 75)) as (cuda, _):
+        np.testing.assert_array_equal(logits(cuda, [140, 2, 77]), logits(cuda, range(150))[[140, 2, 77]])

@@ -1,0 +1,149 @@
+"""The ops that work within a row, alone and in chains, and products that must be exact, against the reference."""
+
+import numpy as np
+import pytest
+from places import both_backends, cases, error, everywhere, random_f16, random_vector
+
+from tenon.backends.cuda.tiling import Tuning
+from tenon.core import ops
+from tenon.core.formula import clip, gelu_tanh, log, maximum, sigmoid, silu, softplus, sqrt, tanh
+from tenon.core.graph import Graph, Value
+from tenon.core.step import Chunk
+from tenon.formats.weight import Weight
+
+TOKENS = 50
+F32 = 2e-5  # the card's exponential, sine and division are good to a few parts in a million
+F16 = 2 * 2**-10
+
+
+def random_f32(rows, columns, seed, deviation=1.0):
+    return Weight.of("f32", np.random.default_rng(seed).normal(0, deviation, (rows, columns)))
+
+
+def rotation(pairs, **settings):
+    return ops.Rope(tuple(np.float32(100.0 ** -(np.arange(pairs) / pairs)).tolist()), **settings)
+
+
+def formulas(x, tokens):
+    vector, by_head, scalar = random_vector(150, 1), random_vector(5, 2), random_vector(1, 3)
+    first = ops.rowwise(lambda x, v, h: softplus(x) * v + tanh(x / 2) * h - gelu_tanh(-x), x, vector, by_head)
+    by_row = ops.rowwise(lambda at, token: log(at + 1) + sqrt(token), ops.positions(tokens), tokens)
+    narrow = ops.columns(x, 7, 37)
+    return ops.rowwise(lambda a, r, n, s: clip(a, 1.5) * r + maximum(n, 0.1) * s, first, by_row, narrow, scalar)
+
+
+def columns(x, tokens):
+    doubled = ops.rowwise(lambda x: 2 * x, x)
+    aligned = ops.columns(ops.columns(doubled, 16, 100), 32, 61)
+    return ops.concat(ops.columns(x, 3, 10), aligned, ops.concat(*[ops.columns(x, 48, 50)] * 3), ops.total(doubled))
+
+
+def norms_and_ropes(x, tokens):
+    heads = ops.rms_norm(ops.rms_norm(x, random_vector(150, 1), 1e-5), random_vector(50, 2), 0.5)
+    return ops.concat(
+        ops.rope(heads, rotation(25, magnitude=1.2)),
+        ops.rope(heads, rotation(8, after=14)),
+        ops.rope(x, rotation(5, before=40, adjacent=True, stride=4)),
+        ops.rope(x, rotation(3, before=1, after=3, shift=2)),
+    )
+
+
+def routing(x, tokens):
+    ids = ops.topk(ops.add(x, random_vector(150, 1)), 6)
+    shares = ops.rowwise(lambda a, b: a * b, ops.softmax(ops.gather(x, ids)), ops.embed(ids, random_f32(150, 1, 2)))
+    few = ops.topk(ops.columns(x, 0, 3), 3)
+    return ops.concat(shares, ops.gather(ops.softmax(x), ids), ops.embed(ids, random_f32(150, 5, 3)), few)
+
+
+def hyper_connections(x, tokens):
+    streams, logits = ops.columns(x, 0, 120), ops.columns(x, 120, 150)
+    mixing = ops.sinkhorn(ops.columns(logits, 8, 24), 4, 20, 1e-6)
+    merged = ops.mix(ops.rowwise(sigmoid, ops.columns(logits, 0, 4)), streams, parts=4)
+    mixed = ops.add(ops.mix(mixing, streams, 4, transposed=True), ops.mix(ops.columns(logits, 4, 8), merged, 1))
+    by_weight = ops.mix(ops.columns(logits, 0, 6), random_f32(3, 7, 1), parts=3)
+    return ops.concat(mixed, by_weight, ops.mix(mixing, streams, 4), ops.sinkhorn(ops.columns(x, 0, 9), 3, 1, 0.1))
+
+
+def wider_than_shared_memory(x, tokens):
+    wide = ops.rowwise(lambda x, v: x * v, ops.concat(*[x] * 80), random_vector(12000, 1))
+    return ops.add(ops.rms_norm(wide, random_vector(12000, 2), 1e-5), ops.total(ops.softmax(wide)))
+
+
+def shared_between_blocks(x, tokens):
+    return ops.rope(ops.rms_norm(ops.concat(*[x] * 40), random_vector(100, 1), 1e-5), rotation(50))
+
+
+def too_many_for_one_kernel(x, tokens):
+    for seed in range(40):
+        x = ops.rms_norm(x, random_vector(150, seed), 1e-5)
+    return x
+
+
+def exact_products(x, tokens):
+    """In f16, the scores would be off by a hundred times what the test allows."""
+    normed = ops.rms_norm(x, random_vector(150, 1), 1e-5)
+    scores = ops.rowwise(sigmoid, ops.linear(normed, random_f32(37, 150, 2, 0.1), random_vector(37, 3)))
+    logits, gate = ops.linear(x, random_f32(20, 150, 4, 0.1)), ops.linear(x, random_f32(1, 150, 5, 0.1))
+    return ops.concat(ops.gather(scores, ops.topk(scores, 4)), ops.gather(logits, ops.topk(logits, 2)), gate)
+
+
+def ids_beyond_16_bits(x, tokens):
+    table = Weight.of("ids", np.random.default_rng(0).integers(2049, 5000, (TOKENS, 3)).astype(np.float32))
+    return ops.embed(ops.embed(tokens, table), random_f32(5000, 2, 1))
+
+
+def a_packed_table_by_a_choice(x, tokens):
+    return ops.embed(ops.topk(x, 1), random_f16(150, 7000, 1))
+
+
+CHAINS = [
+    formulas, columns, norms_and_ropes, routing, hyper_connections, wider_than_shared_memory, shared_between_blocks,
+    too_many_for_one_kernel, exact_products, ids_beyond_16_bits, a_packed_table_by_a_choice,
+]  # fmt: skip
+BY_NAME = {chain.__name__: chain for chain in CHAINS}
+
+
+def backends_of(place, work, table=None, tuning=None):
+    table = table or random_f16(TOKENS, 150, 0)
+
+    def forward(tokens):
+        result = work(ops.embed(tokens, table), tokens)
+        return ops.take_rows(ops.rowwise(lambda x, token: x + 0 * token, result, tokens))  # so that no row is dropped
+
+    return both_backends(place, forward, [table], forward(Value(Graph(), 1)).width, tuning=tuning)
+
+
+def results(backend, count, start=0):
+    chunk = Chunk([token % TOKENS for token in range(3, 3 + count)], start, [0] * 8, count, ())
+    return backend.launch([chunk])()[0]
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*BY_NAME, quick=["formulas", "routing", "exact_products"]))
+def test_each_op(place, name):
+    with backends_of(place, BY_NAME[name]) as (cuda, reference):
+        for count, start in (1, 77), (19, 5):
+            assert error(results(cuda, count, start), results(reference, count, start)) < F32
+
+
+@pytest.mark.parametrize(("place", "name"), cases("columns", "hyper_connections", quick=()))
+def test_each_op_as_a_kernel_of_its_own(place, name):
+    with backends_of(place, BY_NAME[name], tuning=Tuning(fused=False)) as (cuda, reference):
+        assert error(results(cuda, 3), results(reference, 3)) < F32
+
+
+@everywhere
+def test_ties_go_to_the_lower_column_and_nan_comes_last(place):
+    values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, 70))
+    with backends_of(place, lambda x, tokens: ops.topk(x, 70), Weight.of("ties", values)) as (cuda, reference):
+        np.testing.assert_array_equal(results(cuda, 5), results(reference, 5))
+
+
+@pytest.mark.parametrize(("place", "count"), cases(1, 5, 40, quick=()))
+def test_a_product_takes_in_views_and_repeated_operands(place, count):
+    def work(x, tokens):
+        product = ops.linear(ops.columns(x, 16, 116), random_f16(60, 100, 1, 0.1))
+        operands = ops.columns(x, 32, 92), ops.columns(x, 0, 5), ops.total(x), random_vector(1, 2)
+        return ops.rowwise(lambda y, a, b, c, d: silu(y) * b + a * d + c / 10, product, *operands)
+
+    with backends_of(place, work) as (cuda, reference):
+        assert error(results(cuda, count), results(reference, count)) < F16
