@@ -116,9 +116,12 @@ class TestGemma4Moe(Suite):
         write_folder(folder, {"model_type": "gemma4", "text_config": text, "tie_word_embeddings": True}, tensors)
 
     def convert(self, model, path):
-        config, blocks = model.config, model.model.layers
+        write_gguf(path, "gemma4", *self.as_gguf(model.model, self.with_unused_keys(model)))
+
+    def as_gguf(self, text_model, stored):
+        config, blocks = text_model.config, text_model.layers
         name_of, tensors = gguf_names("gemma4", len(blocks)), {}
-        for name, tensor in self.with_unused_keys(model).items():
+        for name, tensor in stored.items():
             if ".router." in name and name.endswith("scale"):
                 owner = "ffn_down_exps" if "per_expert" in name else "ffn_gate_inp"
                 tensors[f"blk.{name.split('.')[2]}.{owner}.scale"] = tensor
@@ -145,7 +148,7 @@ class TestGemma4Moe(Suite):
             settings["expert_count"] = config.num_experts
             settings["expert_used_count"] = config.top_k_experts
             settings["expert_feed_forward_length"] = config.moe_intermediate_size
-        write_gguf(path, "gemma4", settings, tensors)
+        return settings, tensors
 
     def test_without_experts_and_with_the_usual_layer_types(self, ids, tmp_path):
         self.check_with({"enable_moe_block": False, "layer_types": None, "num_hidden_layers": 11}, ids, tmp_path)

@@ -1,7 +1,7 @@
 """Gemma 4: Gemma 3's block, with wider heads in the global layers.
 
 26B-A4B has experts beside each MLP. E2B and E4B give each layer an embedding of its own, and their later layers read
-the keys and values of earlier ones.
+the keys and values of earlier ones. The blocks are in gemma4_layers.py.
 """
 
 from collections.abc import Callable
@@ -11,144 +11,25 @@ from tenon.core import ops
 from tenon.core.graph import Model, Value
 from tenon.core.layout import Paged
 from tenon.errors import TenonError
-from tenon.formats import views
-from tenon.models import gemma3, layers, moe, rotary, shapes
-from tenon.models.family import Family
+from tenon.models import gemma3, gemma4_assistant, gemma4_layers, layers, moe, shapes
+from tenon.models.family import Family, renamed
+from tenon.models.gemma4_layers import DEFAULTS, GLOBAL, LOCAL, PER_LAYER_SETTINGS
 from tenon.models.gguf_spelling import Gguf, layer_types
 from tenon.models.source import Config, Tensors, Weights
-
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
-DEFAULTS = {
-    "head_dim": 256, "global_head_dim": 512, "sliding_window": 512, "hidden_size_per_layer_input": 256,
-    "tie_word_embeddings": True,
-    "rope_parameters": {GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
-}  # fmt: skip
-PER_LAYER_SETTINGS = "head_dim", "num_key_value_heads", "intermediate_size"
 
 
 def gemma4(config: Config, tensors: Tensors) -> Model:
     config = config.with_defaults(**DEFAULTS)
     config.choice("use_bidirectional_attention", ["vision"], "vision")  # among an image's tokens only
-    hidden, count = config.count("hidden_size"), config.count("num_hidden_layers")
-    own_width = config.count("hidden_size_per_layer_input", low=0)
-    first_reader = count - config.count("num_kv_shared_layers", 0, low=0)
-    global_config, local_config = gemma3.rope_configs(config)
+    hidden, has_per_layer = config.count("hidden_size"), config.count("hidden_size_per_layer_input", low=0) > 0
+    writers = config.count("num_hidden_layers") - config.count("num_kv_shared_layers", 0, low=0)
     caches: list[Paged] = []
-    ropes: dict[tuple[int | None, int], ops.Rope] = {}
-
-    def block(index: int) -> Callable[[Value, Value | None], Value]:
-        name, writes = f"model.layers.{index}", index < first_reader
-        # As in transformers, the last layer is global whatever the config says.
-        window = layers.window(config, index, sliding=(index + 1) % 6 != 0) if index + 1 < count else None
-        sizes = _layer_config(config, index, is_global=window is None)
-        kind = window, sizes.count("head_dim")
-        if kind not in ropes:
-            ropes[kind] = rotary.rotation(
-                local_config if window else global_config, tensors, kind[1], stored=not window
-            )
-        if writes:
-            caches.append(Paged(sizes.count("num_key_value_heads"), kind[1], window))
-        cache = next((cache for cache in reversed(caches) if (cache.window, cache.dim) == kind), None)
-        if cache is None:
-            raise TenonError(f"The model's num_kv_shared_layers leaves layer {index} no keys. Check its config.")
-        attention = _attention(config, tensors, f"{name}.self_attn", cache, ropes[kind], writes)
-        before_attention, after_attention, before_mlp, after_mlp = gemma3.sandwich_norms(config, tensors, name)
-        widening = 2 if config.flag("use_double_wide_mlp") and not writes else 1
-        mlp = gemma3.geglu(config, tensors, f"{name}.mlp", widening * sizes.count("intermediate_size"))
-        with_experts = _experts_beside(config, tensors, name) if config.flag("enable_moe_block") else None
-        take_in = _take_in(config, tensors, name, index) if own_width else None
-        scalar = tensors.vector(f"{name}.layer_scalar", 1)
-
-        def forward(x: Value, per_layer: Value | None) -> Value:
-            x = ops.add(x, after_attention(attention(before_attention(x))))
-            y = mlp(before_mlp(x))
-            y = after_mlp(with_experts(x, y) if with_experts else y)
-            if take_in and per_layer:
-                x = ops.add(x, y)
-                y = take_in(x, per_layer)
-            return ops.rowwise(lambda x, y, scalar: (x + y) * scalar, x, y, scalar)
-
-        return forward
-
     embed, head = gemma3.embedding_and_head(config, tensors)
-    embed_per_layer = _per_layer_embedding(config, tensors) if own_width else None
-    blocks = [block(index) for index in range(count)]
+    embed_per_layer = _per_layer_embedding(config, tensors) if has_per_layer else None
+    blocks = gemma4_layers.blocks(config, tensors, caches, writers)
     norm = layers.rms_norm(config, tensors, "model.norm", hidden)
-
-    def forward(tokens: Value) -> Value:
-        x = embed(tokens)
-        per_layer = embed_per_layer(tokens, x) if embed_per_layer else None
-        for layer in blocks:
-            x = layer(x, per_layer)
-        return head(norm(ops.take_rows(x)))
-
+    forward = gemma4_layers.Decoder(hidden, embed, embed_per_layer, blocks, norm, head)
     return Model(forward, caches, tensors.taken, config.count("vocab_size"), config.count("max_position_embeddings"))
-
-
-def _layer_config(config: Config, index: int, is_global: bool) -> Config:
-    """Published configs give the global layers' sizes once. transformers now lists each layer that differs."""
-    changes: dict[str, Any] = {}
-    if "per_layer_config" in config:
-        listed = config.section("per_layer_config")
-        for key in listed.settings:
-            if key.lstrip("0") == str(index).lstrip("0"):
-                changes = listed.section(key).settings
-        for key in changes:
-            Config({"per_layer_config": key}).choice("per_layer_config", PER_LAYER_SETTINGS, None)
-    elif is_global:
-        changes["head_dim"] = config.count("global_head_dim")
-        if config.flag("attention_k_eq_v") and "num_global_key_value_heads" in config:
-            changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
-    return Config(config.settings | changes)
-
-
-def _attention(config: Config, tensors: Tensors, name: str, cache: Paged, rope: ops.Rope, writes: bool) -> layers.Layer:
-    hidden, dim, biased = config.count("hidden_size"), cache.dim, config.flag("attention_bias")
-    queries, keys = layers.query_heads(config, cache.heads) * dim, cache.heads * dim
-    query = layers.linear(tensors, f"{name}.q_proj", hidden, queries, biased)
-    query_norm = layers.rms_norm(config, tensors, f"{name}.q_norm", dim)
-    out = layers.linear(tensors, f"{name}.o_proj", queries, hidden, biased)
-    if writes:
-        key = layers.linear(tensors, f"{name}.k_proj", hidden, keys, biased)
-        key_norm = layers.rms_norm(config, tensors, f"{name}.k_norm", dim)
-        has_values = cache.window or not config.flag("attention_k_eq_v")
-        value = layers.linear(tensors, f"{name}.v_proj", hidden, keys, biased) if has_values else None
-        ones, eps = layers.constant(1, dim), layers.norm_eps(config)
-    else:
-        for unused in "k_proj", "v_proj", "k_norm":  # the published files have them all the same
-            tensors.ignore(f"{name}.{unused}.weight")
-
-    def forward(x: Value) -> Value:
-        q = query(x)
-        if writes:
-            k = key(x)
-            v = value(x) if value else k
-            ops.store(cache, ops.rope(key_norm(k), rope), ops.rms_norm(v, ones, eps))
-        return out(ops.attend(ops.rope(query_norm(q), rope), cache, scale=1.0))
-
-    return forward
-
-
-def _experts_beside(config: Config, tensors: Tensors, name: str) -> Callable[[Value, Value], Value]:
-    """(the residual, the dense MLP's output) -> the sum of that and the experts' output, each normed."""
-    hidden, count, eps = config.count("hidden_size"), config.count("num_experts"), layers.norm_eps(config)
-    k = moe.experts_per_token(config, count, "top_k_experts")
-    router_norm = views.mapped(tensors.vector(f"{name}.router.scale", hidden), lambda scale: scale * hidden**-0.5)
-    router = tensors.exact(f"{name}.router.proj.weight", count, hidden)
-    gains = tensors.vector(f"{name}.router.per_expert_scale", count)
-    gains = views.transposed(views.stacked(gains.name, [gains]))  # a table with a row for each expert
-    inner = config.count("moe_intermediate_size")
-    experts = moe.experts(tensors, f"{name}.experts", count, hidden, inner, gemma3.gelu_gating)
-    after_dense = layers.rms_norm(config, tensors, f"{name}.post_feedforward_layernorm_1", hidden)
-    before = layers.rms_norm(config, tensors, f"{name}.pre_feedforward_layernorm_2", hidden)
-    after = layers.rms_norm(config, tensors, f"{name}.post_feedforward_layernorm_2", hidden)
-
-    def forward(x: Value, dense: Value) -> Value:
-        ids, shares = moe.route(ops.linear(ops.rms_norm(x, router_norm, eps), router), k)
-        shares = ops.rowwise(lambda share, gain: share * gain, shares, ops.embed(ids, gains))
-        return ops.add(after_dense(dense), after(experts(before(x), ids, shares)))
-
-    return forward
 
 
 def _per_layer_embedding(config: Config, tensors: Tensors) -> Callable[[Value, Value], Value]:
@@ -168,22 +49,9 @@ def _per_layer_embedding(config: Config, tensors: Tensors) -> Callable[[Value, V
     return forward
 
 
-def _take_in(config: Config, tensors: Tensors, name: str, index: int) -> Callable[[Value, Value], Value]:
-    """A small gated MLP whose up half is the layer's own embedding."""
-    hidden, width = config.count("hidden_size"), config.count("hidden_size_per_layer_input")
-    gate = layers.linear(tensors, f"{name}.per_layer_input_gate", hidden, width)
-    down = layers.linear(tensors, f"{name}.per_layer_projection", width, hidden)
-    norm = layers.rms_norm(config, tensors, f"{name}.post_per_layer_input_norm", hidden)
-
-    def forward(x: Value, per_layer: Value) -> Value:
-        own = ops.columns(per_layer, index * width, (index + 1) * width)
-        return norm(down(ops.rowwise(gemma3.gelu_gating, gate(x), own)))
-
-    return forward
-
-
 def _respell(config: Config, weights: Weights) -> Weights:
-    return moe.stack_experts(gemma3.text_model(config, weights))
+    weights = moe.stack_experts(gemma3.text_model(config, weights))
+    return gemma4_assistant.clustered(config, weights) if config.flag("use_ordered_embeddings") else weights
 
 
 def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
@@ -211,7 +79,13 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
     return config, moe.stack_experts(weights)
 
 
+def _adjust_assistant(config: Config, weights: Weights) -> tuple[Config, Weights]:
+    """A GGUF does not say how many clusters to score, so its assistant scores every token, as in llama.cpp."""
+    return _adjust_gguf(config, renamed(weights, {r"^masked_embd_": None, r"^nextn\.": ""}))
+
+
 GGUF_SETTINGS = gemma3.GGUF_SETTINGS | {
+    "embedding_length_out": "backbone_hidden_size",
     "attention.key_length": "global_head_dim",
     "attention.key_length_swa": "head_dim",
     "attention.shared_kv_layers": "num_kv_shared_layers",
@@ -263,11 +137,15 @@ SHAPES["gemma-4-26b-a4b"].update(enable_moe_block=True, num_experts=128, top_k_e
 FAMILY = Family(
     {"gemma4": gemma4, "gemma4_text": gemma4},
     _respell,
-    gguf={"gemma4": Gguf("gemma4", GGUF_SETTINGS, GGUF_TENSORS, _adjust_gguf)},
+    gguf={
+        "gemma4": Gguf("gemma4", GGUF_SETTINGS, GGUF_TENSORS, _adjust_gguf),
+        "gemma4-assistant": Gguf("gemma4_assistant", GGUF_SETTINGS, GGUF_TENSORS, _adjust_assistant),
+    },
     shapes=SHAPES,
     draws={
         # Quiet sublayers do for the routing what a loud embedding does elsewhere, which here would swamp the logits.
         r"post_(attention|feedforward)_layernorm\.": shapes.Normal(mean=0.02, deviation=0.001),
         r"q_norm": shapes.Normal(mean=0.06, deviation=0.001),  # scores have no scale but this
     },
+    assistants={"gemma4_assistant": gemma4_assistant.fit},
 )
