@@ -83,7 +83,8 @@ class Exacting(Fake):
     """For any layout. A page holds its role and all the tokens up to the last that was written to it.
 
     Every page that a chunk can see must hold exactly what it should, both before and after the step's other chunks
-    have written, so a page that is stale, early, another table's or another sequence's fails at once.
+    have written, so a page that is stale, early, another table's or another sequence's fails at once. Only what was
+    written as a draft may be taken back, and a slot can take back no more than the layout's number.
     """
 
     def __init__(self, logits, layout, **limits):
@@ -91,7 +92,7 @@ class Exacting(Fake):
         self.layout, self.touched = layout, set()
 
     def allocate(self, pages, context):
-        self.memory, self.context = [(None, b"")] * pages, context
+        self.memory, self.context = [(None, b"", 0)] * pages, context
 
     def _run(self, step):
         for source, destination in (copy for chunk in step for copy in chunk.copies):
@@ -100,12 +101,14 @@ class Exacting(Fake):
         histories = []
         for chunk in step:
             before = self._contents(chunk, chunk.start)
-            history = max((self.memory[page][1] for page, _, _ in before), key=len, default=b"")
-            assert len(history) == chunk.start
-            assert all(self.memory[page] == (role, history[:end]) for page, role, end in before)
+            history = max((self.memory[page][1][:end] for page, _, end in before), key=len, default=b"")
+            assert len(history) == chunk.start and chunk.drafts <= self.layout.drafts
+            for page, role, end in before:
+                found_role, tokens, certain = self.memory[page]
+                assert (found_role, tokens[:end]) == (role, history[:end]) and certain <= end
             histories.append(history + bytes(self._tokens(chunk)))
         after = [
-            (page, (role, history[:end]), end > chunk.start)
+            (page, (role, history[:end], min(end, chunk.end - chunk.drafts)), end > chunk.start)
             for chunk, history in zip(step, histories, strict=True)
             for page, role, end in self._contents(chunk, len(history))
         ]
@@ -113,8 +116,9 @@ class Exacting(Fake):
         assert len(set(written)) == len(written) and all(0 <= page < len(self.memory) for page, _, _ in after)
         assert not any(page in written for page, _, is_written in after if not is_written)
         self.touched.update(written)
-        for page, contents, _ in after:
-            self.memory[page] = contents
+        for page, contents, is_written in after:
+            if is_written:
+                self.memory[page] = contents
         return [self._result(chunk, history) for chunk, history in zip(step, histories, strict=True)]
 
     def _contents(self, chunk, tokens):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from fakes import Exacting, hashed_logits
-from test_scheduler import VOCAB, Case, drain, make_engine
+from loads import VOCAB, Case, drain, make_engine
 
 from tenon.core import cuts
 from tenon.core.budget import USUAL_SNAPSHOTS, plan_memory

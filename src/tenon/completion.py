@@ -22,6 +22,9 @@ class Completion:
     reasoning_tokens: int = 0  # how many of `token_ids` it took to reach the end of the reasoning
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended the reply, if one did
+    # With a drafter: how many guesses the model checked, and kept. They vary with timing, whereas the reply does not.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 class Piece(str):

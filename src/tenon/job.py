@@ -134,4 +134,6 @@ class Job:
             reasoning_tokens=min(self._reasoning_tokens, self._tokens_read),
             tool_calls=self._calls,
             stop_string=self._stop_string,
+            drafted_tokens=request.drafted_tokens,
+            accepted_tokens=request.accepted_tokens,
         )

@@ -60,6 +60,8 @@ class Reply:
         figures += f" in {prompt_seconds:.2f} s; reply {made:,} token{'s' * (made != 1)}"
         if made > 1:  # the first comes with the prompt
             figures += f" at {(made - 1) / reply_seconds:,.1f} tokens/s"
+        if reply.drafted_tokens:
+            figures += f"; {reply.accepted_tokens:,} of {reply.drafted_tokens:,} drafts accepted"
         if reply.finish_reason == "length":
             is_full = reply.prompt_tokens + made >= self._context
             figures += f"; cut short: the context of {self._context:,} is full" if is_full else "; cut at --max-tokens"

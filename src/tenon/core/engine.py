@@ -190,6 +190,7 @@ class Engine:
 
     def _accept(self, request: Request, chunk: Chunk, choices: list[Choice]) -> str | None:
         """Every token is the model's own choice. A draft that equals one only means that the next row is of use."""
+        request.drafted_tokens += chunk.drafts
         self._drafted_tokens += chunk.drafts
         for row, (token, logprob) in enumerate(choices, 1):
             if token == NO_TOKEN:
@@ -198,6 +199,7 @@ class Engine:
             reason = request.accept(token, logprob)
             if reason or row > chunk.drafts or token != chunk.tokens[row]:
                 break
+            request.accepted_tokens += 1
             self._accepted_tokens += 1
             request.computed += 1
             self.scheduler.cache.publish(request, request.computed)

@@ -1,41 +1,52 @@
 """How much to draft. From what steps have cost and how guesses have fared, it aims for the most tokens a second."""
 
+import math
 from collections import deque
+from itertools import accumulate
 
 import numpy as np
 
-FRESH_STEPS = 256  # an older timing is forgotten, and so gets measured again
-PROBE_STEPS = 64  # a drafter that does not pay is still asked this often
+PROBE_STEPS = 64  # a drafter that does not pay is still asked this often, and one that does is left out as often
 FREE_SHARE = 0.02  # of a step: a drafter that costs less is always asked
+FADING = 0.998  # a timing shrinks by this with each step, until its size looks worth trying again
+FRESH_STEPS = 512  # an older timing is dropped
 GRADES = 8  # of a drafter's own odds
 MEMORY = 0.98  # how much a guess still counts after the next one
 HOPE = 2  # at first a drafter is believed, as if it had been tried so many times
 
 
 class Timings:
-    """Seconds by size: the median of the last three. Just one does not count, as a first run may do more."""
+    """Seconds by size. Noise mostly adds time, as does a first run, so low samples count, and never one alone."""
 
     def __init__(self) -> None:
-        self._samples: dict[int, tuple[int, deque[float]]] = {}  # by size: the step of the latest, and the seconds
-        self.known: dict[int, float] = {}
+        self._samples: dict[int, deque[float]] = {}
+        self.known: dict[int, tuple[float, int]] = {}  # (seconds, the step that measured them)
+        self._estimates: list[float] = []
+        self._estimated_at = -1
 
     def add(self, size: int, seconds: float, step: int) -> None:
-        samples = self._samples[size][1] if size in self._samples else deque(maxlen=3)
+        samples = self._samples.setdefault(size, deque(maxlen=7))
         samples.append(seconds)
-        self._samples[size] = step, samples
         if len(samples) > 1:
-            self.known[size] = sorted(samples)[(len(samples) - 1) // 2]
+            self.known[size] = min(seconds, sorted(samples)[(len(samples) - 1) // 3]), step
 
-    def forget_before(self, step: int) -> None:
-        self._samples = {size: entry for size, entry in self._samples.items() if entry[0] >= step}
-        self.known = {size: seconds for size, seconds in self.known.items() if size in self._samples}
+    def estimate(self, step: int) -> list[float]:
+        """By size, up to twice the largest known: those are worth a try. None takes longer than a larger one."""
+        if step != self._estimated_at:
+            sizes = sorted(size for size, (_, then) in self.known.items() if step - then < FRESH_STEPS)
+            seconds, least = [], math.inf
+            for measured, then in (self.known[size] for size in reversed(sizes)):
+                least = min(least, measured)
+                seconds.insert(0, least * FADING ** (step - then))
+            self._estimates, self._estimated_at = _extended(sizes, seconds) if sizes else [], step
+        return self._estimates
 
-    def estimate(self, sizes: range) -> list[float]:
-        """Hopeful beyond the largest size that is known, so that larger ones get tried."""
-        known = sorted(self.known.items()) or [(1, 0.0)]
-        known.append((8 * known[-1][0], 1.5 * known[-1][1]))
-        seconds: list[float] = np.interp(sizes, [x for x, _ in known], [y for _, y in known]).tolist()
-        return seconds
+
+def _extended(sizes: list[int], seconds: list[float]) -> list[float]:
+    """The trend from half the largest size is taken to hold until twice it."""
+    doubled = max(3 * seconds[-1] - 2 * float(np.interp(sizes[-1] / 2, sizes, seconds)), seconds[-1])
+    estimates: list[float] = np.interp(range(2 * sizes[-1] + 1), [*sizes, 2 * sizes[-1]], [*seconds, doubled]).tolist()
+    return estimates
 
 
 class Record:
@@ -61,19 +72,23 @@ class Pacer:
 
     def is_due(self, requests: int) -> bool:
         """Whether to ask the drafter in this step. First it has to know what a step costs without."""
-        if requests not in self._steps.known:
+        plain, then = self._steps.known.get(requests, (0, -PROBE_STEPS))
+        if self._step - then >= PROBE_STEPS:
             return False
         cost = self._round_seconds(requests)
-        is_free = cost < FREE_SHARE * self._steps.known[requests] and not self._overlaps
-        if is_free or self._step - self._last_round >= PROBE_STEPS:
+        if (cost < FREE_SHARE * plain and not self._overlaps) or self._step - self._last_round >= PROBE_STEPS:
             return True
         return self._best(requests, [self._overall.rate] * requests, cost)[0] > self._best(requests, [], 0)[0]
 
     def is_worth_more(self, rows: int, spare: int, chances: list[float], open: list[list[float]], spent: float) -> bool:
-        """Whether another round would pay. `open` has the chances of the drafts that could still grow."""
-        hoped = [own[-1] * max(own[-1] / [1.0, *own][-2], self._overall.rate) for own in open]
-        later = self._best(rows, _likeliest(chances + hoped, spare), spent + self._round_seconds(len(open)))
-        return later[0] > self._best(rows, _likeliest(chances, spare), spent)[0]
+        """Whether more rounds would pay. `open` has the chances of the drafts that could still grow."""
+        now, hoped = self._best(rows, _likeliest(chances, spare), spent)[0], chances
+        rates = [max(own[-1] / [1.0, *own][-2], self._overall.rate) for own in open]
+        for rounds in 1, 2:  # the second, since a step's time may go up in stairs
+            hoped = hoped + [own[-1] * rate**rounds for own, rate in zip(open, rates, strict=True)]
+            if self._best(rows, _likeliest(hoped, spare), spent + rounds * self._round_seconds(len(open)))[0] > now:
+                return True
+        return False
 
     def choose(self, rows: int, spare: int, drafts: list[list[float]], spent: float) -> list[int]:
         """How many guesses of each draft to check. Chances only fall along a draft, so its first are its best."""
@@ -101,21 +116,17 @@ class Pacer:
     def time_step(self, rows: int, seconds: float) -> None:
         self._steps.add(rows, seconds, self._step)
         self._step += 1
-        if self._step % PROBE_STEPS == 0:
-            self._steps.forget_before(self._step - FRESH_STEPS)
-            self._rounds.forget_before(self._step - FRESH_STEPS)
 
     def _best(self, rows: int, chances: list[float], spent: float) -> tuple[float, int]:
         """(tokens a second, how many of the guesses to check for that), given their chances from the largest down."""
-        seconds = self._steps.estimate(range(rows, rows + len(chances) + 1))
-        tokens, slowest, best = float(rows), 0.0, (0.0, 0)
-        for count, (chance, cost) in enumerate(zip([0.0, *chances], seconds, strict=True)):
-            tokens, slowest = tokens + chance, max(slowest, cost, 1e-9)  # only noise makes more rows look quicker
-            best = max(best, (tokens / (slowest + spent), count))
-        return best
+        seconds = self._steps.estimate(self._step)[rows:] or [0.0]
+        outcomes = zip(accumulate(chances, initial=float(rows)), seconds, strict=False)
+        return max((tokens / (cost + spent + 1e-9), count) for count, (tokens, cost) in enumerate(outcomes))
 
     def _round_seconds(self, requests: int) -> float:
-        return self._rounds.estimate(range(requests, requests + 1))[0]
+        """A round for more requests than were ever timed is taken to be free, so that it is."""
+        seconds = self._rounds.estimate(self._step)
+        return seconds[requests] if requests < len(seconds) else 0
 
     def _grade(self, odds: float) -> Record:
         return self._grades[min(int(odds * GRADES), GRADES - 1) if 0 <= odds <= 1 else 0]

@@ -32,6 +32,8 @@ class Request:
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     error: str = ""  # for the user, if the reason is "error"
     cached_tokens: int | None = None  # how much of the prompt the prefix cache supplied when it first ran
+    drafted_tokens: int = 0  # that the model checked
+    accepted_tokens: int = 0  # of those
 
     # The scheduler's:
     computed: int = 0  # how many tokens have their state in `tables`, or will when the launched steps end

@@ -46,6 +46,9 @@ class Metrics:
             ("prompt_tokens", "Tokens of prompts.", now.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that came from the prefix cache.", now.cached_tokens),
             ("generated_tokens", "Tokens of replies.", now.generated_tokens),
+            ("drafted_tokens", "A drafter's guesses that the model checked.", now.drafted_tokens),
+            ("accepted_tokens", "Checked guesses that were right.", now.accepted_tokens),
+            ("encoded_tokens", "Tokens of pictures and sounds that a tower had to make.", now.encoded_tokens),
             ("preemptions", "Times that a reply was set back to make room in the cache.", now.preemptions),
             ("snapshots", "Snapshots of windows and recurrent state that the prefix cache took.", now.snapshots),
         ):

@@ -1,0 +1,192 @@
+"""Verifying, accepting and pacing, on fake back ends that notice any trace of a rejected token."""
+
+import copy
+import dataclasses
+import itertools
+import random
+import sys
+
+import pytest
+from fakes import Exacting, hashed_logits
+from loads import LAYOUTS, VOCAB, Case, check_pool, drain, make_engine, random_case, run_load
+from speculating import Eager, script_guesses
+
+from tenon.core import pacing
+from tenon.core.drafters import Ngrams, SmallerModel
+from tenon.core.graph import Model
+from tenon.core.pacing import Pacer
+from tenon.core.request import Request
+from tenon.core.sampling import Sampling
+from tenon.core.speculation import Draft, Speculator
+from tenon.core.step import Chunk
+
+DRAFTS = 5
+
+
+def mostly_right(history):
+    return hashed_logits(history if sum(history) % 5 else history[1:])
+
+
+def smaller_model(layout, pages, room, **limits):
+    backend = Exacting(mostly_right, dataclasses.replace(layout, drafts=DRAFTS), **limits)
+    backend.allocate(pages, room)
+    return SmallerModel("small", Model(None, [], [], VOCAB, room, drafts=DRAFTS), backend, pages, room, True)
+
+
+def speculating(drafter, pages, room, layout=LAYOUTS["plain"], prefix_cache=True, **limits):
+    engine = make_engine(pages, prefix_cache, dataclasses.replace(layout, drafts=DRAFTS), **limits)
+    engine.backend.context = room
+    engine.speculator = Speculator(drafter, Eager(engine.backend.overlaps), VOCAB, room)
+    return engine
+
+
+@pytest.mark.parametrize("kind", ["scripted", "model"])
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_random_loads_come_out_the_same_with_drafts(name, seed, kind):
+    rng, layout = random.Random(f"{name} {seed}"), LAYOUTS[name]
+    room = rng.choice([96, 200, 300])
+    limits = {"step_tokens": rng.choice([17, 258]), "step_outputs": rng.choice([8, 64])}
+    own_layout = rng.choice(list(LAYOUTS.values()))
+    own_pages = int(own_layout.sequence_pages(room) * rng.choice([1, 3]))
+    drafter = smaller_model(own_layout, own_pages, room, **limits) if kind == "model" else Ngrams(DRAFTS)
+    pages = int(layout.sequence_pages(room) * rng.choice([1, 1.2, 2, 6]))
+    engine = speculating(drafter, pages, room, layout, seed > 0, overlaps=seed % 2, **limits)
+    stems, cases = [rng.choices(range(VOCAB), k=room) for _ in range(2)], []
+    for _ in range(12):
+        cases.append(random_case(rng, room, stems))
+        stems.append(cases[-1].expected)
+    if kind == "scripted":
+        script_guesses(engine, stems, VOCAB)
+    turns = iter(lambda: rng.random() < 0.8, None)  # plain steps in between, which may overlap
+    engine.speculator.pacer.is_due = lambda _: next(turns)
+    run_load(engine, rng, cases[::-1])
+    engine.submit(Case([1, 2], 80).request)  # even a load that is nearly all prefill ends with some drafts
+    drain(engine)
+    figures = engine.figures()
+    assert 0 < figures.accepted_tokens < figures.drafted_tokens
+    if kind == "model":
+        drafter.scheduler.pool.check([])
+    else:
+        assert not drafter._lookups
+
+
+@pytest.mark.parametrize("settings", [Sampling(seed=3), Sampling(seed=4, top_k=3, frequency_penalty=0.5)])
+def test_a_drafter_that_equals_the_model_is_always_right_because_it_shares_the_noise(settings):
+    drafter = smaller_model(LAYOUTS["plain"], 4, 128)
+    drafter._backend.logits = hashed_logits
+    engine, case = speculating(drafter, 4, 128), Case([1, 2, 3], 61, settings, constrained=True)
+    engine.submit(case.request)
+    drain(engine)
+    case.check()
+    assert case.request.accepted_tokens == case.request.drafted_tokens == 50
+    assert len(engine.backend.steps) == 11
+
+
+def test_a_smaller_model_reuses_its_own_prefix_cache():
+    drafter = smaller_model(LAYOUTS["plain"], 16, 256)
+    engine = speculating(drafter, 16, 256)
+    for last in 1, 2:
+        engine.submit(Case([3] * 100 + [last], 10).request)
+        drain(engine)
+    assert drafter.scheduler.cached_tokens == 96
+
+
+def test_ctrl_c_at_any_point_of_a_drafting_step_corrupts_nothing():
+    original = Case([1] * 29, 6)
+    for point in itertools.count(step=3):
+        drafter = smaller_model(LAYOUTS["slot"], 8, 64)
+        engine, case, points = (
+            speculating(drafter, 12, 64, LAYOUTS["everything"]),
+            copy.deepcopy(original),
+            itertools.count(),
+        )
+        engine.submit(case.request)
+
+        def interrupt(frame, event, _, point=point, points=points):
+            in_core = "tenon/core" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
+            on_device = frame.f_back.f_code.co_filename.endswith(("fakes.py", "reference.py"))
+            if in_core and not on_device and event in ("call", "c_return") and next(points) == point:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            while engine.busy:
+                engine.advance()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        engine.advance()
+        drain(engine)
+        check_pool(engine)
+        drafter.scheduler.pool.check([])
+        if case.request.finish_reason != "error":
+            case.check()
+    assert point > 200 and case.request.accepted_tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ([1, 2, 3, 4, 9, 2, 5, 1, 2], [3, 4, 9, 2]),  # the longer match, not the later one
+        ([1, 2, 3, 1, 2, 4, 1, 2], [4, 1, 2, 4]),  # the later of equals, and on into its own guesses
+        ([7, 7], [7, 7, 7, 7]),
+        ([0xD800, 200_000, 5, 0xD800], [200_000, 5, 0xD800, 200_000]),
+        ([1, 2, 3], []),
+        ([1], []),
+    ],
+)
+def test_ngrams(text, expected):
+    drafter, draft = Ngrams(4), Draft(Request(text, 99), Chunk(text[-1:], len(text) - 1, [], 1, ()), 4, [])
+    while len(draft.guesses) < 4 and (guess := drafter.guess([draft])[0]):
+        draft.guesses.append(guess)
+    assert draft.tokens[1:] == expected
+
+
+def paced(right, step_seconds, round_seconds, requests=1, steps=1000, pacer=None):
+    """(speed against plain decoding, mean drafts a request and step), on a simulated clock with some noise."""
+    pacer, rng, tokens, clock, checked = pacer or Pacer(overlaps=False), random.Random(0), 0, 0.0, 0
+    for _ in range(steps):
+        drafts, spent = [[] for _ in range(requests)], 0.0
+        while (drafts[0] or pacer.is_due(requests)) and len(drafts[0]) < 8:
+            spent += pacer.time_round(requests, round_seconds)
+            clock += round_seconds
+            for chances in drafts:
+                chances.append(pacer.chance(0.6) * (chances or [1])[-1])
+            if not pacer.is_worth_more(requests, 64 - requests, sum(drafts, []), drafts, spent):  # noqa: RUF017
+                break
+        counts = pacer.choose(requests, 64 - requests, drafts, spent)
+        for chances, count in zip(drafts, counts, strict=True):
+            hits = list(itertools.takewhile(bool, (rng.random() < right for _ in chances[: count + 1])))
+            tokens += 1 + min(len(hits), count)
+            if chances:
+                pacer.score([(0.6, hit) for hit in [*hits, False][: min(len(chances), count + 1)]])
+        seconds = step_seconds(requests + sum(counts)) * rng.choice([0.97, 1, 1, 1.03] * 8 + [3])
+        pacer.time_step(requests + sum(counts), seconds)
+        clock, checked = clock + step_seconds(requests + sum(counts)), checked + sum(counts)
+    return tokens / clock * step_seconds(requests) / requests, checked / steps / requests
+
+
+def like_a_cpu(rows):
+    """Memory sets the time up to four rows, and arithmetic beyond."""
+    return max(1, rows / 4)
+
+
+def test_the_draft_length_follows_acceptance_cost_and_batch_size():
+    speed, length = paced(0.9, lambda rows: 1, 0.02)
+    assert speed > 4.8 and length > 7  # at best 5.28
+    speed, length = paced(0.7, like_a_cpu, 0.1)
+    assert speed > 1.8 and 2.5 < length < 3.5  # at best 1.95, with three
+    for hopeless in (0.02, like_a_cpu, 0.1), (0.5, like_a_cpu, 0.9), (0.7, lambda rows: rows, 0.1):
+        assert paced(*hopeless)[0] > 0.97
+    speed, length = paced(0.7, like_a_cpu, 0.1, requests=16)
+    assert speed > 0.97 and length < 0.1
+
+
+def test_a_drafter_that_was_given_up_on_is_taken_up_again():
+    pacer = Pacer(overlaps=False)
+    assert paced(0.02, like_a_cpu, 0.1, pacer=pacer)[1] < 0.1
+    paced(0.9, like_a_cpu, 0.1, steps=6 * pacing.PROBE_STEPS, pacer=pacer)
+    assert paced(0.9, like_a_cpu, 0.1, steps=200, pacer=pacer)[0] > 2
