@@ -8,7 +8,7 @@ from tenon.core.pacing import Pacer
 class Eager(Pacer):
     """Checks every guess that it can get."""
 
-    def is_due(self, requests):
+    def is_due(self, requests, spare):
         return True
 
     def is_worth_more(self, rows, spare, chances, open, spent):

@@ -55,7 +55,8 @@ def test_the_sampled_distribution_is_the_models(tiny_folder, tmp_path):
     model, prompt, count, top = tiny.oracle("llama"), tiny.ids(5), 3000, 4
     draft = blurred(model, tmp_path, 0.05)
     with drafting(tiny_folder("llama"), draft) as llm:
-        replies = llm.generate([prompt] * count, 4, 1.0, range(count), ignore_eos=True, top_k=top)
+        seeds = np.arange(count).reshape(-1, 20).tolist()  # few enough at a time to leave rows for their drafts
+        replies = [x for some in seeds for x in llm.generate([prompt] * 20, 4, 1.0, some, ignore_eos=True, top_k=top)]
     assert 0.2 < sum(x.accepted_tokens for x in replies) / sum(x.drafted_tokens for x in replies) < 0.8
 
     def misfit(oracle):
@@ -117,7 +118,7 @@ def test_a_reply_may_fill_the_context(tiny_folder, tmp_path):
         assert reply == expected and len(reply.token_ids) == 54 and reply.drafted_tokens
 
 
-@pytest.mark.parametrize("extra", [-100, 100])
+@pytest.mark.parametrize("extra", [-11, 100])
 def test_a_drafter_may_pad_its_vocabulary_differently(talkers, tmp_path, extra, monkeypatch):
     monkeypatch.setattr(talker, "VOCAB", talker.VOCAB + extra)
     options = {"max_tokens": 30, "temperature": 1, "seed": 3, "logit_bias": {1530: 1.0}, "regex": "[a-z ]{200}"}

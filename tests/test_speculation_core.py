@@ -59,7 +59,7 @@ def test_random_loads_come_out_the_same_with_drafts(name, seed, kind):
     if kind == "scripted":
         script_guesses(engine, stems, VOCAB)
     turns = iter(lambda: rng.random() < 0.8, None)  # plain steps in between, which may overlap
-    engine.speculator.pacer.is_due = lambda _: next(turns)
+    engine.speculator.pacer.is_due = lambda *_: next(turns)
     run_load(engine, rng, cases[::-1])
     engine.submit(Case([1, 2], 80).request)  # even a load that is nearly all prefill ends with some drafts
     drain(engine)
@@ -150,7 +150,7 @@ def paced(right, step_seconds, round_seconds, requests=1, steps=1000, pacer=None
     pacer, rng, tokens, clock, checked = pacer or Pacer(overlaps=False), random.Random(0), 0, 0.0, 0
     for _ in range(steps):
         drafts, spent = [[] for _ in range(requests)], 0.0
-        while (drafts[0] or pacer.is_due(requests)) and len(drafts[0]) < 8:
+        while (drafts[0] or pacer.is_due(requests, 64 - requests)) and len(drafts[0]) < 8:
             spent += pacer.time_round(requests, round_seconds)
             clock += round_seconds
             for chances in drafts:

@@ -127,7 +127,7 @@ class Engine:
     def step(self) -> None:
         self._take_mail()
         scheduler, speculator = self.scheduler, self.speculator
-        drafting = speculator is not None and speculator.is_due(len(scheduler.running))
+        drafting = speculator is not None and speculator.is_due(scheduler)
         if self._in_flight and (drafting or any(r.sampler and r.sampler.waits for r in scheduler.running)):
             self._record(*self._in_flight)  # drafts, penalties and grammars need the last token itself
             self._in_flight = None

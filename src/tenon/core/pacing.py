@@ -70,7 +70,7 @@ class Pacer:
         self._overall, self._grades = Record(0.7), [Record((grade + 0.5) / GRADES) for grade in range(GRADES)]
         self._step = self._last_round = 0
 
-    def is_due(self, requests: int) -> bool:
+    def is_due(self, requests: int, spare: int) -> bool:
         """Whether to ask the drafter in this step. First it has to know what a step costs without."""
         plain, then = self._steps.known.get(requests, (0, -PROBE_STEPS))
         if self._step - then >= PROBE_STEPS:
@@ -78,7 +78,8 @@ class Pacer:
         cost = self._round_seconds(requests)
         if (cost < FREE_SHARE * plain and not self._overlaps) or self._step - self._last_round >= PROBE_STEPS:
             return True
-        return self._best(requests, [self._overall.rate] * requests, cost)[0] > self._best(requests, [], 0)[0]
+        hoped = [self._overall.rate] * min(requests, spare)
+        return self._best(requests, hoped, cost)[0] > self._best(requests, [], 0)[0]
 
     def is_worth_more(self, rows: int, spare: int, chances: list[float], open: list[list[float]], spent: float) -> bool:
         """Whether more rounds would pay. `open` has the chances of the drafts that could still grow."""

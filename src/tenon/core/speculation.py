@@ -59,13 +59,15 @@ class Speculator:
         self.drafter, self.pacer, self._vocab, self._context = drafter, pacer, vocab, context
         self._drafts: list[Draft] = []  # of the step under way
 
-    def is_due(self, running: int) -> bool:
-        return running > 0 and self.pacer.is_due(running)
+    def is_due(self, scheduler: Scheduler) -> bool:
+        running = len(scheduler.running)
+        spare = _most_rows(scheduler) - running
+        return running > 0 and spare > 0 and self.pacer.is_due(running, spare)
 
     def add_drafts(self, batch: Batch, scheduler: Scheduler) -> None:
         """Lengthens the chunks of a step in which every request decodes. A prefill leaves no arithmetic to spare."""
         rows, most, pacer = len(batch), self.drafter.most, self.pacer
-        spare = min(scheduler.step_tokens, scheduler.step_outputs) - rows
+        spare = _most_rows(scheduler) - rows
         if not spare or not _only_decodes(batch):
             return
         for request, chunk in batch:
@@ -114,6 +116,10 @@ class Speculator:
 
     def _chances(self) -> list[float]:
         return [chance for draft in self._drafts for chance in draft.chances]
+
+
+def _most_rows(scheduler: Scheduler) -> int:
+    return min(scheduler.step_tokens, scheduler.step_outputs)
 
 
 def _only_decodes(batch: Batch) -> bool:
