@@ -1,4 +1,5 @@
 import copy
+import functools
 import re
 
 import pytest
@@ -7,6 +8,8 @@ import transformers
 from drafter_suite import DrafterSuite
 from family_suite import Suite, gguf_names, gguf_sizes, randomise, read_folder, write_folder, write_gguf
 
+import tenon
+from tenon.drafting import Drafting
 from tenon.loading import load
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
@@ -89,6 +92,7 @@ GGUF_MTP = {
 }  # fmt: skip
 
 
+@functools.cache
 def mtp_module(model):
     """The drafter's parts, under their published names. Its block is one of the oracle's full-attention layers."""
     block, hidden = copy.deepcopy(model.model.layers[3]), model.config.hidden_size
@@ -129,7 +133,7 @@ class TestQwen35(DrafterSuite, Suite):
         config = {"model_type": self.kind.removesuffix("_text"), "text_config": text, "tie_word_embeddings": tied}
         write_folder(folder, config | {"vision_config": {"depth": 27}}, tensors)
 
-    def convert(self, model, path, drafter=True):
+    def convert(self, model, path, drafter=True, blocks=True):
         config, count = model.config, model.config.num_hidden_layers
         name_of, tensors = gguf_names(self.architecture, count), {}
         keys = config.linear_num_key_heads * config.linear_key_head_dim
@@ -154,6 +158,8 @@ class TestQwen35(DrafterSuite, Suite):
         }
         if "moe" in self.kind:
             settings["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
+        if not blocks:
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.")}
         if drafter:  # as newer converters write
             settings |= {"block_count": count + 1, "nextn_predict_layers": 1}
             settings["attention.recurrent_layers"] = [kind != "full_attention" for kind in config.layer_types] + [False]
@@ -180,6 +186,25 @@ class TestQwen35(DrafterSuite, Suite):
             yield model.lm_head(last)[0, 0]
             states, following = torch.cat([states, last], dim=1), [*following, guess]
 
+    def test_a_drafter_in_a_gguf_of_its_own(self, model, ids, tmp_path):
+        arguments = {"model": tmp_path / "model.gguf", "draft": tmp_path / "mtp-model.gguf", "cache_bytes": 1 << 26}
+        self.convert(model, arguments["model"], drafter=False)
+        self.convert(model, arguments["draft"], blocks=False)
+        self.check_drafts(model, arguments, ids[:20], 8)
+        with pytest.raises(tenon.TenonError, match="cannot run by itself"):
+            load(arguments["draft"], None)
+        with pytest.raises(tenon.TenonError, match="width of 64, but this one has 248320 and 1024"):
+            Drafting("shape:qwen3.5-0.8b", None, arguments["draft"], None)
+
+    def test_only_the_first_of_several_drafting_blocks_is_used(self, model, ids, tmp_path):
+        self.publish(model, tmp_path)
+        config, tensors = read_folder(tmp_path)
+        config["text_config"]["mtp_num_hidden_layers"] = 2
+        tensors |= {name.replace(".0.", ".1."): -t for name, t in tensors.items() if name.startswith("mtp.layers.0.")}
+        tensors["mtp.embed_tokens.weight"] = model.model.embed_tokens.weight
+        arguments = {"model": write_folder(tmp_path, config, tensors), "cache_bytes": 1 << 26}
+        self.check_drafts(model, arguments, ids[:20], 8)
+
     def test_what_the_multimodal_class_saves(self, model, ids, tmp_path):
         tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
         config = transformers.AutoConfig.for_model(
@@ -196,14 +221,17 @@ class TestQwen35Moe(TestQwen35):
     settings = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 96}
     cpu_is_slow = False
 
-    def test_an_fp8_release_stays_fp8(self, ids, tmp_path):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fp8_release(cls, tmp_path_factory):
         """It has a tensor for each expert, and its `q_proj` must be split across the blocks that share a scale."""
-        self.settings = self.settings | {"hidden_size": 128, "moe_intermediate_size": 128}
-        model = self.make()
-        self.publish(model, tmp_path)
-        config, tensors = read_folder(tmp_path)
+        suite, folder = cls(), tmp_path_factory.mktemp("fp8")
+        suite.settings = cls.settings | {"hidden_size": 128, "moe_intermediate_size": 128}
+        model = suite.make()
+        suite.publish(model, folder)
+        config, tensors = read_folder(folder)
         generator = torch.Generator().manual_seed(0)
-        for name, tensor in with_gate_and_up_apart(model.state_dict()):
+        for name, tensor in with_gate_and_up_apart(model.state_dict() | mtp_tensors(model)):
             name = name.replace("model.", "model.language_model.")
             if ".experts." not in name and "q_proj" not in name:
                 continue
@@ -216,5 +244,17 @@ class TestQwen35Moe(TestQwen35):
                 own = name.replace("experts.", f"experts.{index}.")
                 tensors |= {own: codes, f"{own}_scale_inv": scales}
         config["quantization_config"] = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
-        self.check(write_folder(tmp_path, config, tensors), model, ids)
-        assert [weight.format for weight in load(tmp_path, None).model.weights].count("fp8") == 3 * 4 + 2
+        return model, write_folder(folder, config, tensors)
+
+    def test_an_fp8_release_stays_fp8(self, fp8_release, ids):
+        model, folder = fp8_release
+        self.check(folder, model, ids)
+        self.check_drafts(model, {"model": folder, "cache_bytes": 1 << 26}, ids[:20], 8)
+        assert [weight.format for weight in load(folder, None, True).model.weights].count("fp8") == 3 * 5 + 2 * 2
+
+    @pytest.mark.parametrize("lost", ["experts.2.up_proj.weight", "q_proj.weight_scale_inv", "q_norm.weight"])
+    def test_a_broken_drafter_does_not_stop_the_model(self, fp8_release, lost, tmp_path):
+        config, tensors = read_folder(fp8_release[1])
+        kept = {name: tensor for name, tensor in tensors.items() if not (name.startswith("mtp.") and lost in name)}
+        write_folder(tmp_path, config, kept)
+        assert not Drafting(tmp_path, None, None, None).target.model.head

@@ -1,5 +1,6 @@
 """Qwen3.5, 3.6 and 3.8, dense and MoE. Three layers in four are a gated delta net, whose state has a fixed size."""
 
+import contextlib
 import dataclasses
 import re
 
@@ -12,13 +13,14 @@ from tenon.core.layout import Paged, Recurrent, State, Tail
 from tenon.errors import TenonError
 from tenon.formats import views
 from tenon.models import layers, moe, rotary, shapes
-from tenon.models.family import Family, join_fp8, renamed
+from tenon.models.family import DRAFTER, Family, join_fp8, renamed
 from tenon.models.gguf_spelling import Gguf, layer_types
 from tenon.models.source import Config, Tensors, Weights, put
 
 HEAD_DIM = 256
 L2_EPS = 1e-6
 USUAL_DRAFTS = 4
+UNREADABLE = "mtp.unreadable."
 
 
 def qwen3_5(config: Config, tensors: Tensors) -> Model:
@@ -45,6 +47,12 @@ def _fit_mtp(config: Config, tensors: Tensors, model: Model, drafts: int | None)
     """
     decoder, hidden, name = model.forward, config.count("hidden_size"), "mtp.layers.0"
     assert isinstance(decoder, layers.Decoder)
+    if tensors.has_any(UNREADABLE):
+        raise TenonError("The checkpoint's drafter lacks an expert or a scale, or has a misshapen tensor.")
+    for later in range(1, config.count("mtp_num_hidden_layers", 1, low=0, high=64)):  # the first serves every draft
+        tensors.ignore_all(f"mtp.layers.{later}.")
+    for copy in "mtp.embed_tokens.", "mtp.lm_head.":  # of the model's own
+        tensors.ignore_all(copy)
     states = [*model.states, latest := Tail(hidden, 1)]
     token_norm = layers.rms_norm(config, tensors, "mtp.pre_fc_norm_embedding", hidden)
     state_norm = layers.rms_norm(config, tensors, "mtp.pre_fc_norm_hidden", hidden)
@@ -70,6 +78,20 @@ def _fit_mtp(config: Config, tensors: Tensors, model: Model, drafts: int | None)
     head = Head("mtp", lambda tokens: [Run(1, tokens[-1:], len(tokens) - 1)])
     fitted = dataclasses.replace(model, forward=forward, states=states, more_passes=[draft])
     return dataclasses.replace(fitted, head=head, drafts=drafts or USUAL_DRAFTS)
+
+
+def _fit_mtp_file(config: Config, tensors: Tensors, model: Model, drafts: int | None) -> Model:
+    """llama.cpp's converter can give the drafter a file of its own, with copies of the embedding and the head."""
+    expected, table = (config.count("vocab_size"), config.count("hidden_size")), model.weights[0]
+    if table.shape != expected:
+        raise TenonError(
+            f"The drafter was made for a model with {expected[0]} tokens and a width of {expected[1]}, but this one "
+            f"has {table.rows} and {table.columns}. Use the drafter that was published for this model."
+        )
+    for copy in "model.embed_tokens.", "model.norm.", "lm_head.":
+        tensors.ignore_all(copy)
+    model = _fit_mtp(config, tensors, model, drafts)
+    return dataclasses.replace(model, weights=model.weights + tensors.taken)
 
 
 def _rotation(config: Config, tensors: Tensors) -> ops.Rope:
@@ -151,7 +173,16 @@ def _split_gates(config: Config, weights: Weights) -> Weights:
 def _respell(config: Config, weights: Weights) -> Weights:
     rules = {r"^(model\.)?(language_model\.)?visual\.": None, r"^model\.(language_model\.)?mtp\.": "mtp."}
     rules[r"^model\.language_model\."] = "model."
-    weights = moe.stack_experts(join_fp8(config, renamed(weights, rules)))
+    weights = renamed(weights, rules)
+    drafter = {name: weights.pop(name) for name in list(weights) if name.startswith(DRAFTER)}
+    with contextlib.suppress(TenonError):
+        return _as_built(config, weights) | _as_built(config, drafter)
+    # If the fault was the drafter's, it troubles only those who draft with it.
+    return _as_built(config, weights) | {UNREADABLE + name: weight for name, weight in drafter.items()}
+
+
+def _as_built(config: Config, weights: Weights) -> Weights:
+    weights = moe.stack_experts(join_fp8(config, weights))
     for name, weight in weights.items():
         if re.search(r"norm(_embedding|_hidden)?\.weight$", name) and ".linear_attn." not in name:
             weights[name] = views.mapped(weight, lambda w: 1 + w)
@@ -168,7 +199,7 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
     for name, weight in weights.items():
         if (layer := re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.(.*)", name)) and count <= int(layer[1]) < blocks:
             if int(layer[1]) > count or layer[2].startswith(("nextn.embed_tokens.", "nextn.shared_head_head.")):
-                continue  # copies of the model's own
+                continue  # as in `_fit_mtp`
             name = GGUF_DRAFTER.get(layer[2], f"mtp.layers.0.{layer[2]}")
         if name.endswith(".A_log"):
             weight = views.mapped(weight, lambda negative_rate: np.log(np.maximum(-negative_rate, 1e-37)))
@@ -178,7 +209,13 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
     if "recurrent_layers" in config:
         config = config.with_defaults(layer_types=layer_types(config, "recurrent_layers", "linear_attention"))
     value_dim = config.count("linear_values") // config.count("linear_num_value_heads")
-    more = {"num_hidden_layers": count, "linear_value_head_dim": value_dim, "tiled_value_heads": True}
+    more: dict[str, object] = {
+        "num_hidden_layers": count,
+        "linear_value_head_dim": value_dim,
+        "tiled_value_heads": True,
+    }
+    if "mtp.fc.weight" in own and not any(name.startswith("model.layers.") for name in own):
+        more["model_type"] = f"{config.settings['model_type']}_mtp"
     return Config(config.settings | more), moe.stack_experts(_split_gates(config, own))
 
 
@@ -244,4 +281,5 @@ FAMILY = Family(
     shapes=shapes.table(SHAPE_KEYS, SHAPES, **IN_EVERY_SHAPE),
     draws={"embed_tokens": shapes.LOUD_EMBEDDING},
     head=_fit_mtp,
+    assistants=dict.fromkeys(["qwen3_5_mtp", "qwen3_5_moe_mtp"], _fit_mtp_file),
 )
