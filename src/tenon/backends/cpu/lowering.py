@@ -27,7 +27,7 @@ MAX_ROWS = 512  # as in kernels/step.h
 SEGMENT_TOKENS = 256  # attention's keys are summed in segments of this length. Changing it changes the last bits.
 SPLIT_ROWS = 4  # a step of more rows has enough attention tasks without splitting the keys
 TEAM_HEADS = 16  # the most query heads in one attention task
-PREFETCH_BYTES = 8192  # how far ahead of itself a product asks for weights
+ATTENTION_TILE = 6  # queries at a time
 
 
 @dataclass(frozen=True)
@@ -203,10 +203,10 @@ class _Lowering:
             **matrix.layout.constants(self.target),
             **constants,
             TILE=matrix.layout.tile(self.target)[1],
-            TASK_PANELS=self.target.task_panels,
+            STREAMS=self.target.streams,
             COLUMNS=matrix.columns,
             PANEL_BYTES=matrix.size // matrix.panels,
-            PREFETCH_BYTES=PREFETCH_BYTES,
+            PREFETCH_BYTES=self.target.prefetch_bytes,
         )
 
     def _experts(self, matrix: Matrix, node: Node) -> Iterator[Phase]:
@@ -256,6 +256,7 @@ class _Lowering:
                 SPLIT_ROWS=SPLIT_ROWS,
                 MIX_BYTES=mix_bytes,
                 WIDE=self.target.float_tile[0],
+                TILE=ATTENTION_TILE,
                 X_STRIDE=x.stride,
                 Y_STRIDE=y.stride,
                 BIAS_STRIDE=bias_rows.stride if bias_rows else 0,

@@ -20,14 +20,14 @@ def round_up(count: int, multiple: int) -> int:
 class Region:
     """Goes back to the system when the last reference to it, or to a view of `bytes`, is dropped."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
         try:
             mapping = mmap.mmap(-1, size + SLACK + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError):
             raise TenonError(f"The system refused {size_text(size)} of memory. {machine.SMALLER_MODEL}") from None
         if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # the system may have none
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+                mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
         whole = np.frombuffer(mapping, np.uint8)
         self.bytes = whole[-whole.ctypes.data % HUGE_PAGE :][:size]
         self.address: int = whole.ctypes.data + -whole.ctypes.data % HUGE_PAGE

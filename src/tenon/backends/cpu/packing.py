@@ -75,10 +75,10 @@ def announce_decoded(matrices: Iterable[Matrix]) -> None:
 
 
 def load_weights(
-    stored: list[Matrix | Vector], libraries: dict[str, ctypes.CDLL], threads: int
+    stored: list[Matrix | Vector], libraries: dict[str, ctypes.CDLL], threads: int, huge_pages: bool = True
 ) -> tuple[Region, dict[Matrix | Vector, int]]:
     """One region with all of `stored`, in that order, and the address of each."""
-    region = Region(sum(item.size for item in stored))
+    region = Region(sum(item.size for item in stored), huge_pages)
     addresses: dict[Matrix | Vector, int] = {}
     jobs: list[tuple[ctypes.CDLL, Layout, Weight, range, int]] = []
     offset = 0

@@ -19,7 +19,8 @@ class Target:
     # A tile of a product is `wide` vectors of outputs for up to `rows` tokens, and its sums must fit the registers.
     int_tile: tuple[int, int]  # (wide, rows)
     float_tile: tuple[int, int]
-    task_panels: int = 1  # in a step of several tiles, the panels that share a task, and so its inputs
+    streams: int = 1  # that each thread of a product reads its weights in
+    prefetch_bytes: int = 8192  # how far ahead of itself a stream asks for them
     int_product: str = "linear_int.c"
     signed_bytes: bool = False  # it cannot multiply by unsigned codes of 8 bits, so those stay signed
 
@@ -28,7 +29,18 @@ AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 TARGETS = (  # the fastest first
     Target("avx512", "AVX-512 with VNNI", AVX512, 16, (2, 6), (4, 6)),
-    Target("avx2", "AVX2", AVX2, 8, (1, 8), (2, 6), task_panels=4, int_product="linear_avx2.c", signed_bytes=True),
+    Target(
+        "avx2",
+        "AVX2",
+        AVX2,
+        8,
+        (1, 8),
+        (2, 6),
+        streams=4,
+        prefetch_bytes=640,
+        int_product="linear_avx2.c",
+        signed_bytes=True,
+    ),
     Target("portable", "portable C", (), 4, (1, 4), (2, 4)),
 )
 

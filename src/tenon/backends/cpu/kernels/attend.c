@@ -8,7 +8,6 @@
 #include "maths.h"
 
 #define TEAMS (HEADS / SHARING)  // a team is SHARING query heads, which read their KV head together
-#define TILE 6                   // queries at a time
 #define DIM_VECTORS (PADDED(DIM) / LANES)
 #define PAGE_VECTORS (PAGE_TOKENS / LANES)
 
@@ -155,9 +154,10 @@ INLINE void mix_values(Scratch *own, const Reach *reach, int queries) {
 // Leaves in `latest` a segment's Mix for each query.
 #define TILE_OF(count) \
   __attribute__((noinline)) static void tile_##count(Scratch *own, const float *query, const Reach *reach) { \
-    score(own, query, reach, count); \
-    for (int q = 0; q < count; q++) weigh(own->weights[q], reach, q, &own->latest[q]); \
-    mix_values(own, reach, count); \
+    if (count > TILE) return; \
+    score(own, query, reach, MIN(count, TILE)); \
+    for (int q = 0; q < MIN(count, TILE); q++) weigh(own->weights[q], reach, q, &own->latest[q]); \
+    mix_values(own, reach, MIN(count, TILE)); \
   }
 TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
 

@@ -20,15 +20,13 @@ typedef struct {
 #endif
 } Input;
 
-#define EACH(r, w) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int w = 0; w < WIDE; w++)
 #define INPUT(r) ((const Input *)((const char *)x + at.x[r]))
-#define OUTPUT(r, w) ((vf *)(y + at.y[r]))[w]
 
 // A line or two with each quad: a burst of prefetches fills the queue, and the arithmetic behind it waits.
 INLINE void fetch_ahead(const Span *span, int unit, int q) {
   enum { unit_bytes = sizeof(Span) * UNIT / SPAN, lines = CEIL_DIV(unit_bytes, 64) };
   const char *ahead = (const char *)span + PREFETCH_BYTES + unit * unit_bytes;
-  prefetch(ahead + lines * q / 8 * 64, (lines * (q + 1) / 8 - lines * q / 8) * 64);
+  if (PREFETCH_BYTES) prefetch(ahead + lines * q / 8 * 64, (lines * (q + 1) / 8 - lines * q / 8) * 64);
 }
 
 #if GROUPS > 1 && !CENTRED

@@ -46,41 +46,44 @@ INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[
   }
 }
 
-INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
-  const Span *span = (const Span *)panel;
-  _Alignas(32) vf sum[TILE][WIDE];
-  EACH(r, w) sum[r][w] = splat(0);
-  ROLLED for (const Input *x = (const Input *)inputs; x < (const Input *)inputs + SPANS; x++, span++) {
-    _Alignas(32) vi total[TILE][WIDE], scales[GROUPS][WIDE];
-    vf factor[WIDE];
+INLINE void add_span(vf sum[][WIDE], const Span *span, const Input *x, const Offsets at, int rows) {
+  _Alignas(32) vi total[TILE][WIDE], scales[GROUPS][WIDE];
+  vf factor[WIDE];
 #if GROUPS == 1
-    UNROLLED for (int w = 0; w < WIDE; w++) scales[0][w] = splat_int(0x10001);
+  UNROLLED for (int w = 0; w < WIDE; w++) scales[0][w] = splat_int(0x10001);
 #else
-    UNROLLED for (int group = 0; group < GROUPS; group++)
-      UNROLLED for (int w = 0; w < WIDE; w++)
-        scales[group][w] = (vi)((vpairs)byte_in_both_halves(scale_quad(span, w, group / 4), group % 4) - SCALE_ZERO);
+  UNROLLED for (int group = 0; group < GROUPS; group++)
+    UNROLLED for (int w = 0; w < WIDE; w++)
+      scales[group][w] = (vi)((vpairs)byte_in_both_halves(scale_quad(span, w, group / 4), group % 4) - SCALE_ZERO);
 #endif
 #if MINIMUM
-    UNROLLED for (int w = 0; w < WIDE; w++) factor[w] = from_f16(span->minimum[w]);
+  UNROLLED for (int w = 0; w < WIDE; w++) factor[w] = from_f16(span->minimum[w]);
 #if GROUPS == 1
-    EACH(r, w) sum[r][w] = fused(factor[w], splat(INPUT(r)->sum), sum[r][w]);
+  EACH(r, w) sum[r][w] = fused(factor[w], splat(INPUT(r)->sum), sum[r][w]);
 #else
-    EACH(r, w) total[r][w] = splat_int(0);
-    weigh_sums(span, x, GROUPS / 4, total, at, rows);
-    EACH(r, w) {
-      sum[r][w] = fused(to_float(total[r][w]), factor[w] * INPUT(r)->scale, sum[r][w]);
-      LEAVE_IN_MEMORY(sum[r][w]);
-    }
-#endif
-#endif
-    EACH(r, w) total[r][w] = splat_int(0);
-    ROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
-      multiply_unit(span, x, unit, scales + unit * (UNIT / GROUP), total, at, rows);
-    UNROLLED for (int w = 0; w < WIDE; w++) factor[w] = span_scale(span, w);
-    EACH(r, w) {
-      sum[r][w] = fused(to_float(total[r][w]), factor[w] * INPUT(r)->scale, sum[r][w]);
-      LEAVE_IN_MEMORY(sum[r][w]);
-    }
+  EACH(r, w) total[r][w] = splat_int(0);
+  weigh_sums(span, x, GROUPS / 4, total, at, rows);
+  EACH(r, w) {
+    sum[r][w] = fused(to_float(total[r][w]), factor[w] * INPUT(r)->scale, sum[r][w]);
+    LEAVE_IN_MEMORY(sum[r][w]);
   }
-  EACH(r, w) OUTPUT(r, w) = sum[r][w];
+#endif
+#endif
+  EACH(r, w) total[r][w] = splat_int(0);
+  ROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
+    multiply_unit(span, x, unit, scales + unit * (UNIT / GROUP), total, at, rows);
+  UNROLLED for (int w = 0; w < WIDE; w++) factor[w] = span_scale(span, w);
+  EACH(r, w) {
+    sum[r][w] = fused(to_float(total[r][w]), factor[w] * INPUT(r)->scale, sum[r][w]);
+    LEAVE_IN_MEMORY(sum[r][w]);
+  }
+}
+
+INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
+  _Alignas(32) vf sum[STREAMS][TILE][WIDE];
+  for (int stream = 0; stream < STREAMS; stream++) EACH(r, w) sum[stream][r][w] = splat(0);
+  ROLLED for (i64 s = 0; s < SPANS; s++)
+    ROLLED for (i64 stream = 0; stream < STREAMS; stream++)
+      add_span(sum[stream], (const Span *)(panel + stream * STREAM_BYTES) + s, (const Input *)inputs + s, at, rows);
+  ROLLED for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = sum[stream][r][w];
 }

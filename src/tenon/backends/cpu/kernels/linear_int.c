@@ -30,14 +30,22 @@ INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[
   }
 }
 
+// Each span in turn, of each stream in turn.
+#define EACH_SPAN \
+  ROLLED for (const Input *x = (const Input *)inputs; x < (const Input *)inputs + SPANS; x++, first++) \
+    ROLLED for (i64 stream = 0; stream < STREAMS; stream++)
+#define STREAM_SPAN ((const Span *)((const char *)first + stream * STREAM_BYTES))
+
 #if GROUPS == 1
 
 INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
-  const Span *span = (const Span *)panel;
-  vf sum[TILE][WIDE];
+  const Span *first = (const Span *)panel;
+  vf sums[STREAMS][TILE][WIDE];
   vi total[TILE][WIDE];
-  EACH(r, w) sum[r][w] = splat(0);
-  ROLLED for (const Input *x = (const Input *)inputs; x < (const Input *)inputs + SPANS; x++, span++) {
+  for (int stream = 0; stream < STREAMS; stream++) EACH(r, w) sums[stream][r][w] = splat(0);
+  EACH_SPAN {
+    const Span *span = STREAM_SPAN;
+    vf(*sum)[WIDE] = sums[stream];
 #if MINIMUM
     EACH(r, w) total[r][w] = splat_int(0), sum[r][w] = fused(from_f16(span->minimum[w]), splat(INPUT(r)->sum), sum[r][w]);
 #else
@@ -46,16 +54,18 @@ INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets a
     multiply_unit(span, x, 0, 0, total, at, rows);
     EACH(r, w) sum[r][w] = fused(to_float(total[r][w]), span_scale(span, w) * INPUT(r)->scale, sum[r][w]);
   }
-  EACH(r, w) OUTPUT(r, w) = sum[r][w];
+  for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
 }
 
 #else
 
 // The sums stay in the output, as the registers are needed for the totals and the parts.
-INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
-  const Span *span = (const Span *)panel;
-  EACH(r, w) OUTPUT(r, w) = splat(0);
-  ROLLED for (const Input *x = (const Input *)inputs; x < (const Input *)inputs + SPANS; x++, span++) {
+INLINE void tile(const char *panel, const char *inputs, char *outputs, const Offsets at, int rows) {
+  const Span *first = (const Span *)panel;
+  for (char *y = outputs; y < outputs + STREAMS * STREAM_OUTPUT_BYTES; y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = splat(0);
+  EACH_SPAN {
+    const Span *span = STREAM_SPAN;
+    char *y = outputs + stream * STREAM_OUTPUT_BYTES;
     vi total[TILE][WIDE], scales[GROUPS][WIDE];
     UNROLLED for (int group = 0; group < GROUPS; group++)
       UNROLLED for (int w = 0; w < WIDE; w++)

@@ -1,0 +1,111 @@
+"""GGUF files with a published model's true shape and random weights, which both engines load. Each is made once."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from tenon.formats.weight import Weight
+from tenon.models.shapes import LOUD_EMBEDDING, Normal, RandomTensors
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    hidden: int
+    heads: int
+    head_dim: int
+    inner: int
+    vocab: int
+    tied: bool = False
+    experts: int = 0
+    kv_heads: int = 8
+
+
+SHAPES = {
+    "qwen3-0.6b": Shape("qwen3", 28, 1024, 16, 128, 3072, 151936, tied=True),
+    "qwen3-8b": Shape("qwen3", 36, 4096, 32, 128, 12288, 151936),
+    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 64, 2880, 201088, experts=32),
+}
+
+
+def model(folder: Path, name: str, layers: int | None = None) -> str:
+    """`name` is like qwen3-0.6b-Q4_K. As in published files, experts are MXFP4, and a Q4_K file's head is Q6_K."""
+    shape, format = SHAPES[name.rpartition("-")[0]], name.rpartition("-")[2].lower()
+    path = folder / (f"{name}-{layers}-layers.gguf" if layers else f"{name}.gguf")
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _write(replace(shape, layers=layers or shape.layers), format, path.with_suffix(".partial"))
+        path.with_suffix(".partial").rename(path)
+    return str(path)
+
+
+def _write(shape: Shape, format: str, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    counts = {
+        "block_count": shape.layers,
+        "context_length": 32768,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.inner,
+        "vocab_size": shape.vocab,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_dim,
+        "attention.value_length": shape.head_dim,
+    }
+    if shape.experts:
+        counts |= {"expert_count": shape.experts, "expert_used_count": 4, "expert_feed_forward_length": shape.inner}
+        counts["attention.sliding_window"] = 128
+    for key, count in counts.items():
+        writer.add_uint32(f"{shape.architecture}.{key}", count)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(1e6)
+    writer.add_tokenizer_model("none")
+
+    weights = list(_weights(shape, format))
+    for weight in weights:
+        kind = gguf.GGMLQuantizationType[weight.format.upper()]
+        writer.add_tensor_info(weight.name, weight.shape, np.dtype(np.float32), weight.nbytes, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for weight in weights:
+        writer.write_tensor_data(weight.read(0, weight.rows))
+    writer.close()
+
+
+def _weights(shape: Shape, format: str) -> Iterator[Weight]:
+    head = Normal(format="q6_k" if format == "q4_k" else format)
+    draws = {
+        "token_embd": replace(LOUD_EMBEDDING, format=head.format) if shape.experts else head,
+        "^output.weight": head,
+        "bias|gate_inp": Normal(format="f32"),
+        "exps": Normal(format="mxfp4"),
+    }
+    draw = functools.partial(RandomTensors(format, draws)._find, quant=format)
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    stack = (shape.experts,) if shape.experts else ()
+    products = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
+    products["attn_output"] = hidden, queries
+    for name, sizes in ("gate", (shape.inner, hidden)), ("up", (shape.inner, hidden)), ("down", (hidden, shape.inner)):
+        products[f"ffn_{name}_exps" if stack else f"ffn_{name}"] = stack + sizes
+    if shape.experts:
+        products["ffn_gate_inp"] = shape.experts, hidden
+        vectors = {"post_attention_norm": hidden, "attn_sinks": shape.heads}
+    else:
+        vectors = {"ffn_norm": hidden, "attn_q_norm": shape.head_dim, "attn_k_norm": shape.head_dim}
+
+    for name in ["token_embd"] if shape.tied else ["token_embd", "output"]:
+        yield draw(f"{name}.weight", (shape.vocab, hidden))
+    yield draw("output_norm.weight", (hidden,))
+    for layer in range(shape.layers):
+        for name, size in {"attn_norm": hidden, **vectors}.items():
+            yield draw(f"blk.{layer}.{name}.weight", (size,))
+        for name, sizes in products.items():
+            yield draw(f"blk.{layer}.{name}.weight", sizes)
+            if shape.experts:
+                yield draw(f"blk.{layer}.{name}.bias", sizes[:-1])
