@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-pytest.register_assert_rewrite("family_suite", "drafter_suite", "loads", "fakes")
+pytest.register_assert_rewrite("family_suite", "drafter_suite", "media_suite", "loads", "fakes")
 
 
 @pytest.fixture(scope="session")

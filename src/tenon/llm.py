@@ -23,6 +23,9 @@ from tenon.drafting import Drafting
 from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer
 from tenon.job import Job
+from tenon.media.opening import Towers
+from tenon.media.prompts import Senses
+from tenon.media.sources import OWNER, STRANGER, Access
 from tenon.options import ChatOptions, Messages, Options, Prompt, Tools, is_list, is_messages
 from tenon.prepare import Preparer
 
@@ -70,8 +73,11 @@ class LLM:
             pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
             if_it_fails.pop_all()
         self._engine = Engine(backend, pages, prefix_cache, speculator)
-        self._preparer = Preparer(self._engine, loaded, template, self._context)
-        self._finalizer = weakref.finalize(self, self._engine.close)
+        chosen = backend.describe()["device"] if device == "auto" else device
+        towers = Towers(loaded.senses, loaded.model, lambda tower: open_backend(chosen, tower, threads))
+        senses = Senses(loaded, self._context, towers)
+        self._preparer = Preparer(self._engine, loaded, template, self._context, senses)
+        self._finalizer = weakref.finalize(self, _close, self._engine, senses)
         self._finalizer.atexit = False  # the process's end frees everything, and need not wait for a step
 
     @property
@@ -124,13 +130,13 @@ class LLM:
 
     def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]) -> Completion:
         """Answers OpenAI-style messages. `think=False` asks a reasoning model to answer at once."""
-        return self._complete(self._preparer.chat(messages, tools, options))[0]
+        return self._complete(self._preparer.chat(messages, tools, options, OWNER))[0]
 
     def stream(
         self, prompt_or_messages: Prompt | Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[Piece, None, None]:
         """Yields a reply as it is made. Bad input is refused at once; closing or dropping the stream cancels it."""
-        return self._stream(self._job(prompt_or_messages, tools, **options))
+        return self._stream(self._job(prompt_or_messages, tools, OWNER, **options))
 
     def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
         """[len(token_ids), vocab]: row i scores the token after the first i + 1, by the kernels that generate."""
@@ -156,14 +162,24 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _job(self, prompt_or_messages: object, tools: object = None, **options: Any) -> Job:
+    def _job(
+        self, prompt_or_messages: object, tools: object = None, access: Access = STRANGER, /, **options: Any
+    ) -> Job:
         """A checked request, not yet submitted. Any thread may make one, and no step waits for that."""
-        return self._jobs(1, prompt_or_messages, tools, **options)[0]
+        return self._jobs(1, prompt_or_messages, tools, access, **options)[0]
 
-    def _jobs(self, choices: int, prompt_or_messages: object, tools: object = None, **options: Any) -> list[Job]:
+    def _jobs(
+        self,
+        choices: int,
+        prompt_or_messages: object,
+        tools: object = None,
+        access: Access = STRANGER,
+        /,
+        **options: Any,
+    ) -> list[Job]:
         """Several replies to one prompt. Each has its own seed, which follows from `seed`; the first has `seed`."""
         if is_messages(prompt_or_messages):
-            return self._preparer.chat(prompt_or_messages, tools, options, choices)
+            return self._preparer.chat(prompt_or_messages, tools, options, access, choices)
         return self._preparer.raw(prompt_or_messages, {**options, "tools": tools}, choices)
 
     def _stream(self, job: Job) -> Generator[Piece, None, None]:
@@ -185,3 +201,8 @@ class LLM:
         finally:
             for job in jobs:
                 job.cancel()
+
+
+def _close(engine: Engine, senses: Senses) -> None:
+    engine.close()
+    senses.close()

@@ -1,5 +1,6 @@
 """From MODEL, as the user names it, to a model, its tokenizer and its defaults. No weight is loaded yet."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from tenon.formats.locate import locate
 from tenon.formats.quantize import FORMATS
 from tenon.formats.tokenizer import Tokenizer, tokenizer_of
 from tenon.formats.vocab import reply_ends
+from tenon.media.finding import Found, find_readers
+from tenon.models.senses import PLACEHOLDERS, TAKES_MEDIA
 from tenon.models.source import Config, Tensors
 
 SHAPE_PREFIX = "shape:"
@@ -37,6 +40,7 @@ class Loaded:
     tokenizer: Tokenizer | None
     sampling: Sampling
     end_ids: frozenset[int]
+    senses: Found = dataclasses.field(default_factory=Found)
 
 
 def load(name: str | os.PathLike[str], quant: str | None, with_head: bool = False, drafts: int | None = None) -> Loaded:
@@ -56,14 +60,19 @@ def read(name: str | os.PathLike[str], quant: str | None) -> Source:
 
 def finish(source: Source, with_head: bool = False, drafts: int | None = None) -> Loaded:
     config, checkpoint = source.config, source.checkpoint
+    senses = find_readers(checkpoint, config, source.tensors.quant) if checkpoint else Found()
+    tokenizer = tokenizer_of(checkpoint) if checkpoint else None
+    controls = tokenizer.controls if tokenizer else {}
+    placeholders = [controls[x.placeholder].id for x in senses.readers.values() if x.placeholder in controls]
+    config = Config(config.settings | {TAKES_MEDIA: bool(senses.readers), PLACEHOLDERS: placeholders})
     model = models.build(config, source.tensors, with_head, drafts)
+    model = dataclasses.replace(model, block_tokens=max((x.block_tokens for x in senses.readers.values()), default=0))
     if checkpoint is None:
         return Loaded(source.name, config.settings["model_type"], model, None, Sampling(), frozenset())
-    tokenizer = tokenizer_of(checkpoint)
     named_ends = _ids(config.settings) | _ids(checkpoint.generation) | (tokenizer.end_ids if tokenizer else set())
-    end_ids = reply_ends(named_ends, tokenizer.controls if tokenizer else {})
+    end_ids = reply_ends(named_ends, controls)
     sampling = _default_sampling(checkpoint.generation, checkpoint.is_gguf, model.vocab)
-    return Loaded(source.name, config.settings["model_type"], model, tokenizer, sampling, end_ids)
+    return Loaded(source.name, config.settings["model_type"], model, tokenizer, sampling, end_ids, senses)
 
 
 def _ids(settings: dict[str, Any]) -> set[int]:

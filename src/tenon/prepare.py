@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tenon.chat.attachments import Attachments
 from tenon.chat.dialects import Parser
 from tenon.chat.messages import clean_messages, clean_tools, plain_data
 from tenon.chat.template import ChatTemplate
@@ -25,6 +26,8 @@ from tenon.errors import PromptTooLong, TenonError
 from tenon.formats.tokenizer import Tokenizer
 from tenon.job import Job
 from tenon.loading import Loaded
+from tenon.media.prompts import MediaPrompt, Senses
+from tenon.media.sources import Access
 from tenon.options import ChatOptions, RawOptions, is_list, is_messages
 from tenon.scoring import PromptScores
 
@@ -38,7 +41,10 @@ MARKUP_TOKENS = 32  # more than templates put between the last message's text an
 
 
 class Preparer:
-    def __init__(self, engine: Engine, loaded: Loaded, template: ChatTemplate | None, context: int) -> None:
+    def __init__(
+        self, engine: Engine, loaded: Loaded, template: ChatTemplate | None, context: int, senses: Senses
+    ) -> None:
+        self._senses = senses
         self._engine, self._loaded, self._template, self._context = engine, loaded, template, context
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
@@ -54,13 +60,25 @@ class Preparer:
         if misplaced := given.keys() - RawOptions.__annotations__.keys():
             raise TenonError(f"{min(misplaced)} is for the chat template. Pass messages instead of a raw prompt.")
         ids, answer = self.ids(prompt), _answer_grammar(given)
-        return self._jobs(ids, given, choices, self._compile(answer, given) if answer else None)
+        return self._jobs(MediaPrompt(ids), given, choices, self._compile(answer, given) if answer else None)
 
-    def chat(self, messages: object, tools: object, options: Mapping[str, Any], choices: int = 1) -> list[Job]:
+    def chat(
+        self, messages: object, tools: object, options: Mapping[str, Any], access: Access, choices: int = 1
+    ) -> list[Job]:
         given, template = _given(options), self._template
         if template is None:
             raise TenonError(f"{self._loaded.name} has no tokenizer, so it cannot chat. Give it token ids.")
-        ids, dialect = self.ids(template.encode(messages, tools, **_template_options(given))), template.dialect
+        attached, variables = Attachments(messages), _template_options(given)
+        if attached.items:
+            prompt = self._senses.prompt(attached, tools, variables, template, self.tokenizer, access)
+        else:
+            prompt = MediaPrompt(template.encode(messages, tools, **variables))
+        if "prompt_logprobs" in given and self._senses.attends_both_ways(prompt):
+            raise TenonError(
+                "prompt_logprobs cannot be given for this model's pictures, whose tokens see those after them. "
+                "Leave out one of the two."
+            )
+        ids, dialect = self.ids(prompt.ids), template.dialect
         tail, choice = dialect.tail(ids), given.get("tool_choice")
         think = wants_thinking(given.get("think"), given.get("reasoning_effort"))
         lark = dialect.grammar(tail, tools, choice, given.get("parallel_tool_calls"), _answer_grammar(given), think)
@@ -71,8 +89,8 @@ class Preparer:
             )
         matcher = self._compile(lark, given, tools) if lark else None
         return self._jobs(
-            ids, given, choices, matcher, lambda: dialect.parser(tail, None if choice == "none" else tools),
-            self._before_last_message(ids, messages),
+            prompt, given, choices, matcher, lambda: dialect.parser(tail, None if choice == "none" else tools),
+            self._before_last_message(ids, attached),
         )  # fmt: skip
 
     def ids(self, prompt: object) -> list[int]:
@@ -94,11 +112,12 @@ class Preparer:
                 require("A token id", token, 0, vocab - 1, whole=True)
         return [int(token) for token in ids]
 
-    def _before_last_message(self, ids: list[int], messages: object) -> int:
+    def _before_last_message(self, ids: list[int], attached: Attachments) -> int:
         """Where the prefix cache should take a snapshot. It is an estimate, and a wrong one only costs time."""
         if not self._engine.scheduler.cache.takes_snapshots:
             return 0
-        return max(len(ids) - len(self.tokenizer.encode(clean_messages(messages)[-1]["content"])) - MARKUP_TOKENS, 0)
+        text = attached.last_text(clean_messages(attached.messages)[-1])
+        return max(len(ids) - len(self.tokenizer.encode(text)) - MARKUP_TOKENS, 0)
 
     def _compile(self, lark: str, given: dict[str, Any], tools: object = None) -> "Matcher":
         from tenon.grammar import Compiler
@@ -114,14 +133,14 @@ class Preparer:
 
     def _jobs(
         self,
-        ids: list[int],
+        prompt: MediaPrompt,
         given: dict[str, Any],
         choices: int,
         matcher: "Matcher | None",
         make_parser: Callable[[], Parser] | None = None,
         last_message: int = 0,
     ) -> list[Job]:
-        loaded, vocab = self._loaded, self._loaded.model.vocab
+        ids, loaded, vocab = prompt.ids, self._loaded, self._loaded.model.vocab
         max_tokens, top, stops = given.get("max_tokens", self._context), given.get("prompt_logprobs"), _stops(given)
         require("n", choices, 1, math.inf, whole=True)
         require("max_tokens", max_tokens, 0, math.inf, whole=True)
@@ -137,7 +156,7 @@ class Preparer:
 
         def job(choice: int) -> Job:
             request = Request(ids.copy(), limit, end_ids=frozenset() if given.get("ignore_eos") else loaded.end_ids)
-            request.last_message = last_message
+            request.last_message, request.media = last_message, self._senses.media(prompt)
             if limit > len(ids):
                 own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
                 request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)

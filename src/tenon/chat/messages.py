@@ -95,7 +95,7 @@ def _content(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise TenonError(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
+        raise TenonError(f"{where} must be a string or a list of parts, not {type(content).__name__}.")
     return "".join(_text_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
@@ -104,7 +104,7 @@ def _text_part(part: object, where: str) -> str:
         raise TenonError(f"{where} must look like {{'type': 'text', 'text': 'Hello'}}.")
     if part["type"] not in TEXT_PARTS:
         raise TenonError(
-            f"{where} is of type {part['type']!r:.40}, but Tenon reads only text, not images, audio or files. "
+            f"{where} is of type {part['type']!r:.40}, but Tenon reads only text, image_url and input_audio parts. "
             "Remove that part."
         )
     check_text(part.get("text"), f"{where}.text")

@@ -3,10 +3,12 @@
 import re
 import secrets
 import sys
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 from tenon.chat import history
+from tenon.chat.attachments import Attachments, Markup
 from tenon.chat.dialects import Dialect, detect, templates_of
 from tenon.chat.messages import Message, clean_messages, clean_tools, plain_data
 from tenon.chat.thinking import thinking_variables, wants_thinking
@@ -25,6 +27,7 @@ class ChatTemplate:
         self._sources = templates_of(tokenizer, source)
         self._quoting = _Quoting(tokenizer)
         self._habits: dict[str, history.Habits] = {}
+        self._parts_only: dict[str, bool] = {}
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -42,14 +45,45 @@ class ChatTemplate:
         The options are `think`, `reasoning_effort`, `continue_final_message` (the model goes on with the last message,
         which is its own), and any variable of the template.
         """
-        texts, control_ids = self._tokenizer.split(self._prompt(messages, tools, options))
+        return self.encode_parts(*self._tokenizer.split(self._prompt(messages, tools, options)))
+
+    def encode_parts(self, texts: list[str], control_ids: list[int]) -> list[int]:
         ids = self._tokenizer.encode_parts([self._quoting.reveal(text) for text in texts], control_ids)
         if self._tokenizer.bos_id in control_ids and ids[0] != self._tokenizer.bos_id:
             return ids  # the template has its own place for the BOS
         return self._tokenizer.with_bos(ids)
 
-    def _prompt(self, given_messages: object, given_tools: object, options: dict[str, Any]) -> str:
+    def render_attached(
+        self, attached: Attachments, markups: Mapping[str, Markup], tools: object, options: dict[str, Any]
+    ) -> tuple[str, list[int]]:
+        """Text for `encode_parts`, with a marker for each picture or sound, and which item each one stands for.
+
+        Some templates show parts only in a user's message, and some know nothing but text. There we write the markup.
+        """
+        messages, run = self._plan(attached.messages, tools, options)
+        order = attached.order(messages)
+        kinds = {self._tokenizer.controls[markup.marker].id: kind for kind, markup in markups.items()}
+        for roles in ("user", "tool"), ("user",), ():
+            try:
+                text = run([attached.placed(message, markups, roles) for message in messages])
+            except TenonError:
+                if not roles:
+                    raise
+                continue
+            shown = [kinds[id] for id in self._tokenizer.split(text)[1] if id in kinds]
+            if shown == [attached.items[index].kind for index in order] and len(order) == len(attached.items):
+                return text, order
+        raise TenonError("The chat template does not show each picture or sound once. Pass another chat_template.")
+
+    def _prompt(self, messages: object, tools: object, options: dict[str, Any]) -> str:
         """With quoted markers still in disguise."""
+        reshaped, run = self._plan(messages, tools, options)
+        return run(reshaped)
+
+    def _plan(
+        self, given_messages: object, given_tools: object, options: dict[str, Any]
+    ) -> tuple[list[Message], Callable[[list[Message]], str]]:
+        """The messages as the template wants them, and the function that renders them."""
         hide = self._quoting.hide
         effort = options.pop("reasoning_effort", None)
         think = wants_thinking(options.pop("think", None), effort)
@@ -64,12 +98,16 @@ class ChatTemplate:
             messages, tools = spell_out_tools(messages, tools), None
         messages = self.dialect.adapt(self._place_instructions(messages, source), tools)
         variables = thinking_variables(self.dialect, think, effort) | variables
-        text = self._run(source, variables | {"messages": messages, "tools": tools})
-        if think is False and variables.get("add_generation_prompt", True):
-            text += self.dialect.skip_reasoning(text)
-        if begun:
-            text += self.dialect.prefill(text, begun.get("reasoning_content", ""), begun["content"])
-        return text
+
+        def run(messages: list[Message]) -> str:
+            text = self._run(source, variables | {"messages": messages, "tools": tools})
+            if think is False and variables.get("add_generation_prompt", True):
+                text += self.dialect.skip_reasoning(text)
+            if begun:
+                text += self.dialect.prefill(text, begun.get("reasoning_content", ""), begun["content"])
+            return text
+
+        return messages, run
 
     def _place_instructions(self, messages: list[Message], source: str) -> list[Message]:
         def attempt(messages: list[Message]) -> str | None:
@@ -85,6 +123,25 @@ class ChatTemplate:
         return history.place_instructions(messages, self._habits[source])
 
     def _run(self, source: str, inputs: dict[str, Any]) -> str:
+        if self._takes_only_parts(source):
+            inputs = inputs | {"messages": [_in_parts(message) for message in inputs["messages"]]}
+        return self._render(source, inputs)
+
+    def _takes_only_parts(self, source: str) -> bool:
+        """The templates of some models for pictures drop a message that is a plain text, without a word."""
+
+        def shows(message: Message) -> bool:
+            try:
+                return "probe" in self._render(source, {"messages": [message], "tools": None})
+            except TenonError:
+                return False
+
+        if source not in self._parts_only:
+            plain = {"role": "user", "content": "probe"}
+            self._parts_only[source] = "image" in source and not shows(plain) and shows(_in_parts(plain))
+        return self._parts_only[source]
+
+    def _render(self, source: str, inputs: dict[str, Any]) -> str:
         from tenon.chat import sandbox  # Jinja is slow to import, and a raw prompt does not need it
 
         defaults = {"add_generation_prompt": True, "documents": None, **self._tokenizer.named_tokens}
@@ -111,6 +168,11 @@ def _uses_tools(source: str) -> bool:
     from tenon.chat import sandbox
 
     return "tools" in sandbox.variables(source)
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _pop_prefill(messages: list[Message]) -> Message:

@@ -8,6 +8,7 @@ from tenon.errors import TenonError
 
 PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
+MMPROJ_TAGS = "BF16", "F16", "FP16", "F32", "Q8_0"  # towers are published in BF16
 
 
 def parts(name: str) -> list[str]:
@@ -49,6 +50,25 @@ def choose(source: str, names: Iterable[str], tag: str | None) -> str:
 def is_exactly(name: str, tag: str) -> bool:
     """Whether `tag` is the file's very tag or name, and not only a word in it."""
     return tag.upper() in (name.upper(), _tag(name))
+
+
+def is_tag(name: str) -> bool:
+    return bool(TAG.fullmatch(name.upper()))
+
+
+def mmprojs(names: Iterable[str], model: str) -> list[str]:
+    """The files that may hold the towers of the file `model`, by how well their names fit, then by their format."""
+
+    def words(name: str) -> set[str]:
+        return set(re.findall(r"[A-Z0-9]+", TAG.sub("", PurePosixPath(name).stem.upper()))) - {"MMPROJ", "MODEL"}
+
+    def rank(name: str) -> tuple[int, int, int, str]:
+        tag = _tag(name) or ""
+        format = MMPROJ_TAGS.index(tag) if tag in MMPROJ_TAGS else len(MMPROJ_TAGS)
+        return len(words(name) - words(model)), -len(words(name)), format, name
+
+    found = [name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower()]
+    return sorted((name for name in found if not PurePosixPath(name).name.startswith(".")), key=rank)
 
 
 def _is_model(name: str) -> bool:

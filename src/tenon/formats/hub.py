@@ -33,6 +33,7 @@ WEIGHTS = (".safetensors", ".gguf")
 # A model loads without these, but then it may not answer or stop as it should.
 SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # how pictures and sounds are prepared
 OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")  # tokenizer.json replaces them
 
 Check = Callable[[dict[str, Any]], object]  # sees config.json before any weights are downloaded, and may refuse
@@ -67,6 +68,7 @@ class Snapshot:
             return names
         if "config.json" not in names:
             raise TenonError(f"{self.repository} has no config.json. Choose a model in the layout of transformers.")
+        names += [name for name in PROCESSORS if name in self.sizes]
         if SINGLE in self.sizes:
             return [*names, SINGLE]
         shards = set(read_index(self.folder / INDEX).values()) if self.has(INDEX) else set()

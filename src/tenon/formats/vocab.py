@@ -22,6 +22,10 @@ TURN_MARKERS = frozenset({
     "<|message_system|>", "<|message_user|>", "<|message_model|>", "<|message_tool|>", "<|end_message|>",
     "<|content_text|>", "<|content_thinking|>", "<|content_xml|>", "<|unused_200024|>", "<|content_invoke_tool_json|>",
     "<|content_invoke_tool_text|>", "<|content_model_end_sampling|>",
+    # Around and in place of pictures and sounds
+    "<image>", "<fake_token_around_image>", "<global-img>", "<start_of_image>", "<end_of_image>", "<image_soft_token>",
+    "<|image>", "<|image|>", "<image|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|content_image|>",
+    "<|content_audio_input|>", "<|audio_end|>", "<|unused_200053|>", "<|unused_200054|>",
 })  # fmt: skip
 
 # The types of token, in SentencePiece's numbering, which GGUF took over.

@@ -6,7 +6,19 @@ from typing import TypeVar
 from tenon.core.graph import Model
 from tenon.errors import TenonError
 from tenon.formats.checkpoint import Checkpoint
-from tenon.models import deepseek_v4, gemma3, gemma4, gguf_spelling, gpt_oss, inkling, llama, qwen, qwen3_5, shapes
+from tenon.models import (
+    deepseek_v4,
+    gemma3,
+    gemma4,
+    gguf_spelling,
+    gpt_oss,
+    inkling,
+    llama,
+    qwen,
+    qwen3_5,
+    shapes,
+    smolvlm,
+)
 from tenon.models.family import DRAFTER, Family
 from tenon.models.source import Config, Tensors
 
@@ -22,6 +34,7 @@ FAMILIES = (
     gemma4.FAMILY,
     deepseek_v4.FAMILY,
     inkling.FAMILY,
+    smolvlm.FAMILY,
 )
 MODEL_TYPES = {kind: family for family in FAMILIES for kind in family.builds}
 GGUF_ARCHITECTURES = {name: spelling for family in FAMILIES for name, spelling in family.gguf.items()}

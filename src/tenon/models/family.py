@@ -8,6 +8,7 @@ from typing import Any
 from tenon.core.graph import Model
 from tenon.formats import fp8
 from tenon.models.gguf_spelling import Gguf
+from tenon.models.senses import Sense
 from tenon.models.shapes import Draw
 from tenon.models.source import Config, Tensors, Weights, put
 
@@ -35,6 +36,7 @@ class Family:
     assistants: Mapping[str, Fit] = field(
         default_factory=dict
     )  # drafters with a checkpoint of their own, by model_type
+    senses: Mapping[str, Sense] = field(default_factory=dict)  # by kind: IMAGE or AUDIO
 
 
 def renamed(weights: Weights, rules: Mapping[str, str | None]) -> Weights:
@@ -49,3 +51,8 @@ def renamed(weights: Weights, rules: Mapping[str, str | None]) -> Weights:
         else:
             put(result, name, weight)
     return result
+
+
+def picked(weights: Weights, rules: Mapping[str, str]) -> Weights:
+    """Only the tensors that a rule matches, renamed."""
+    return renamed({name: x for name, x in weights.items() if any(re.search(rule, name) for rule in rules)}, rules)

@@ -5,9 +5,10 @@ from tenon.core.formula import Formula, gelu_tanh, tanh
 from tenon.core.graph import Model, Value
 from tenon.core.layout import Paged
 from tenon.formats import views
-from tenon.models import layers, rotary, shapes
+from tenon.models import gemma3_vision, layers, rotary, shapes
 from tenon.models.family import Family, join_fp8, renamed
 from tenon.models.gguf_spelling import Gguf
+from tenon.models.senses import IMAGE, TAKES_MEDIA
 from tenon.models.source import Config, Tensors, Weights
 
 # Published configs leave out whatever has transformers' default value.
@@ -24,6 +25,7 @@ def gemma3(config: Config, tensors: Tensors) -> Model:
     config.choice("attn_logit_softcapping", [0], 0)
     hidden, dim = config.count("hidden_size"), config.count("head_dim")
     scale, period = config.number("query_pre_attn_scalar") ** -0.5, config.count("sliding_window_pattern", 6)
+    sight = ops.Sight.BLOCK if config.flag(TAKES_MEDIA) else ops.Sight.CAUSAL
     caches: list[Paged] = []
 
     def block(index: int) -> layers.Layer:
@@ -31,7 +33,9 @@ def gemma3(config: Config, tensors: Tensors) -> Model:
         window = layers.window(config, index, sliding=(index + 1) % period != 0)
         caches.append(cache := Paged(config.count("num_key_value_heads"), dim, window))
         rope = local_rope if window else global_rope
-        attention = layers.attention(config, tensors, f"{name}.self_attn", cache, rope, qk_norm=True, scale=scale)
+        attention = layers.attention(
+            config, tensors, f"{name}.self_attn", cache, rope, qk_norm=True, scale=scale, sight=sight
+        )
         mlp = geglu(config, tensors, f"{name}.mlp", config.count("intermediate_size"))
         before_attention, after_attention, before_mlp, after_mlp = sandwich_norms(config, tensors, name)
 
@@ -45,13 +49,7 @@ def gemma3(config: Config, tensors: Tensors) -> Model:
     global_rope, local_rope = (rotary.rotation(one, tensors, dim) for one in rope_configs(config))
     blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
     norm = layers.rms_norm(config, tensors, "model.norm", hidden)
-
-    def forward(tokens: Value) -> Value:
-        x = embed(tokens)
-        for layer in blocks:
-            x = layer(x)
-        return head(norm(ops.take_rows(x)))
-
+    forward = layers.Decoder(layers.with_media(config, embed), blocks, norm, head)
     return Model(forward, caches, tensors.taken, config.count("vocab_size"), config.count("max_position_embeddings"))
 
 
@@ -147,4 +145,5 @@ FAMILY = Family(
     _respell,
     gguf={"gemma3": Gguf("gemma3", GGUF_SETTINGS, GGUF_TENSORS, _adjust_gguf)},
     shapes=shapes.table(SHAPE_KEYS, SHAPES, model_type="gemma3"),
+    senses={IMAGE: gemma3_vision.SENSE},
 )

@@ -82,6 +82,7 @@ def translate(checkpoint: Checkpoint, spelling: Gguf) -> tuple[Config, Weights]:
     config |= {
         "model_type": spelling.model_type,
         "vocab_size": embedding.rows if embedding else own.get("vocab_size"),
+        "mask_token_id": checkpoint.config.get("tokenizer.ggml.mask_token_id"),
         "tie_word_embeddings": "output.weight" not in weights,
         "attention_bias": "blk.0.attn_output.bias" in weights,
         "mlp_bias": "blk.0.ffn_down.bias" in weights,

@@ -12,6 +12,7 @@ from tenon.core.layout import Paged, State
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 from tenon.models import rotary
+from tenon.models.senses import TAKES_MEDIA
 from tenon.models.source import Config, Tensors
 
 Layer = Callable[[Value], Value]
@@ -127,6 +128,11 @@ def embedding_and_head(config: Config, tensors: Tensors) -> tuple[Layer, Layer]:
     return lambda tokens: ops.embed(tokens, table), lambda x: ops.linear(x, head)
 
 
+def with_media(config: Config, embed: Layer) -> Layer:
+    """If the model has a tower, its rows take the place of the placeholders' embeddings."""
+    return (lambda tokens: ops.put_rows(embed(tokens))) if config.flag(TAKES_MEDIA) else embed
+
+
 @dataclass(frozen=True)
 class Decoder:
     """A forward pass in parts, so that a drafter or a tower can be fitted to it."""
@@ -164,5 +170,6 @@ def decoder(
     embed, head = embedding_and_head(config, tensors)
     names = (f"model.layers.{index}" for index in range(config.count("num_hidden_layers")))
     blocks = [block(config, tensors, name, *sublayers(index, name)) for index, name in enumerate(names)]
-    forward = Decoder(embed, blocks, rms_norm(config, tensors, "model.norm", config.count("hidden_size")), head)
+    norm = rms_norm(config, tensors, "model.norm", config.count("hidden_size"))
+    forward = Decoder(with_media(config, embed), blocks, norm, head)
     return Model(forward, states, tensors.taken, config.count("vocab_size"), rotary.context_length(config))

@@ -1,0 +1,98 @@
+"""The pictures and sounds among a message's parts.
+
+While a conversation is reshaped for its template, each is a tag in its message's text: a secret number and its index.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tenon.chat.messages import Message
+from tenon.errors import TenonError
+
+# A part's type: its kind, and the keys under which it may hold its source
+PARTS = {
+    "image_url": ("image", ("image_url",)),
+    "input_image": ("image", ("image_url",)),
+    "image": ("image", ("image", "url", "path")),
+    "input_audio": ("audio", ("input_audio",)),
+    "audio": ("audio", ("audio", "url", "path")),
+}
+ROLES = ("user", "tool", "function", "ipython")
+
+
+@dataclass(frozen=True)
+class Attachment:
+    kind: str
+    source: object  # see media/sources.py
+    where: str
+
+
+@dataclass(frozen=True)
+class Markup:
+    marker: str  # the control token by which a template shows where an item goes
+    inline: str  # what to write in a message's text, if the template does not take the item as a part
+
+
+class Attachments:
+    def __init__(self, messages: object) -> None:
+        """What is wrong with the rest of the messages is for `clean_messages` to say."""
+        self.items: list[Attachment] = []
+        self._secret = f"{secrets.randbelow(10**30):030}"
+        self._tag = re.compile(self._secret + "([0-9]{7})")
+        self.messages = messages
+        if isinstance(messages, list | tuple):
+            self.messages = [self._tagged(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+    def order(self, messages: list[Message]) -> list[int]:
+        """The items' indices, as reshaped messages have them."""
+        return [int(index) for message in messages for index in self._tag.findall(message["content"])]
+
+    def last_text(self, message: Message) -> str:
+        """What follows its last item."""
+        return str(self._tag.split(message["content"])[-1])
+
+    def placed(self, message: Message, markups: Mapping[str, Markup], roles_with_parts: Collection[str]) -> Message:
+        """Without tags: with a list of parts as transformers has them, or with markup in its text."""
+        pieces = self._tag.split(message["content"])
+        if len(pieces) == 1:
+            return message
+        if message["role"] not in roles_with_parts:
+            pieces[1::2] = [markups[self.items[int(index)].kind].inline for index in pieces[1::2]]
+            return message | {"content": "".join(pieces)}
+        parts = [
+            {"type": self.items[int(piece)].kind} if place % 2 else {"type": "text", "text": piece}
+            for place, piece in enumerate(pieces)
+            if piece
+        ]
+        return message | {"content": parts}
+
+    def _tagged(self, message: object, where: str) -> object:
+        if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
+            return message
+        parts = list(message["content"])
+        for index, part in enumerate(parts):
+            if isinstance(part, Mapping) and isinstance(part.get("type"), str) and part["type"] in PARTS:
+                parts[index] = {"type": "text", "text": f"{self._secret}{len(self.items):07}"}
+                self.items.append(_attachment(part, message.get("role"), f"{where}.content[{index}]"))
+        return {**message, "content": parts}
+
+
+def _attachment(part: Mapping[str, Any], role: object, where: str) -> Attachment:
+    kind, keys = PARTS[part["type"]]
+    if role not in ROLES:
+        raise TenonError(
+            f"{where} is of type {part['type']!r}, which only a user's or a tool's message can hold. Move it."
+        )
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
+    if isinstance(source, Mapping) and part["type"] == "input_audio":
+        data = source.get("data")
+        source = f"data:;base64,{data}" if isinstance(data, str) and not data.startswith("data:") else data
+    elif isinstance(source, Mapping):
+        source = source.get("url")
+    if source is None:
+        inner = {"image_url": "{'url': ...}", "input_audio": "{'data': ..., 'format': 'wav'}"}.get(part["type"], "...")
+        raise TenonError(f"{where} must look like {{'type': '{part['type']}', '{keys[0]}': {inner}}}.")
+    return Attachment(kind, source, where)

@@ -1,0 +1,92 @@
+"""From a picture's file to what a person sees in it: upright, in RGB, on white where it is transparent."""
+
+import io
+import struct
+import zlib
+from contextlib import suppress
+
+import numpy as np
+from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from tenon.errors import TenonError
+
+MOST_PIXELS = 1 << 26  # 67 megapixels, which take 256 MiB
+MOST_JPEG_PIXELS = 1 << 28  # a JPEG can be decoded at half its size
+MOST_SIDE = 1 << 16
+# A closed list: Pillow has dozens more, some of which start other programs.
+FORMATS = {
+    b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
+    b"\x89PNG": PngImagePlugin.PngImageFile,
+    b"RIFF": WebPImagePlugin.WebPImageFile,
+    b"GIF8": GifImagePlugin.GifImageFile,
+    b"BM": BmpImagePlugin.BmpImageFile,
+}
+DAMAGE = OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, struct.error, zlib.error
+ORIENTATION = 0x0112
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode(data: bytes) -> Image.Image:
+    """Of an animation, the first frame."""
+    opener = next((opener for magic, opener in FORMATS.items() if data.startswith(magic)), None)
+    if opener is None or data[8:12] in (b"WAVE", b"AVI "):
+        raise TenonError("It is not a JPEG, PNG, WebP, GIF or BMP picture. Convert it to one of those.")
+    try:
+        image = opener(io.BytesIO(data))
+        if image.format == "JPEG" and MOST_PIXELS < image.width * image.height <= MOST_JPEG_PIXELS:
+            image.draft(None, (image.width // 2, image.height // 2))
+    except Image.DecompressionBombError:
+        raise TenonError(f"It has more than {MOST_PIXELS // 10**6} megapixels. Scale it down.") from None
+    except DAMAGE as error:
+        raise _damaged(error) from None
+    return as_seen(image)
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """The size is checked first, since a small file can stand for billions of pixels."""
+    if image.width * image.height > MOST_PIXELS or max(image.size) > MOST_SIDE:
+        raise TenonError(
+            f"It has {image.width} x {image.height} pixels, but Tenon takes at most {MOST_PIXELS // 10**6} "
+            f"megapixels, and {MOST_SIDE} on a side. Scale it down."
+        )
+    if not min(image.size):
+        raise TenonError("It has no pixels. Give another picture.")
+    try:
+        image.load()
+        turn = _turn(image)
+        image = _in_rgb(image)
+    except DAMAGE as error:
+        raise _damaged(error) from None
+    return image if turn is None else image.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(*DAMAGE):  # viewers show a picture whose EXIF data is broken, and so do we
+        return TURNS.get(image.getexif().get(ORIENTATION, 1))
+    return None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip instead of scaling
+        grey = np.asarray(image)
+        clear = image.info.get("transparency")
+        grey = grey if clear is None else np.where(grey == clear, 65535, grey)
+        image = Image.fromarray((grey.clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        ground = Image.new("RGB", image.size, "white")
+        ground.paste(image, mask=image)
+        return ground
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _damaged(error: Exception) -> TenonError:
+    return TenonError(f"The picture is damaged or cut short ({str(error).rstrip('.'):.100}). Save or send it again.")

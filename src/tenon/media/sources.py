@@ -1,0 +1,77 @@
+"""From what a message's part names to the bytes of a file."""
+
+import base64
+import os
+import re
+import stat
+import urllib.parse
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tenon.errors import TenonError
+
+MOST_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a text in a part may name, besides data. By default nothing: it may come from a stranger."""
+
+    files: bool = False
+    fetch: Callable[[str], bytes] | None = None
+
+
+OWNER, STRANGER = Access(files=True), Access()
+
+
+def read(source: object, access: Access) -> bytes:
+    if isinstance(source, str):
+        data = _named(source, access)
+    elif isinstance(source, os.PathLike):  # which no JSON can hold
+        data = read_file(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        data = bytes(source)
+    else:
+        raise TenonError(f"It is of type {type(source).__name__}. Give a data URL, a path, bytes or a Pillow image.")
+    if len(data) > MOST_BYTES:
+        raise TenonError(f"It is larger than {MOST_BYTES >> 20} MiB. Give a smaller file.")
+    if not data:
+        raise TenonError("It is empty. Give a whole file.")
+    return data
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        path = os.path.expanduser(path)
+        if stat.S_ISCHR(os.stat(path).st_mode):
+            raise ValueError("it is a device")
+        with open(path, "rb") as file:
+            return file.read(MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TenonError(f"Cannot read {os.fspath(path)!r:.200}: {cause}. Check the path.") from None
+
+
+def _named(text: str, access: Access) -> bytes:
+    if text[:5].lower() == "data:":
+        return _data_url(text)
+    if re.match(r"https?://", text, re.IGNORECASE):
+        if access.fetch:
+            return access.fetch(text)
+        remedy = "Download it first." if access.files else "Send a data URL, or start the server with --fetch-media."
+        raise TenonError(f"It is a web address, and fetching those is off. {remedy}")
+    if not access.files:
+        raise TenonError("It is not a data URL. Send one, as in data:image/png;base64,iVBOR...")
+    return read_file(urllib.parse.unquote(text[7:]) if text.startswith("file://") else text)
+
+
+def _data_url(url: str) -> bytes:
+    """The type that it states is ignored: clients often get it wrong, and the data tells."""
+    head, _, text = url.partition(",")
+    if not head.lower().endswith(";base64"):
+        raise TenonError("Its data URL is not in base64. Write it as data:image/png;base64,iVBOR...")
+    text = "".join(urllib.parse.unquote(text).split()).replace("-", "+").replace("_", "/").rstrip("=")
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise TenonError("Its data is not valid base64. Encode the file again.") from None

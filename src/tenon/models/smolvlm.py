@@ -1,0 +1,95 @@
+"""SmolVLM and Idefics 3: a Llama that reads a picture as square tiles, followed by a small copy of the whole."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tenon.core.graph import Model
+from tenon.core.media import Encoding
+from tenon.models import layers, llama, siglip, towers
+from tenon.models.family import Family, join_fp8, picked, renamed
+from tenon.models.senses import IMAGE, Expansion, Mmproj, Reader, Sense, Span
+from tenon.models.source import Config, Tensors, Weights
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+TOWER_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+EDGE = "<fake_token_around_image>"
+MOST_PIXELS = 4096  # of a side
+
+
+def text_model(config: Config, tensors: Tensors) -> Model:
+    config.choice("qk_layer_norms", [False], False)
+    return llama.decoder(config.with_defaults(num_attention_heads=32), tensors)
+
+
+def vision(config: Config, tensors: Tensors) -> Reader:
+    processor, passes = config.section("processor"), towers.Passes()
+    tower = siglip.siglip(config.section("vision_config").with_defaults(**TOWER_DEFAULTS), processor, tensors, passes)
+    factor, tile = config.count("scale_factor", 2), tower.size
+    tokens = towers.quotient(tower.side, factor, "scale_factor does not fit the patches") ** 2
+    width, hidden = tower.hidden * factor**2, config.section("text_config").count("hidden_size")
+    project = passes.each_row(width, layers.linear(tensors, "projection", width, hidden))
+
+    processor.section("max_image_size").choice("longest_edge", [tile], tile)
+    longest = min(processor.section("size").count("longest_edge", 4 * tile), MOST_PIXELS)
+    resizes, splits = processor.flag("do_resize", True), processor.flag("do_image_splitting", True)
+    resample = towers.resampling(processor, towers.LANCZOS)
+
+    def expand(image: "Image") -> Expansion:
+        if resizes or max(image.size) > MOST_PIXELS:
+            image = image.resize(_scaled(image.size, longest, multiple=2), resample)
+        pieces: list[str | Span] = []
+        if splits and max(image.size) > tile:
+            image = image.resize(_scaled(image.size, -(-max(image.size) // tile) * tile, multiple=tile), resample)
+            columns = image.width // tile
+            for index, pixels in enumerate(towers.squares(np.asarray(image), tile)):
+                row, column = divmod(index, columns)
+                pieces += [f"{EDGE}<row_{row + 1}_col_{column + 1}>", Span(tokens, pixels)]
+                pieces += ["\n"] * (column == columns - 1)
+            pieces.append("\n")
+        return [*pieces, f"{EDGE}<global-img>", Span(tokens, np.asarray(image.resize((tile, tile), resample))), EDGE]
+
+    def encode(pixels: towers.Pixels) -> Encoding:
+        rows = yield from tower.encode(pixels)
+        shuffled = towers.squares(rows.reshape(tower.side, tower.side, -1), factor)  # neighbours side by side
+        return (yield from project(shuffled.reshape(tokens, width)))
+
+    return Reader(passes.model(tensors, tower.side**2), "<image>", "<image>", expand, encode)
+
+
+def _scaled(size: tuple[int, int], longest: int, multiple: int) -> tuple[int, int]:
+    """The shorter side keeps its share, and is rounded up. The order of the arithmetic is that of transformers."""
+    ratio = size[0] / size[1]
+    shorter = int(longest / ratio if ratio >= 1 else longest * ratio)
+    shorter = max(-(-shorter // multiple) * multiple, 1 if multiple == 2 else multiple)
+    return (longest, shorter) if ratio >= 1 else (shorter, longest)
+
+
+def _respell(config: Config, weights: Weights) -> Weights:
+    rules = {r"^model\.(vision_model|connector)\.": None, r"^model\.text_model\.": "model."}
+    return join_fp8(config, renamed(weights, rules))
+
+
+def _pick(weights: Weights) -> Weights:
+    return picked(
+        weights, {r"^model\.vision_model\.": "", r"^model\.connector\.modality_projection\.proj": "projection"}
+    )
+
+
+def _from_mmproj(config: Config, weights: Weights) -> tuple[Config, Weights]:
+    size = {"longest_edge": config.settings.get("clip.vision.preproc_image_size")}
+    settings = {
+        "scale_factor": config.count("clip.vision.projector.scale_factor"),
+        "processor": config.section("processor").settings | {"size": size},
+    }
+    weights = renamed(siglip.from_mmproj(config, weights), {r"^mm\.model\.fc\.": "projection."})
+    return Config(config.settings | settings), weights
+
+
+FAMILY = Family(
+    {"idefics3": text_model, "smolvlm": text_model},
+    _respell,
+    senses={IMAGE: Sense(vision, _pick, Mmproj("idefics3", ("llama",), _from_mmproj))},
+)
