@@ -96,18 +96,25 @@ def _best_clusters(config: Config, tensors: Tensors) -> layers.Layer:
     hidden, vocab, count = config.count("hidden_size"), config.count("vocab_size"), config.count("num_centroids")
     k = moe.experts_per_token(config, count, "centroid_intermediate_top_k")
     centroids = tensors.exact("masked_embedding.centroids.weight", count, hidden)
-    clusters, places = tensors.matrix(CLUSTERS, count, vocab // count, hidden), tensors.vector(PLACES, vocab)
+    size = vocab // count
+    clusters, places = tensors.matrix(CLUSTERS, count, size, hidden), tensors.vector(PLACES, vocab)
+    homes, seats = views.mapped(places, lambda at: at // size), views.mapped(places, lambda at: at % size)
     every_cluster = Weight.of("every cluster", np.tile(np.arange(count, dtype=np.float32), k))
+    numbers, ones = Weight.of("from 1", np.arange(1, k + 1, dtype=np.float32)), layers.constant(1, size)
 
     def forward(x: Value) -> Value:
         ids = ops.topk(ops.linear(x, centroids), k)
-        scores = ops.experts(x, ids, clusters)  # [k, the tokens of a cluster]
+        scores = ops.experts(x, ids, clusters)  # [k, size]
         worst = ops.topk(ops.rowwise(lambda score: -score, scores), 1)
-        least = ops.gather(scores, worst)
+        others = ops.rowwise(lambda least, one: least - one, ops.gather(scores, worst), ones)
+
+        def as_value(vector: Weight) -> Value:
+            return ops.rowwise(lambda row, value: 0 * row + value, worst, vector)
+
         one_hot = ops.rowwise(lambda id, each: maximum(1 + minimum(id - each, each - id), 0), ids, every_cluster)
-        gains = ops.mix(one_hot, ops.rowwise(lambda score, least: score - least + 1, scores, least), k, transposed=True)
-        by_token = ops.gather(gains, ops.rowwise(lambda row, place: 0 * row + place, worst, places))
-        return ops.rowwise(lambda gain, least: gain + least - 1, by_token, least)
+        ranks = ops.mix(as_value(numbers), one_hot, parts=k)  # of each cluster: from 1 to k, or 0 if it was not chosen
+        columns = ops.rowwise(lambda rank, seat: rank * size + seat, ops.gather(ranks, as_value(homes)), seats)
+        return ops.gather(ops.concat(others, scores), columns)
 
     return forward
 
