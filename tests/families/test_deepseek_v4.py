@@ -64,8 +64,12 @@ def tensors_of(model):
     for part in "fn", "base", "scale":
         yield f"hc_head_{part}", f"output_hc_{part}.weight", getattr(body.hc_head, f"hc_{part}")
     for index, layer in enumerate(body.layers):
-        for name, short, tensor in _layer(layer):
-            yield f"layers.{index}.{name}", f"blk.{index}.{short}" + ".weight" * (not short.endswith("bias")), tensor
+        yield from tensors_of_block(layer, f"layers.{index}", f"blk.{index}")
+
+
+def tensors_of_block(layer, prefix, gguf_prefix):
+    for name, short, tensor in _layer(layer):
+        yield f"{prefix}.{name}", f"{gguf_prefix}.{short}" + ".weight" * (not short.endswith("bias")), tensor
 
 
 def _layer(layer):
@@ -106,21 +110,20 @@ def _layer(layer):
             yield f"ffn.experts.{expert}.{name}.weight", f"ffn_{role}_exps", matrix
 
 
-def published(model, expert_dtype="fp4"):
-    """The release's config and tensors, a drafter's among them. Rounds the model's own weights to match."""
+def published(model, expert_dtype="fp4", more=()):
+    """The release's config and tensors, with `more` of those. Rounds the model's own weights to match."""
     tensors, generator = {}, torch.Generator().manual_seed(1)
-    for name, _, tensor in tensors_of(model):
+    for name, _, tensor in (*tensors_of(model), *more):
         values, stem = tensor.data, name.removesuffix(".weight")
         if ".experts." in name and expert_dtype == "fp4":
             tensors[name], tensors[f"{stem}.scale"] = _round_to_fp4(values)
-        elif "experts" in name or stem.endswith(("wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b")):
+        elif "experts" in name or re.search(r"(wq_a|wq_b|attn\.wkv|wo_a|wo_b|\.(e|h|main)_proj)$", stem):
             tensors[name], tensors[f"{stem}.scale"] = _round_to_fp8(values, generator)
         elif name.endswith(".weight"):
             tensors[name] = values.bfloat16()
             values.copy_(tensors[name])
         else:
             tensors[name] = values.clone()
-    tensors |= {name.replace("layers.0.", "mtp.0."): x.clone() for name, x in tensors.items() if "layers.0." in name}
     return PUBLISHED | {"quantization_config": QUANTIZATION, "expert_dtype": expert_dtype}, tensors
 
 
@@ -146,10 +149,13 @@ def _round_to_fp4(values):
     return (pairs[..., 0] + 16 * pairs[..., 1]).to(torch.uint8).view(torch.int8), _e8m0(exponents)
 
 
-def converted(model, layers=4):
-    """What llama.cpp's converter writes, with MXFP4 experts. Rounds the model's own weights to match."""
+def converted(model):
+    return gguf_settings(PUBLISHED["num_hidden_layers"]), gguf_tensors(tensors_of(model))
+
+
+def gguf_settings(layers):
     c = PUBLISHED
-    metadata = {
+    return {
         "block_count": layers, "context_length": c["max_position_embeddings"], "embedding_length": c["hidden_size"],
         "attention.head_count": c["num_attention_heads"], "attention.head_count_kv": 1,
         "attention.key_length": c["head_dim"], "attention.value_length": c["head_dim"],
@@ -168,15 +174,19 @@ def converted(model, layers=4):
         "hyper_connection.count": c["hc_mult"], "hyper_connection.sinkhorn_iterations": c["hc_sinkhorn_iters"],
         "hyper_connection.epsilon": c["hc_eps"], "nextn_predict_layers": 1,
     }  # fmt: skip
+
+
+def gguf_tensors(named):
+    """What llama.cpp's converter writes, with MXFP4 experts. Rounds the model's own weights to match."""
     tensors, stacks, mxfp4 = {}, {}, gguf.GGMLQuantizationType.MXFP4
-    for _, name, tensor in tensors_of(model):
+    for _, name, tensor in named:
         values = tensor.data.numpy()
         if "_exps" in name:
             stacks.setdefault(name, []).append(gguf.quantize(np.ascontiguousarray(values), mxfp4))
             values[:] = gguf.dequantize(stacks[name][-1], mxfp4)
         else:
             tensors[name] = (values.astype(np.int32), "I32") if "tid2eid" in name else values
-    return metadata, tensors | {name: (np.stack(stack), "MXFP4") for name, stack in stacks.items()}
+    return tensors | {name: (np.stack(stack), "MXFP4") for name, stack in stacks.items()}
 
 
 class TestDeepSeekV4(Suite):
@@ -214,12 +224,6 @@ class TestDeepSeekV4(Suite):
         write_folder(tmp_path, *published(model, expert_dtype="fp8"))
         self.check(tmp_path, model, ids)
         check_against_reference(tmp_path, ids, "cpu")
-
-    def test_a_gguf_with_its_drafter(self, model, ids, tmp_path):
-        model = copy.deepcopy(model)
-        metadata, tensors = converted(model, layers=5)
-        drafter = {f"blk.4.{name}.weight": np.ones(8) for name in ("nextn.eh_proj", "attn_norm")}
-        self.check(write_gguf(tmp_path / "model.gguf", "deepseek4", metadata, tensors | drafter), model, ids)
 
     def test_other_sizes(self, ids, tmp_path):
         sizes = {"hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "o_groups": 4, "num_hash_layers": 0}
