@@ -1,4 +1,4 @@
-"""DeepSeek-V4's MTP and DSpark. transformers has neither, so the oracles put its layers together as the release does."""
+"""DeepSeek-V4's MTP and DSpark. transformers has neither, so the oracles join its layers as the release does."""
 
 import copy
 import re
@@ -21,7 +21,8 @@ from tenon.core.layout import PAGE_TOKENS, Tail
 from tenon.loading import load
 
 DSPARK = {
-    "dspark_block_size": 5, "dspark_noise_token_id": 317, "dspark_markov_rank": 32, "dspark_target_layer_ids": [1, 2, 3],
+    "dspark_block_size": 5, "dspark_noise_token_id": 317, "dspark_markov_rank": 32,
+    "dspark_target_layer_ids": [1, 2, 3],
 }  # fmt: skip
 
 

@@ -41,6 +41,10 @@ def make(**settings):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = randomise(transformers.AutoModelForCausalLM.from_config(config, **options).eval())
     model.lm_head.weight.data *= config.logits_mup_width_multiplier
+    return rescaled(model)
+
+
+def rescaled(model):
     for name, tensor in model.state_dict().items():
         if name.endswith("rel_logits_proj.proj"):
             tensor /= tensor.std() * len(tensor) ** 0.5
@@ -59,12 +63,12 @@ def tensors_of(model):
     yield "norm.weight", {"output_norm.weight": body.norm.weight}
     yield "unembed.weight", {"output.weight": model.lm_head.weight}
     for index, layer in enumerate(body.layers):
-        for name, parts in _layer(layer):
+        for name, parts in tensors_of_block(layer):
             suffix = ".bias" if name.endswith("bias") else ".weight"
             yield f"layers.{index}.{name}", {f"blk.{index}.{short}{suffix}": x for short, x in parts.items()}
 
 
-def _layer(layer):
+def tensors_of_block(layer):
     attention, mlp = layer.self_attn, layer.mlp
     yield "attn_norm.weight", {"attn_norm": layer.input_layernorm.weight}
     yield "mlp_norm.weight", {"ffn_norm": layer.post_attention_layernorm.weight}
@@ -95,11 +99,11 @@ def _layer(layer):
     yield "mlp.shared_experts.shared_w2_weight", {"ffn_down_shexp": shared.down_proj}
 
 
-def published(model):
-    """The NVFP4 release's config and tensors, with towers and a drafter. Rounds the model's own weights to match."""
+def published(model, more=()):
+    """The NVFP4 release's config and tensors, with `more` of those. Rounds the model's own weights to match."""
     tensors = {}
-    for name, parts in tensors_of(model):
-        name, own = f"model.llm.{name}", [tensor.data for tensor in parts.values()]
+    for name, parts in (*((f"model.llm.{name}", parts) for name, parts in tensors_of(model)), *more):
+        own = [tensor.data for tensor in parts.values()]
         values = torch.stack(own, dim=-2).flatten(-3, -2) if len(own) == 2 else own[0]  # rows alternate gate, up
         if ".experts." in name and ".layers.2." not in name:  # layer 2 stays in bf16
             packed, values = _round_to_nvfp4(values)
@@ -108,13 +112,7 @@ def published(model):
             tensors[name] = values = values.bfloat16()
         for first, tensor in enumerate(own):
             tensor.copy_(values[..., first::2, :] if len(own) == 2 else values)
-    for name in "visual.layers.linear_0.weight", "audio.encoder.weight", "mtp.layers.0.input_proj.weight":
-        tensors[f"model.{name}"] = torch.ones(4, 4, dtype=torch.bfloat16)
-    config = {
-        "model_type": "inkling_mm_model", "eos_token_id": END, "text_config": dict(PUBLISHED), "audio_config": {},
-        "vision_config": {}, "mtp_config": {"num_nextn_predict_layers": 1},
-    }  # fmt: skip
-    return config, tensors
+    return {"model_type": "inkling_mm_model", "eos_token_id": END, "text_config": dict(PUBLISHED)}, tensors
 
 
 def _round_to_nvfp4(values):

@@ -1,25 +1,19 @@
-"""Inkling, text only. It has no RoPE: short convolutions and a learned bias for each distance tell it the order.
+"""Inkling. It has no RoPE: short convolutions and a learned bias for each distance tell it the order.
 
-The tensors keep their published names, but an MLP's w13 and w2 become gate_proj, up_proj and down_proj.
+Its layers and its drafter are in the files beside this one. The tensors keep their published names, but an MLP's w13
+and w2 become gate_proj, up_proj and down_proj.
 """
 
-from collections.abc import Callable
-
-import numpy as np
-
 from tenon.core import ops
-from tenon.core.formula import log, maximum, sigmoid, silu
-from tenon.core.graph import Model, Value
-from tenon.core.layout import Paged, State, Tail
-from tenon.errors import TenonError
+from tenon.core.graph import Model
+from tenon.core.layout import State
 from tenon.formats import nvfp4, views
-from tenon.formats.weight import Weight
-from tenon.models import layers, moe, rotary, shapes
-from tenon.models.family import Family, renamed
+from tenon.models import layers, moe, shapes
+from tenon.models.family import DRAFTER, Family, renamed
 from tenon.models.gguf_spelling import Gguf
+from tenon.models.inkling_drafter import fit_mtp
+from tenon.models.inkling_layers import Decoder, block
 from tenon.models.source import Config, Tensors, Weights, put
-
-Sublayer = Callable[[Value, Value], Value]  # (x, the step's tokens) -> what it adds to the residual
 
 HEAD = "model.llm.unembed.weight"
 
@@ -37,118 +31,22 @@ def inkling(config: Config, tensors: Tensors) -> Model:
     config = _in_transformers_spelling(config)
     hidden, vocab = config.count("hidden_size"), _sampled_vocab(config)
     states: list[State] = []
-
-    def block(index: int) -> Sublayer:
-        name = f"model.llm.layers.{index}"
-        attention_norm = layers.rms_norm(config, tensors, f"{name}.attn_norm", hidden)
-        attention = _attention(config, tensors, f"{name}.attn", _is_local(config, index), states)
-        attention_conv = _conv(config, tensors, f"{name}.attn_sconv", hidden, states)
-        mlp_norm = layers.rms_norm(config, tensors, f"{name}.mlp_norm", hidden)
-        mlp = (_dense if _is_dense(config, index) else _mixture)(config, tensors, f"{name}.mlp")
-        mlp_conv = _conv(config, tensors, f"{name}.mlp_sconv", hidden, states)
-
-        def forward(x: Value, tokens: Value) -> Value:
-            x = ops.add(x, attention_conv(attention(attention_norm(x), tokens)))
-            return ops.add(x, mlp_conv(mlp(mlp_norm(x), tokens)))
-
-        return forward
-
     table = tensors.table("model.llm.embed.weight", config.count("vocab_size"), hidden)
     embedding_norm = layers.rms_norm(config, tensors, "model.llm.embed_norm", hidden)
-    blocks = [block(index) for index in range(config.count("num_hidden_layers"))]
+    blocks = [
+        block(config, tensors, f"model.llm.layers.{index}", states, _is_local(config, index), _is_dense(config, index))
+        for index in range(config.count("num_hidden_layers"))
+    ]
     norm = layers.rms_norm(config, tensors, "model.llm.norm", hidden)
     head, divisor = tensors.table(HEAD, vocab, hidden), config.number("logits_mup_width_multiplier")
-
-    def forward(tokens: Value) -> Value:
-        x = embedding_norm(ops.embed(tokens, table))
-        for layer in blocks:
-            x = layer(x, tokens)
-        return ops.linear(ops.rowwise(lambda x: x / divisor, norm(ops.take_rows(x))), head)
-
-    return Model(forward, states, tensors.taken, vocab, config.count("max_position_embeddings"))
-
-
-def _conv(config: Config, tensors: Tensors, name: str, width: int, states: list[State]) -> layers.Layer:
-    """x + conv(x), which is one convolution whose tap for the token itself is greater by 1."""
-    size = config.count("conv_kernel_size", 4, low=2, high=32)
-    taps = np.array(tensors.exact(f"{name}.weight", width, size).values().T)
-    taps[-1] += 1
-    weight, tail = Weight.of(f"{name}.weight", taps), Tail(width, size - 1)
-    states.append(tail)
-    return lambda x: ops.short_conv(x, tail, weight)
-
-
-def _attention(config: Config, tensors: Tensors, name: str, is_local: bool, states: list[State]) -> Sublayer:
-    own = "swa_" if is_local else ""
-    hidden, dim = config.count("hidden_size"), config.count(f"{own}head_dim", high=rotary.MAX_HEAD_DIM)
-    heads, kv_heads = config.count(f"{own}num_attention_heads"), config.count(f"{own}num_key_value_heads")
-    if heads % kv_heads:
-        raise TenonError(f"The model's {heads} query heads cannot share {kv_heads} KV heads. Check its config.")
-    query = layers.linear(tensors, f"{name}.wq_du", hidden, heads * dim)
-    key = layers.linear(tensors, f"{name}.wk_dv", hidden, kv_heads * dim)
-    value = layers.linear(tensors, f"{name}.wv_dv", hidden, kv_heads * dim)
-    out = layers.linear(tensors, f"{name}.wo_ud", heads * dim, hidden)
-    query_norm = layers.rms_norm(config, tensors, f"{name}.q_norm", dim)
-    key_norm = layers.rms_norm(config, tensors, f"{name}.k_norm", dim)
-    key_conv = _conv(config, tensors, f"{name}.k_sconv", kv_heads * dim, states)
-    value_conv = _conv(config, tensors, f"{name}.v_sconv", kv_heads * dim, states)
-    cache = Paged(kv_heads, dim, config.count("sliding_window_size") if is_local else None)
-    states.append(cache)
-
-    # Each head of each token makes its own bias for every distance, as a mix of a few learned profiles.
-    count = config.count("d_rel")
-    profiles = tensors.exact(f"{name}.rel_logits_proj.proj", count, cache.window or config.count("rel_extent"))
-    profile_shares = layers.linear(tensors, f"{name}.wr_du", hidden, heads * count)
-
-    # Past `floor` tokens the scores grow with the log of the length, so that attention does not thin out.
-    floor = 0 if is_local else config.count("log_scaling_n_floor", 0, low=0)
-    alpha = config.number("log_scaling_alpha", 0.1, low=0)
-
-    def sharpen(x: Value, positions: Value) -> Value:
-        return ops.rowwise(lambda x, at: x * (1 + alpha * log(maximum((at + 1) / floor, 1))), x, positions)
-
-    def forward(x: Value, tokens: Value) -> Value:
-        q, k, v, r = query(x), key(x), value(x), profile_shares(x)
-        q = query_norm(q)
-        if floor:
-            positions = ops.positions(tokens)
-            q, r = sharpen(q, positions), sharpen(r, positions)
-        ops.store(cache, key_norm(key_conv(k)), value_conv(v))
-        return out(ops.attend(q, cache, scale=1 / dim, bias=ops.mix(r, profiles, parts=count)))
-
-    return forward
-
-
-def _dense(config: Config, tensors: Tensors, name: str) -> Sublayer:
-    hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
-    gate = layers.linear(tensors, f"{name}.gate_proj", hidden, inner)
-    up = layers.linear(tensors, f"{name}.up_proj", hidden, inner)
-    down = layers.linear(tensors, f"{name}.down_proj", inner, hidden)
-    scale = tensors.vector(f"{name}.global_scale", 1)
-    return lambda x, tokens: down(ops.rowwise(lambda g, u, scale: silu(g) * u * scale, gate(x), up(x), scale))
-
-
-def _mixture(config: Config, tensors: Tensors, name: str) -> Sublayer:
-    """The shared experts are always chosen, but they compete with the routed ones for their shares."""
-    hidden, inner = config.count("hidden_size"), config.count("moe_intermediate_size")
-    count, shared_count = config.count("n_routed_experts"), config.count("n_shared_experts")
-    k, route_scale = moe.experts_per_token(config, count), config.number("route_scale")
-    router = tensors.exact(f"{name}.gate.weight", count + shared_count, hidden)
-    bias = tensors.vector(f"{name}.gate.bias", count)  # balances the load: it sways the choice, but not the shares
-    scale = tensors.vector(f"{name}.global_scale", 1)
-    routed = moe.experts(tensors, f"{name}.experts", count, hidden, inner)
-    shared = moe.experts(tensors, f"{name}.shared_experts", shared_count, hidden, inner)
-    every_shared = moe.every_expert(shared_count)
-
-    def forward(x: Value, tokens: Value) -> Value:
-        scores = ops.rowwise(sigmoid, ops.linear(x, router))
-        ids = ops.topk(ops.add(ops.columns(scores, 0, count), bias), k)
-        routed_scores, shared_scores = ops.gather(scores, ids), ops.columns(scores, count, scores.width)
-        sums = ops.total(routed_scores), ops.total(shared_scores)
-        outputs = routed(x, ids, routed_scores), shared(x, every_shared(tokens), shared_scores)
-        return ops.rowwise(lambda y, z, a, b, scale: (y + z) * (route_scale * scale / (a + b)), *outputs, *sums, scale)
-
-    return forward
+    decoder = Decoder(
+        config,
+        embed=lambda tokens: embedding_norm(ops.embed(tokens, table)),
+        blocks=blocks,
+        norm=norm,
+        head=lambda x: ops.linear(ops.rowwise(lambda x: x / divisor, x), head),
+    )
+    return Model(decoder, states, tensors.taken, vocab, config.count("max_position_embeddings"))
 
 
 # Settings.
@@ -185,7 +83,7 @@ def _is_dense(config: Config, layer: int) -> bool:
 
 # Files.
 
-TOWERS_AND_DRAFTER = r"^model\.(visual|audio|vision_tower|audio_tower|mtp)\."
+TOWERS = r"^model\.(visual|audio|vision_tower|audio_tower)\."
 RENAMES = {
     r"\.(w13_dn\.|(shared_)?w13_)weight$": ".w13", r"\.(w2_md\.|(shared_)?w2_)weight$": ".down_proj.weight",
     r"\.gate\.global_scale$": ".global_scale",  # a GGUF has one name for the scales of both kinds of MLP
@@ -199,7 +97,7 @@ RENAMES = {
 
 def _respell(config: Config, weights: Weights) -> Weights:
     result: Weights = {}
-    weights = nvfp4.join_scales(renamed(weights, {TOWERS_AND_DRAFTER: None}))
+    weights = nvfp4.join_scales(renamed(weights, {TOWERS: None, r"^model\.mtp\.": DRAFTER}))
     for name, weight in renamed(weights, RENAMES).items():
         if name.endswith(".w13"):  # its rows alternate
             for part, half in zip(("gate", "up"), views.split(weight, 2, run=1), strict=True):
@@ -266,6 +164,7 @@ SHAPES = shapes.table(
     num_key_value_heads=8, head_dim=128, swa_head_dim=128, sliding_window_size=512, d_rel=16, rel_extent=1024,
     log_scaling_n_floor=128000, max_position_embeddings=1 << 20,
     n_routed_experts=256, n_shared_experts=2, num_experts_per_tok=6, route_scale=8,
+    mtp_config={"num_nextn_predict_layers": 8, "local_layer_ids": [0, 2, 4, 5, 6, 7]},
 )  # fmt: skip
 
 FAMILY = Family(
@@ -277,6 +176,7 @@ FAMILY = Family(
     draws={
         r"\.experts\.": shapes.Normal(format=nvfp4.FORMAT),
         r"gate\.bias": shapes.Normal(deviation=0.001),
-        "embed_norm": shapes.Normal(mean=shapes.LOUD_EMBEDDING.deviation),
+        r"llm\.embed_norm": shapes.Normal(mean=shapes.LOUD_EMBEDDING.deviation),
     },
+    head=fit_mtp,
 )
