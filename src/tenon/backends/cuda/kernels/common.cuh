@@ -86,7 +86,7 @@ INLINE int to_index(float id, int count) { return int(fminf(fmaxf(id, 0), count 
 
 // A negative token ~i stands for output i of the step before, which the host has not seen. A failed choice is -1, and
 // its request is about to end.
-INLINE int token_at(const int* tokens, const int* chosen, int row) {
+INLINE int token_at(const int* tokens, const int* chosen, u32 row) {
     const int token = tokens[row];
     return token < 0 ? larger(chosen[~token], 0) : token;
 }
