@@ -1,29 +1,32 @@
 """Checks and times the CUDA back end on this machine's GPU, and writes the tables of docs/gpu.md.
 
-    python bench/gpu.py [tests] [sanitizer] [speed] [--output FOLDER]
+    python bench/gpu.py [tests] [sanitizer] [families] [speed] [variants] [--output FOLDER] [--seconds 570]
 
-It needs the `cuda` and `test` extras, a GPU of 40 GB or more, and compute-sanitizer on PATH. The exit status is 1 if a
-check fails or a target is missed.
+It needs the `cuda` and `test` extras, a GPU of 40 GB or more (80 GB for `families`), and compute-sanitizer on PATH. The
+exit status is 1 if a check fails, a target is missed, or the time runs out.
 """
 
 import argparse
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from gpu_families import families, variants
+from gpu_report import ROOT, Report
+
 PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-s", "-p", "no:cacheprovider"]
 ALONE = "test_cuda_device.py"  # it fills the GPU's memory
+WORKERS = {"test_cuda_families.py": 4, "test_cuda_experts.py": 3}  # these have the most to compile
 # Between them these launch every kernel, in each of its ways of working.
 SANITISED = {
     "test_cuda_attention.py": "(ragged and (qwen3 or odd-window or fp8 or unfused)) or left_in_a_page",
     "test_cuda_products.py": "(gated and (bf16 or q4_k or q6_k)) or (comes_back and (q3_k or fp8)) or 54x75",
+    "test_cuda_rows.py": "each_op and not own or ties",
+    "test_cuda_experts.py": "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own",
     "test_cuda_sampling.py": "323 or candidates or not_finite",
 }
 TOOLS = "memcheck", "racecheck", "synccheck"
@@ -69,46 +72,12 @@ LEAST_RATIO = {
 }
 LEAST_RATE = {("Qwen3-8B bf16", "prefill 2,048"): 32000, ("Qwen3-8B Q4_K", "prefill 2,048"): 24000}
 MOST_START_SECONDS = 15
-START = "import tenon; tenon.LLM('shape:qwen3-8b', device='cuda').generate(list(range(512)), max_tokens=2)"
-
-
-class Report:
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.failures = folder, []
-        for name in "gpu.md", "gpu.log":
-            (folder / name).write_text("")
-
-    def say(self, *lines: str) -> None:
-        print(*lines, sep="\n", flush=True)
-        with open(self.folder / "gpu.md", "a") as file:
-            print(*lines, sep="\n", file=file)
-
-    def table(self, header: list[str], rows: list[list[str]]) -> None:
-        self.say("", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), "")
-
-    def run(self, label: str, command: list[str]) -> str:
-        """Returns the command's output. If it fails, the rest still runs."""
-        threads = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}  # several of these run at once
-        done = subprocess.run(command, cwd=ROOT, env=os.environ | threads, capture_output=True, text=True)
-        with open(self.folder / "gpu.log", "a") as file:
-            file.write(f"==== {label}\n{done.stdout}{done.stderr}\n")
-        if done.returncode:
-            self.failures.append(f"{label} failed: see {self.folder / 'gpu.log'}")
-        return done.stdout
-
-    def pytest(self, label: str, command: list[str]) -> str:
-        output = self.run(label, command)
-        summary = re.findall(r"^\d+ (?:passed|failed|skipped|error).*", output, re.MULTILINE)
-        if not summary or "skipped" in summary[-1]:
-            self.failures.append(f"{label} did not run every test")
-        self.say(f"- {label}: {'; '.join(summary[-1:] + re.findall(r'[A-Z]+ SUMMARY: .*', output))}")
-        return output
+START = "import tenon; print(tenon.LLM('shape:qwen3-8b', device='cuda').generate(list(range(512)), max_tokens=2))"
 
 
 def tests(report: Report) -> None:
     def run(path: Path) -> str:
-        return report.pytest(path.name, [*PYTEST, str(path)])
+        return report.pytest(path.name, [*PYTEST, "-n", str(WORKERS.get(path.name, 0)), str(path)])
 
     paths = [
         path
@@ -166,7 +135,8 @@ def speed(report: Report) -> None:
     report.table(["shape", *MEASURES, "decode reads"], rows)
 
     started = time.perf_counter()
-    report.run("start", [sys.executable, "-c", START])
+    if not report.run("start", [sys.executable, "-c", START]):
+        return
     seconds = time.perf_counter() - started
     report.say(f"With a warm cache, a process loads Qwen3-8B's shape, answers a prompt and ends in {seconds:.1f} s.")
     if seconds > MOST_START_SECONDS:
@@ -174,16 +144,19 @@ def speed(report: Report) -> None:
 
 
 def main() -> None:
-    parts = {"tests": tests, "sanitizer": sanitizer, "speed": speed}
+    parts = {"tests": tests, "sanitizer": sanitizer, "families": families, "speed": speed, "variants": variants}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
     parser.add_argument("--output", type=Path, default=ROOT / "build", help="where gpu.md and gpu.log go")
+    parser.add_argument("--seconds", type=float, default=570, help="what is not done by then is left out")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)}")
-    report, started = Report(options.output), time.perf_counter()
+    report, started = Report(options.output, options.seconds), time.perf_counter()
     for name in options.parts or parts:
+        begun = time.perf_counter()
         parts[name](report)
+        report.say(f"({name}: {time.perf_counter() - begun:.0f} s)")
     report.say("", f"This took {time.perf_counter() - started:.0f} s.", *report.failures)
     sys.exit(bool(report.failures))
 

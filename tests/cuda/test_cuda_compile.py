@@ -1,5 +1,6 @@
 """NVRTC compiles every kernel for every generation of card, and each fits that card. This needs no GPU."""
 
+import itertools
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,14 @@ from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.kernel import SOURCES, Kernel, specialise
 from tenon.backends.cuda.layouts import DENSE, QUANTISED
 from tenon.backends.cuda.lowering import Lowering
-from tenon.backends.cuda.tiling import PRODUCT_STATIC_BYTES, TOKEN_TILES, Tuning, tile_product
+from tenon.backends.cuda.tiling import (
+    PRODUCT_STATIC_BYTES,
+    TOKEN_TILES,
+    Tuning,
+    tile_experts,
+    tile_groups,
+    tile_product,
+)
 from tenon.models import shapes
 from tenon.models.source import Config, Tensors
 
@@ -91,7 +99,9 @@ def assert_they_fit(kernels, architecture):
         assert binary.startswith(b"\x7fELF") and "warning" not in log, log
         assert static + kernel.shared_bytes <= CARDS[architecture].block_shared_bytes, kernel.source
         assert registers * kernel.threads <= 1 << 16
-        if kernel.name == "product" and re.search(r"int TOKENS = (1|8);", kernel.source):
+        if kernel.name in ("experts", "grouped") or (
+            kernel.name == "product" and re.search(r"int TOKENS = (1|8);", kernel.source)
+        ):
             assert " 0 bytes spill stores" in log, kernel.source
 
 
@@ -144,10 +154,21 @@ def test_products_of_every_size_fit_shared_memory(card):
                     assert tiling.shared_bytes + PRODUCT_STATIC_BYTES <= card.block_shared_bytes
 
 
-@pytest.mark.parametrize("format", ["bf16", "q4_k"])
-def test_no_step_needs_a_kernel_that_loading_did_not_compile(format):
-    device = Listener(CARDS["sm_90"], memory=1 << 40)
-    backend = CudaBackend(two_layers(format), device, 1, fp8_cache=False)
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_experts_of_every_size_fit_shared_memory(card):
+    sizes = (64, 32, 3), (2880, 2880, 4), (2048, 512, 10), (4096, 1536, 8), (7168, 3072, 6), (4096, 12288, 2)
+    for layout, (hidden, inner, k) in itertools.product([DENSE, *QUANTISED.values()], sizes):
+        for columns, parts, rows in (hidden, 2, inner), (inner, 1, hidden):
+            down = parts == 1
+            tilings = [tile_groups(card, Tuning(), layout, parts, rows // 16, load) for load in (1, 16, 32, 256)]
+            tilings.append(tile_experts(card, Tuning(), layout, columns, parts, rows // 16, k, down, down))
+            assert max(tiling.shared_bytes for tiling in tilings) + PRODUCT_STATIC_BYTES <= card.block_shared_bytes
+
+
+@pytest.mark.parametrize(("name", "quant"), [("qwen3-8b", None), ("qwen3-8b", "q8_0"), ("qwen3-30b-a3b", "q8_0")])
+def test_no_step_needs_a_kernel_that_loading_did_not_compile(name, quant):
+    backend = backend_of_shape("sm_90", name, 2, quant)
+    device = backend._device
     sizes = sorted({round_up(count) for count in range(1, backend.step_tokens + 1)})
     buckets = [Bucket(size, size, False) for size in sizes if size <= backend.step_outputs]
     buckets += [Bucket(size, outputs, True) for size in sizes[3:] for outputs in (0, 1, 8, 16, 32, 64, 128, 256)]
@@ -160,6 +181,13 @@ def test_a_layer_is_five_kernels_for_one_token():
     backend = CudaBackend(two_layers("q4_k"), Listener(CARDS["sm_90"], memory=1 << 40), 1, fp8_cache=False)
     launches = Lowering(backend._target, backend._resident, Bucket(1, 1, False)).launches(0)
     layer = ["product", "attend_token", "product", "product", "product"]
+    assert [launch.work.name for launch in launches] == ["embed", *layer, *layer, "product", "score", "cut", "draw"]
+
+
+def test_a_layer_with_experts_is_seven():
+    backend = backend_of_shape("sm_90", "gpt-oss-20b", 2)
+    launches = Lowering(backend._target, backend._resident, Bucket(1, 1, False)).launches(0)
+    layer = ["product", "attend_token", "product", "exact", "chain", "experts", "experts"]
     assert [launch.work.name for launch in launches] == ["embed", *layer, *layer, "product", "score", "cut", "draw"]
 
 

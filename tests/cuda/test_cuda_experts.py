@@ -14,6 +14,9 @@ from tenon.core.step import Chunk
 from tenon.formats.weight import Weight
 
 TOKENS = 300
+# Formats differ only in layout.cuh, which the products' tests emulate for every one.
+EMULATED = "mxfp4", "nvfp4_scaled", "fp8", "bf16", "q4_k", "q6_k"
+OTHERS = [format for format in FORMATS if format not in EMULATED]
 VARIANTS = {
     "unfused": Tuning(fused=False),
     "ungrouped": Tuning(ungrouped_tokens=8, expert_warps=8, expert_ring_bytes=1),
@@ -63,7 +66,7 @@ def check(place, model, counts, bound=F16, tuning=None):
             assert error(logits(cuda, range(count)), expected[:count]) < bound
 
 
-@pytest.mark.parametrize(("place", "format"), cases(*FORMATS, quick=["mxfp4"]))
+@pytest.mark.parametrize(("place", "format"), [*cases(*EMULATED, quick=["mxfp4"]), *cases(*OTHERS, quick=[])])
 def test_a_mixture_in_every_format(place, format):
     counts = [1, 5] if place == "emulator" else [1, 2, 5, 13, 19, 40, 64, 100, 256]
     check(place, mixture(format, 256, 256), counts, BF16 if format == "bf16" else F16)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from places import both_backends, cases, error, everywhere, random_f16, random_vector
+from places import both_backends, cases, error, random_f16, random_vector
 
 from tenon.backends.cuda.tiling import Tuning
 from tenon.core import ops
@@ -131,11 +131,11 @@ def test_each_op_as_a_kernel_of_its_own(place, name):
         assert error(results(cuda, 3), results(reference, 3)) < F32
 
 
-@everywhere
-def test_ties_go_to_the_lower_column_and_nan_comes_last(place):
-    values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, 70))
-    with backends_of(place, lambda x, tokens: ops.topk(x, 70), Weight.of("ties", values)) as (cuda, reference):
-        np.testing.assert_array_equal(results(cuda, 5), results(reference, 5))
+@pytest.mark.parametrize(("place", "width"), cases(70, 600, quick=[70]))
+def test_ties_go_to_the_lower_column_and_nan_comes_last(place, width):
+    values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, width))
+    with backends_of(place, lambda x, tokens: ops.topk(x, width), Weight.of("ties", values)) as (cuda, reference):
+        np.testing.assert_array_equal(results(cuda, 2), results(reference, 2))
 
 
 @pytest.mark.parametrize(("place", "count"), cases(1, 5, 40, quick=()))

@@ -2,9 +2,11 @@
 
 from tenon.backends.cuda.row_stages import Chain
 from tenon.backends.cuda.stages import Program, Stage
-from tenon.core.graph import Value
+from tenon.core import ops
+from tenon.core.graph import Node, Value
 
 MAX_ARGUMENTS = 48  # a launch takes 64, and lowering may add a few
+MAX_PASSED_WIDTH = 32 << 10  # a wider value is worth a launch, which lets many blocks share in making it
 
 
 def arrange(program: Program, join: bool) -> None:
@@ -64,7 +66,15 @@ def _move_down(program: Program) -> None:
 
 
 def _fit(first: Chain, second: Chain) -> bool:
-    """At worst, every value and weight is an argument, and each op needs one more."""
+    if any(value.width > MAX_PASSED_WIDTH for value in first.writes()):
+        return False
     values = {*first.reads(), *second.reads(), *first.writes(), *second.writes()}
-    arguments = len(values) + sum(len(chain.small_weights()) + len(chain.nodes) for chain in (first, second))
+    arguments = len(values) + sum(
+        len(chain.small_weights()) + sum(map(_own_arguments, chain.nodes)) for chain in (first, second)
+    )
     return first.output.taken == second.output.taken and arguments <= MAX_ARGUMENTS
+
+
+def _own_arguments(node: Node) -> int:
+    """The most that an op needs beside its values and weights: for scratch, and for parts of the step's description."""
+    return 5 if isinstance(node.op, ops.Rope) else 3 if isinstance(node.op, ops.Given) or not node.inputs else 1

@@ -121,16 +121,15 @@ class _Fuser(Fuser):
         return [self.maker[x] for x in own if x.width == result.width and isinstance(self.maker[x].op, kind)]
 
     def _product(self, whole: _Expression) -> Product | None:
-        parts = _alike(self._makers(whole, ops.Linear))
+        last = whole.nodes[-1]
+        parts = _alike([x for x in self._makers(whole, ops.Linear) if x is last or x.output not in self.exact])
         if not parts:
             return None
-        exact = any(part.output in self.exact for part in parts)
-        parts = parts[:1] if exact else parts
         self.absorbed.update(whole.nodes, parts)
         formula, operands = whole.starting_with([part.output for part in parts])
         source, norm = self._normed(parts[0].inputs[0])
-        kind = ExactProduct if exact else Product
-        return kind(whole.nodes[-1].output, source, norm, _weights(parts), len(parts), formula, operands)
+        kind = ExactProduct if parts[0].output in self.exact else Product
+        return kind(last.output, source, norm, _weights(parts), len(parts), formula, operands)
 
     def _experts(self, whole: _Expression) -> Experts | None:
         """Beside the products, the leaves may only be biases that are looked up by the same ids."""

@@ -113,13 +113,12 @@ class Lowering(RowEmitter):
 
     def _own_exact(self, stage: ExactProduct) -> None:
         (source, norm), output, columns = self.input_of(stage), self.place(stage.output), stage.source.width
-        operands, operand_constants = self.operands(stage.operands, stage.output.width)
         kernel = specialise(
-            "exact", min(max(1 << (columns // 16).bit_length(), 32), EXACT_THREADS), 0, stage.formula,
-            **operand_constants, **norm_constants(norm), columns=columns, matrix_stride=padded(columns),
+            "exact", min(max(1 << (columns // 16).bit_length(), 32), EXACT_THREADS),
+            **norm_constants(norm), columns=columns, matrix_stride=padded(columns),
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
         )  # fmt: skip
-        arguments = output, self.place(stage.table), source, self.norm(norm), *operands
+        arguments = output, self.place(stage.table), source, self.norm(norm)
         self.call(kernel, (stage.output.width, self.rows(stage.output)), arguments)
 
     def _library_exact(self, stage: ExactProduct) -> None:

@@ -12,6 +12,7 @@ from tenon.core.graph import Node, Value
 from tenon.formats.weight import Weight
 
 MAX_THREADS, LOADS_IN_FLIGHT = 512, 8
+WARP_CANDIDATES = 512  # the most that one warp chooses from
 SHARED_VALUES = 10 << 10  # what is kept beyond these goes to the arena
 # These have their results in memory or in a register, or only pass on another's.
 CHEAP = ops.Columns | ops.Concat | ops.Total | ops.TopK | ops.Sinkhorn | ops.Positions | Tokens
@@ -56,6 +57,8 @@ def _rereads(node: Node, index: int) -> bool:
             return True
         case ops.Rowwise() | ops.Embed():
             return node.inputs[index].width < node.output.width
+        case ops.TopK():
+            return node.inputs[0].width > WARP_CANDIDATES
         case ops.Mix(parts):
             return index == 0 or node.inputs[0].width > parts
     return False
@@ -121,7 +124,8 @@ class _Printer:
                 powers = self._each(f"__expf({x}(i) - {largest})")
                 return self._each(f"{powers}(i) * {self._let(f'1 / reduce_row<{width}>({powers}, Sum(), 0)')}")
             case ops.TopK():
-                self.lines.append(f"top_k<{widths[0]}, {width}>({(ids := self.storage(width))}, {x});")
+                ids, search = self.storage(width), "top_k" if widths[0] <= WARP_CANDIDATES else "wide_top_k"
+                self.lines.append(f"{search}<{widths[0]}, {width}>({ids}, {x});")
                 return ids
             case ops.Gather():
                 return self._each(f"{x}(to_index({inputs[1]}(i), {widths[0]}))")

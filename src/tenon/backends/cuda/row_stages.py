@@ -87,7 +87,7 @@ class Product(Stage):
 
 
 class ExactProduct(Product):
-    """One of a single part, in which nothing is rounded to 16 bits."""
+    """One in which nothing is rounded to 16 bits. It has no formula: a chain follows it anyway, to make a choice."""
 
     @functools.cached_property
     def table(self) -> Stack:

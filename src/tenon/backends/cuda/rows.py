@@ -18,7 +18,7 @@ from tenon.core.formula import Formula
 from tenon.core.graph import Node, Value
 
 Form = tuple[ops.RmsNorm | None, Type]  # in which a product takes its source
-MAX_ADDED_NORMS = 4
+MAX_ADDED_NORMS = 3
 
 
 class RowEmitter(Emitter):
@@ -44,17 +44,22 @@ class RowEmitter(Emitter):
         value, source, form = stage.source, self.place(stage.source), self._form(stage)
         if self.reads_source_itself(stage) or form == (None, source.type):
             return source, stage.norm
+        if stage.norm and len(self._missing(value)) > 1:  # a router's and its experts'
+            self.chain([], [], normed=[value])
         if (value, form) not in self._inputs:
             copy = None if stage.norm else self._new_input(value, form)
             self._row_kernel(value, IDENTITY, [source], [value.width], copy, form)
         return self._inputs[value, form], None
 
-    def chain(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
+    def chain(self, nodes: Sequence[Node], outputs: Sequence[Value], normed: Sequence[Value] = ()) -> None:
+        """It also makes the norms that products want of its outputs, and of the values to be `normed`."""
         places, nodes = {value: self.place(value) for value in outputs}, list(nodes)
-        for value, (norm, type) in [(x, form) for x in outputs for form in self._wanted[x]][:MAX_ADDED_NORMS]:
+        for value, (norm, type) in [(x, form) for x in (*outputs, *normed) for form in self._missing(x)][
+            :MAX_ADDED_NORMS
+        ]:
             assert norm
-            nodes.append(Node(norm, (value,), normed := Value(value.graph, value.width, value.taken)))
-            places[normed] = self._new_input(value, (norm, type))
+            nodes.append(Node(norm, (value,), Value(value.graph, value.width, value.taken)))
+            places[nodes[-1].output] = self._new_input(value, (norm, type))
         lower_chain(self, nodes, places)
 
     def map(
@@ -74,6 +79,9 @@ class RowEmitter(Emitter):
         """Their places, and the constants of kernels/operands.cuh."""
         places = [self.place(x) for x in operands]
         return places, _operand_constants(places, [width_of(x) for x in operands], width)
+
+    def _missing(self, value: Value) -> list[Form]:
+        return [form for form in self._wanted[value] if (value, form) not in self._inputs]
 
     def _form(self, stage: Product | Experts) -> Form:
         return stage.norm, Type.F32 if isinstance(stage, ExactProduct) else self.half(stage.weights)

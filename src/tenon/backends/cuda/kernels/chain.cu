@@ -82,15 +82,20 @@ INLINE float turned(Get get, const Row<F32>& turns, u32 i) {
     return get(i) * turns(2 * pair) + (second ? other : -other) * turns(2 * pair + 1);
 }
 
-// The first warp takes the largest that is left, K times. Keys are ordered as the values are; NaN is 1, and taken is 0.
+// Keys are ordered as the values are. That of NaN is the least, and none is 0.
+INLINE u32 key_of(float value) {
+    const u32 bits = __float_as_uint(__fadd_rn(value, 0));  // -0 becomes 0
+    return value != value ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// The first warp holds the keys in registers, and K times takes the largest that is left.
 template <int WIDTH, int K, class Get> INLINE void top_k(const Row<F32>& ids, Get get) {
     if (warp_index() == 0) {
         constexpr int EACH = ceil_div(WIDTH, 32);
         u32 keys[EACH];
         UNROLL for (int j = 0; j < EACH; j++) {
-            const float value = __fadd_rn(get(smaller(j * 32 + lane_index(), WIDTH - 1)), 0);  // -0 becomes 0
-            const u32 bits = __float_as_uint(value);
-            keys[j] = j * 32 + lane_index() >= WIDTH ? 0 : value != value ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+            const u32 key = key_of(get(smaller(j * 32 + lane_index(), WIDTH - 1)));
+            keys[j] = j * 32 + lane_index() < WIDTH ? key : 0;
         }
         ROLLED for (int rank = 0; rank < K; rank++) {
             u32 best = 0, column = 0;
@@ -104,6 +109,21 @@ template <int WIDTH, int K, class Get> INLINE void top_k(const Row<F32>& ids, Ge
         }
     }
     __syncthreads();
+}
+
+// For more than that: the whole block looks through the row K times.
+template <int WIDTH, int K, class Get> INLINE void wide_top_k(const Row<F32>& ids, Get get) {
+    u64 taken = ~u64(0);
+    ROLLED for (int rank = 0; rank < K; rank++) {
+        u64 best = 0;
+        visit<WIDTH>(get, [&](u32 i, float value) {
+            const u64 key = u64(key_of(value)) << 32 | ~i;
+            if (key < taken && key > best) best = key;
+        });
+        taken = reduce_block(best, Largest());
+        if (threadIdx.x == 0) ids.put(rank, ~u32(taken));
+        __syncthreads();
+    }
 }
 
 template <int PARTS, int SUMS, int DIM, bool TRANSPOSED, class Shares, class Get>

@@ -1,14 +1,12 @@
-// output = formula(norm(input) times a small matrix, operands), all in f32, for products that make choices.
+// output = norm(input) times a small matrix, all in f32, for products that make choices.
 // Block (x, y) has row x of the matrix, which it holds in registers before the input is ready, and token y.
 #include "norm.cuh"
-#include "operands.cuh"
 
 struct Args {
     void* output;
     const float* matrix;  // rows of MATRIX_STRIDE values, padded with zeros
     const void* input;
     const float* norm;  // if NORMED
-    Operands operands;
 };
 
 KERNEL(1) {
@@ -23,7 +21,6 @@ KERNEL(1) {
     wait_for_inputs();
 
     const RowShare input = load_row(Type(INPUT), row_at(Type(INPUT), args.input, token * INPUT_STRIDE));
-    const auto operands = load_operands<1>(args.operands, token, blockIdx.x);
     float sum = 0, squares = 0;
     UNROLL for (int share = 0; share < ROW_SHARES; share++)
         UNROLL for (int i = 0; i < 8; i++) {
@@ -35,7 +32,5 @@ KERNEL(1) {
         __syncthreads();
         sum *= rsqrtf(reduce_block(squares, Sum()) * (1.0f / COLUMNS) + EPS);
     }
-    float values[1 + OPERANDS] = {sum};
-    UNROLL for (int operand = 0; operand < OPERANDS; operand++) values[1 + operand] = operands.of[operand].at[0];
-    if (threadIdx.x == 0) store_value(Type(OUTPUT), args.output, token * STRIDE + blockIdx.x, formula(values));
+    if (threadIdx.x == 0) store_value(Type(OUTPUT), args.output, token * STRIDE + blockIdx.x, sum);
 }
