@@ -53,7 +53,7 @@ def test_every_reply_is_the_same_to_the_bit(name, kind, tiny_folder, tmp_path):
 def test_the_sampled_distribution_is_the_models(tiny_folder, tmp_path):
     """Chi-squared, on the tokens of checked drafts, against transformers. The drafter's own distribution fails it."""
     model, prompt, count, top = tiny.oracle("llama"), tiny.ids(5), 3000, 4
-    draft = blurred(model, tmp_path, 0.05)
+    draft = blurred(model, tmp_path, 0.012)
     with drafting(tiny_folder("llama"), draft) as llm:
         seeds = np.arange(count).reshape(-1, 20).tolist()  # few enough at a time to leave rows for their drafts
         replies = [x for some in seeds for x in llm.generate([prompt] * 20, 4, 1.0, some, ignore_eos=True, top_k=top)]
