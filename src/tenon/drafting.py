@@ -14,6 +14,8 @@ from tenon.core.speculation import Drafter, Speculator
 from tenon.core.step import Backend
 from tenon.errors import TenonError
 from tenon.loading import Loaded, Source
+from tenon.models.family import DRAFTER
+from tenon.report import notice
 
 MOST_DRAFTS = 31
 NGRAM_DRAFTS, MODEL_DRAFTS = 15, 7
@@ -31,10 +33,7 @@ class Drafting:
             raise TenonError(f"draft is {draft!r:.60}. Choose {CHOICES}.")
         if drafts is not None:
             require("draft_tokens", drafts, 1, MOST_DRAFTS, whole=True)
-        source = loading.read(name, quant)
-        # Random weights would never guess right, so a shape gets its drafter only on request.
-        wants_head = draft == "mtp" or (draft == "auto" and source.checkpoint is not None)
-        self.target = loading.finish(source, wants_head, drafts)
+        source, self.target = _with_own_drafter(name, quant, draft, drafts)
         self._smaller: tuple[str, Model] | None = None
         model = self.target.model
         if draft == "ngram":
@@ -90,6 +89,25 @@ class Drafting:
                 drafter = OwnHead(model, model.head, backend) if model.head else Ngrams(model.drafts)
         backend.allocate(pages, context)
         return pages, context, Speculator(drafter, Pacer(backend.overlaps), model.vocab, context) if drafter else None
+
+
+def _with_own_drafter(name: Name, quant: str | None, draft: Name | None, drafts: int | None) -> tuple[Source, Loaded]:
+    """Random weights would never guess right, so a shape gets its drafter only on request."""
+    source = loading.read(name, quant)
+    wanted = draft == "mtp" or (draft == "auto" and source.checkpoint is not None)
+    is_there = source.tensors.has_any(DRAFTER)
+    try:
+        return source, loading.finish(source, wanted, drafts)
+    except TenonError as error:
+        if not (wanted and is_there):
+            raise
+        fault = error
+    source = loading.read(name, quant)
+    loaded = loading.finish(source)  # raises if the fault is the model's own
+    if draft == "mtp":
+        raise TenonError(f"{fault} To run the model without its drafter, choose draft=None.")
+    notice(f"The checkpoint's drafter is left out. {fault}")
+    return source, loaded
 
 
 def _bytes(backend: Backend, tokens: int) -> int:

@@ -190,6 +190,8 @@ class Eager(Graph):
             case ops.IndexTopK(cache):
                 written, keys, _ = memory.read(cache, 0, memory.chunk.end - 1)
                 y = index_topk(x, inputs[1], keys[:, 0], written <= memory.positions[:, None], width)
+            case ops.AllReduce(add_up):
+                add_up(y := x.copy())
             case ops.TakeRows():
                 x = y = x[len(x) - self.outputs :]
             case _:
@@ -269,8 +271,8 @@ def visible(op: ops.Attend, chunk: Chunk) -> tuple[Array, Array]:
 def experts(x: Array, ids: Array, matrices: Array) -> Array:
     (rows, k), (_, outputs, inputs) = ids.shape, matrices.shape
     x = np.broadcast_to(x.reshape(rows, x.shape[1] // inputs, inputs), (rows, k, inputs))
-    y = np.empty((rows, k, outputs), np.float32)
-    for expert in np.unique(ids):
+    y = np.zeros((rows, k, outputs), np.float32)
+    for expert in np.unique(ids[ids >= 0]):
         y[ids == expert] = x[ids == expert] @ matrices[expert].T
     return y
 

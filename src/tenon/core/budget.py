@@ -14,7 +14,7 @@ def plan_memory(
     backend: Backend, model_context: int, context: int | None, cache_bytes: int | None, share: float = 1
 ) -> tuple[int, int]:
     """(pages, context). One request of the full context always fits the pages. They get `share` of the room."""
-    spare, page_bytes, layout = backend.spare_bytes(), backend.page_bytes, backend.layout
+    spare, page_bytes, layout = max(backend.spare_bytes() - backend.set_aside, 0), backend.page_bytes, backend.layout
     if cache_bytes is not None and cache_bytes > spare:
         raise TenonError(
             f"cache_bytes is {size_text(cache_bytes)}, but only {size_text(spare)} of memory can be spared. Lower it."

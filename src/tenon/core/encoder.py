@@ -16,7 +16,6 @@ LEAST_SHARE = 4  # even a full step is followed by a quarter of a step's encodin
 
 class Encoder:
     def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
-        self.towers: list[Tower] = []  # to be closed with the engine
         self.encoded_tokens = 0  # a total, for `Engine.figures`
         self._cache_bytes = cache_bytes
         self._cache: OrderedDict[bytes, Rows] = OrderedDict()  # least recently used first
@@ -44,8 +43,6 @@ class Encoder:
     def close(self) -> None:
         self.abandon()
         self._cache.clear()
-        for tower in self.towers:
-            tower.backend.close()
 
     def _advance(self, item: Media, slice_cost: float) -> float:
         """Runs one slice, and returns what it cost."""

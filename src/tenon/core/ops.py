@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tenon.core.formula import Formula
 from tenon.core.graph import Node, Op, Value
@@ -77,7 +78,10 @@ class Experts(Op):
 
 
 def experts(x: Value, ids: Value, weight: Weight, bias: Weight | None = None) -> Value:
-    """A product with each of a row's k distinct experts, side by side. `x` is one input for all, or one for each."""
+    """A product with each of a row's k distinct experts, side by side. `x` is one input for all, or one for each.
+
+    An id of -1 stands for an expert that another process has, and gives zeros.
+    """
     assert len(weight.shape) == 3 and x.width in (weight.columns, ids.width * weight.columns)
     y = _call(Experts((weight,)), x, ids, width=ids.width * weight.shape[1])
     return y if bias is None else add(y, embed(ids, bias))
@@ -365,6 +369,16 @@ def index_topk(queries: Value, shares: Value, cache: Paged, k: int) -> Value:
     """The k finished rows with the largest sum over heads of share * relu(query . key), in their order, then -1s."""
     assert cache.heads == 1 and not cache.values and queries.width == shares.width * cache.dim
     return _call(IndexTopK(cache), queries, shares, width=k)
+
+
+@dataclass(frozen=True)
+class AllReduce(Op):
+    add_up: Callable[[NDArray[np.float32]], None]  # replaces this rank's rows with the sum of all the ranks'
+
+
+def all_reduce(x: Value, add_up: Callable[[NDArray[np.float32]], None]) -> Value:
+    """No model calls this: `parallel/sharding.py` puts it where a sum is split between processes."""
+    return _call(AllReduce(add_up), x, width=x.width)
 
 
 @dataclass(frozen=True)

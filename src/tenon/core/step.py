@@ -71,6 +71,7 @@ class Backend(ABC):
     layout = Layout()  # by default, one table keeps every layer's whole history
     usual_tokens: int | None = None  # by default the pool holds this many, or one context; None: all spare memory
     overlaps = False  # the next step may be launched before this one's results are read
+    set_aside = 0  # bytes that the pool must leave free, for towers that are loaded later
 
     @abstractmethod
     def spare_bytes(self) -> int:
