@@ -34,9 +34,11 @@ class Benchmark:
     device: str
     prefill_tok_s: float | None
     decode_tok_s: float | None
-    decode_gb_s: float | None  # the bytes that decode steps must read, a second
+    decode_gb_s: float | None  # the bytes that decode steps must read, a second; a drafter's own reads are not counted
     ceiling_gb_s: float | None  # what the device can read; None if its back end does not measure that
     ceiling_share: float | None
+    drafted_tokens: int | None  # over the timed decode runs; None without a drafter
+    accepted_tokens: int | None
     prompt: int
     gen: int
     depth: int
@@ -69,16 +71,20 @@ def measure(
         prefill = _rates("Timing prefill", runs, batch * prompt, lambda: sequences.seconds(prompt, 1))
     if gen:  # with only one token to catch up on, even a call's first step is a decode step
         sequences.seconds(1, min(gen, WARM_UP_STEPS))
+        sequences.drafted = sequences.accepted = 0
         decode = _rates("Timing decode", runs, batch * gen, lambda: sequences.seconds(1, gen))
 
     decode_tok_s = decode_gb_s = ceiling_gb_s = None
     if decode:
         model = llm._loaded.model
-        step_bytes = weight_bytes(model, batch) + batch * state_bytes(model, backend, depth, gen)
+        tokens = runs * batch * gen
+        turns = tokens - sequences.accepted  # an accepted draft is a token that took no step of its own
+        rows = batch * (1 + sequences.drafted / turns)
+        step_bytes = weight_bytes(model, rows) + batch * state_bytes(model, backend, depth, gen)
         decode_tok_s = statistics.median(decode)
-        decode_gb_s = step_bytes * decode_tok_s / batch / 1e9
+        decode_gb_s = step_bytes * decode_tok_s * (turns / tokens) / batch / 1e9
         ceiling_gb_s = _ceiling_gb_s(llm)
-    description = backend.describe()
+    description, drafts = backend.describe(), bool(decode and llm._engine.speculator)
     return Benchmark(
         model=llm._loaded.name,
         device=description["device"],
@@ -87,6 +93,8 @@ def measure(
         decode_gb_s=decode_gb_s,
         ceiling_gb_s=ceiling_gb_s,
         ceiling_share=decode_gb_s / ceiling_gb_s if decode_gb_s and ceiling_gb_s else None,
+        drafted_tokens=sequences.drafted if drafts else None,
+        accepted_tokens=sequences.accepted if drafts else None,
         prompt=prompt,
         gen=gen,
         depth=depth,
@@ -109,10 +117,10 @@ def check_settings(prompt: int, gen: int, depth: int, batch: int, runs: int) -> 
         raise TenonError("prompt and gen are both 0, so there is nothing to time. Raise one of them.")
 
 
-def weight_bytes(model: Model, batch: int = 1) -> float:
+def weight_bytes(model: Model, rows: float = 1) -> float:
     """The checkpoint's bytes that a decode step reads. An embedding gives one row, so it counts only as the head.
 
-    Of the experts, it counts as many as `batch` tokens would choose between them if they chose at random.
+    Of the experts, it counts as many as `rows` tokens would choose between them if they chose at random.
     """
     share_read: dict[Weight, float] = {}
     for node in trace(model).nodes:
@@ -120,7 +128,7 @@ def weight_bytes(model: Model, batch: int = 1) -> float:
             case ops.Linear(weights) | ops.Rowwise(vectors=weights):
                 share_read |= dict.fromkeys(weights, 1)
             case ops.Experts([weight]):
-                share_read[weight] = 1 - (1 - node.inputs[1].width / weight.shape[0]) ** batch
+                share_read[weight] = 1 - (1 - node.inputs[1].width / weight.shape[0]) ** rows
             case ops.RmsNorm(weight) | ops.ShortConv(taps=weight) | ops.Compress(offsets=weight):
                 share_read[weight] = 1
             case ops.Mix(matrix=Weight() as weight) | ops.Attend(sinks=Weight() as weight):
@@ -157,6 +165,7 @@ class _Sequences:
         self._llm, self._depth, self._temperature = llm, depth, temperature
         self._random = np.random.default_rng()  # unseeded, as this LLM may have been measured before
         self._prefixes = [self._ids(depth) for _ in range(batch)]
+        self.drafted = self.accepted = 0  # in the timed calls
 
     def seconds(self, new_tokens: int, max_tokens: int) -> float:
         """Times one call, in which each sequence reads `new_tokens` and makes `max_tokens`."""
@@ -164,9 +173,11 @@ class _Sequences:
             # A few tokens more put the snapshot at the prompt's end exactly at the depth.
             self._llm.generate([prefix + self._ids(LOOSE_TOKENS) for prefix in self._prefixes], max_tokens=1)
         prompts = [prefix + self._ids(new_tokens) for prefix in self._prefixes]
-        started = time.perf_counter()
+        before, started = self._llm._engine.figures(), time.perf_counter()
         replies = self._llm.generate(prompts, max_tokens, self._temperature, ignore_eos=True, **WHOLE_VOCABULARY)
-        seconds = time.perf_counter() - started
+        seconds, after = time.perf_counter() - started, self._llm._engine.figures()
+        self.drafted += after.drafted_tokens - before.drafted_tokens
+        self.accepted += after.accepted_tokens - before.accepted_tokens
         if any(reply.cached_tokens != self._depth for reply in replies):
             raise TenonError("The prefix cache changed during the benchmark. Let nothing else use the LLM meanwhile.")
         return seconds

@@ -57,10 +57,10 @@ def find(kind: str, key: str) -> Path | None:
 def store(kind: str, key: str, data: bytes) -> Path:
     name = f"{key}-{digest(data)}"
     try:
-        return _write(root() / VERSION / kind / key[:2] / name, data)
+        return write_atomically(root() / VERSION / kind / key[:2] / name, data)
     except OSError as error:
         try:
-            return _write(_stand_in(root(), error.strerror) / name, data)
+            return write_atomically(_stand_in(root(), error.strerror) / name, data)
         except OSError:
             raise TenonError(
                 f"Cannot write to {root()}: {error.strerror}. Set TENON_CACHE to another folder."
@@ -93,7 +93,7 @@ def clear() -> None:
         raise TenonError(f"Cannot remove {left[0].path}. Check the permissions of {root()}.")
 
 
-def _write(path: Path, data: bytes) -> Path:
+def write_atomically(path: Path, data: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.urandom(6).hex()}.partial")
     try:

@@ -1,16 +1,26 @@
 """`tenon bench`: shows what `tenon.benchmark` measures."""
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tenon.cli import terminal
 from tenon.cli.options import AsJson, ModelFlags, ModelName
+from tenon.cli.tune import subject_of
+from tenon.errors import TenonError
 
 if TYPE_CHECKING:
     from tenon.benchmark import Benchmark
+    from tenon.tune.profile import Profile
+    from tenon.tune.rig import Subject
+    from tenon.tune.work import Ceilings
+
+TRACE = Path("tenon-trace.json")
 
 
 def bench(
@@ -22,6 +32,8 @@ def bench(
     batch: Annotated[int, typer.Option(metavar="N", help="Sequences that run together.")] = 1,
     runs: Annotated[int, typer.Option(metavar="N", help="Timed runs, of which the median counts.")] = 3,
     temperature: Annotated[float, typer.Option(metavar="T", help="For sampling; 0 is greedy.")] = 1.0,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel, and write a trace.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Where --profile writes it: {TRACE}.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode speed.
@@ -31,12 +43,41 @@ def bench(
     from tenon import benchmark
 
     benchmark.check_settings(prompt, gen, depth, batch, runs)
+    if trace and not profile:
+        raise TenonError("--trace says where --profile writes its trace. Add --profile.")
+    if profile:
+        subject_of(model, flags).check()
     with flags.open(model) as llm:
         result = benchmark.measure(llm, prompt, gen, depth, batch, runs, temperature)
-    if as_json:
-        terminal.show_json({**dataclasses.asdict(result), "quant": flags.quant})
-    else:
+    fields = {**dataclasses.asdict(result), "quant": flags.quant}
+    if not as_json:
         terminal.show_table(flags.title(result.model), _rows(result))
+    if profile:
+        from tenon.tune import picture
+
+        profiles, ceilings = _profile(subject_of(model, flags), result, trace or TRACE)
+        fields["profile"] = [one.as_json(ceilings) for one in profiles]
+        if not as_json:
+            terminal.out("\n" + picture.report([[one] for one in profiles], ceilings))
+    if as_json:
+        terminal.show_json(fields)
+
+
+def _profile(subject: "Subject", result: "Benchmark", path: Path) -> tuple[list["Profile"], "Ceilings"]:
+    from tenon.tune.profile import trace
+    from tenon.tune.station import Station
+    from tenon.tune.steps import benchmark_workloads
+
+    settings = result.prompt, result.gen, result.depth, result.batch
+    with contextlib.closing(Station(subject, 0, lambda backend: benchmark_workloads(backend, *settings))) as station:
+        profiles = [one for [one] in station.profiles([station.survey().selection])]
+        ceilings = station.ceilings()
+    try:
+        path.write_text(json.dumps(trace(profiles)))
+    except OSError as error:
+        raise TenonError(f"Cannot write {path}: {error.strerror}. Name another file with --trace.") from None
+    terminal.err(f"The trace is in {path}, which Perfetto opens.\n", terminal.DIM)
+    return profiles, ceilings
 
 
 def _rows(result: "Benchmark") -> Iterator[tuple[str, str]]:
@@ -49,7 +90,11 @@ def _rows(result: "Benchmark") -> Iterator[tuple[str, str]]:
         read = f"{result.decode_gb_s:,.2f} GB/s"
         if result.ceiling_share is not None:
             read += f", {result.ceiling_share:.0%} of the {result.ceiling_gb_s:,.1f} GB/s that this device can read"
-        yield "decode reads", read
+        yield "decode reads", read + ", besides the drafter's own" * (result.drafted_tokens is not None)
+    if result.drafted_tokens is not None and result.accepted_tokens is not None:
+        share = f" ({result.accepted_tokens / result.drafted_tokens:.0%})" if result.drafted_tokens else ""
+        yield "drafts", f"{result.accepted_tokens:,} accepted of {result.drafted_tokens:,}{share}"
+        yield "", "The prompts are random, so neither that nor the decode speed tells anything about real text."
 
 
 def _rate(median: float, runs: list[float]) -> str:

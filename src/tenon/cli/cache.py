@@ -29,7 +29,7 @@ def show() -> None:
 
 @app.command()
 def clear() -> None:
-    """Empty the cache. Kernels are compiled again as they are needed, and downloaded models stay."""
+    """Empty the cache. Kernels are compiled again as they are needed, and downloaded models and wisdom stay."""
     from tenon import cache
 
     entries = cache.entries()

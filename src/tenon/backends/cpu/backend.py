@@ -1,12 +1,13 @@
 """Puts the CPU back end together: lower the model, compile its kernels, pack its weights, and run steps."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tenon import machine
-from tenon.backends.cpu import compiler, lowering, packing, pool
+from tenon.backends.cpu import choices, compiler, lowering, packing, pool
 from tenon.backends.cpu import target as targets
 from tenon.backends.cpu.ceiling import read_ceiling
 from tenon.backends.cpu.lowering import SEGMENT_TOKENS, STEP_OUTPUTS, Operand, Phase, Program, Rows, SplitRoom
@@ -16,19 +17,30 @@ from tenon.backends.passes import plan_buffers
 from tenon.core.graph import Model
 from tenon.core.layout import PAGE_TOKENS, Paged, Recurrent, Tail, lay_out
 from tenon.core.step import Backend, Chunk, Result
+from tenon.errors import TenonError
 from tenon.report import notice, size_text
+from tenon.tune import wisdom
+from tenon.tune.sites import BUCKETS, Selection, bucket_of, summary
 
 
 class CpuBackend(Backend):
     step_outputs, usual_tokens = STEP_OUTPUTS, 32768
 
-    def __init__(self, model: Model, threads: int | None) -> None:
-        self._target, self.step_tokens = targets.choose(), lowering.step_tokens(model)
+    def __init__(self, model: Model, threads: int | None, selection: Selection | None = None) -> None:
+        """The tuner gives a `selection`. Otherwise it is what the stored wisdom has for this model."""
+        self.usual_target, self.step_tokens = targets.choose(), lowering.step_tokens(model)
         if len(targets.supported()) == 1:
             notice("Tenon has no kernels for this processor's vector instructions, and uses slower, portable ones.")
-        threads = threads or min(machine.cores(), 256)
-        self._programs = [lowering.lower(model, self._target, which) for which in range(len(model.passes))]
-        self._phases = phases = [phase for program in self._programs for phase in program.phases]
+        self.threads = threads = threads or min(machine.cores(), 256)
+        entries, self.selection = wisdom.stored() if selection is None else [], dict(selection or {})
+        if entries:
+            hardware = choices.hardware(self.usual_target, threads)
+            self.selection = wisdom.select(entries, hardware, [choices.weights_site(model, self.usual_target)])
+        self.target, huge_pages = choices.placement(self.usual_target, self.selection)
+        self.programs = [lowering.lower(model, self.target, which) for which in range(len(model.passes))]
+        self._phases = phases = [phase for program in self.programs for phase in program.phases]
+        if entries:
+            self.selection |= wisdom.select(entries, hardware, choices.sites_of(phases).values())
 
         operands = dict.fromkeys(operand for phase in phases for operand in phase.operands)
         stored = [operand for operand in operands if isinstance(operand, Matrix | Vector)]
@@ -39,8 +51,8 @@ class CpuBackend(Backend):
         machine.require_memory(self._weight_bytes + arena_bytes)
 
         kernels = dict.fromkeys(phase.source for phase in phases)
-        self._libraries = compiler.load([*kernels, *(matrix.packer for matrix in matrices), pool.SOURCE], self._target)
-        weights, self._addresses = packing.load_weights(stored, self._libraries, threads)
+        self._libraries = compiler.load([*kernels, *(matrix.packer for matrix in matrices), pool.SOURCE], self.target)
+        weights, self._addresses = packing.load_weights(stored, self._libraries, threads, huge_pages)
         self._regions = {"weights": weights, "arena": Region(arena_bytes)}
         self._pool = pool.Pool(
             self._libraries[pool.SOURCE], [self._libraries[text] for text in kernels], threads, STEP_OUTPUTS
@@ -59,14 +71,43 @@ class CpuBackend(Backend):
         self._regions["state"] = Region(pages * self.page_bytes)
         self._pool.pages = self._regions["state"].address, self.page_bytes
         self._regions["splits"] = Region(max(rooms, default=0) * (context // SEGMENT_TOKENS + 1))
-        self._tables = [self._table(program.phases) for program in self._programs]
+        try:
+            kernels = self.kernels(self.selection)
+        except TenonError as error:
+            notice(f"The tuned kernels are ignored; `tenon wisdom forget` drops them. {str(error).splitlines()[0]}")
+            self.selection, kernels = {}, self.kernels({})
+        self._tables: dict[str, list[pool.Table]] = {}
+        for bucket, own in kernels.items():
+            alike = next((tables for other, tables in self._tables.items() if kernels[other] == own), None)
+            self._tables[bucket] = alike or [
+                self.table((phase, own[phase.source]) for phase in program.phases) for program in self.programs
+            ]
+
+    def kernels(self, selection: Selection) -> dict[str, dict[str, ctypes.CDLL]]:
+        """For each bucket, the library that stands for each default source."""
+        chosen: dict[str, dict[str, str]] = {bucket: {} for bucket in BUCKETS}
+        for text, site in choices.sites_of(self._phases).items() if selection else ():
+            for bucket in BUCKETS:
+                if choice := selection.get((site, bucket)):
+                    chosen[bucket][text] = choices.chosen_source(text, choice)
+        if missing := {text for texts in chosen.values() for text in texts.values()} - self._libraries.keys():
+            loaded = compiler.load(missing, self.target)
+            self._pool.make_room(loaded.values())
+            self._libraries |= loaded
+        defaults = {phase.source for phase in self._phases}
+        return {bucket: {x: self._libraries[texts.get(x, x)] for x in defaults} for bucket, texts in chosen.items()}
 
     def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
+        bucket = bucket_of(sum(len(chunk.tokens) for chunk in chunks))
+        results = self.run(self._tables[bucket][which], chunks, which)
+        return lambda: results
+
+    def run(self, table: pool.Table, chunks: list[Chunk], which: int = 0) -> list[Result]:
         for chunk in chunks:
             for source, destination in chunk.copies:
                 self._pages[destination] = self._pages[source]
-        self._pool.run(self._tables[which], chunks)
-        program, choice = self._programs[which], self._pool.choice
+        self._pool.run(table, chunks)
+        program, choice = self.programs[which], self._pool.choice
         results: list[Result] = []
         samples = outputs = rows = 0
         for chunk in chunks:
@@ -76,7 +117,7 @@ class CpuBackend(Backend):
                 samples += chunk.outputs
             else:
                 results.append(self._result(program, outputs if program.result.taken else rows, chunk.outputs))
-        return lambda: results
+        return results
 
     def peek(self, tail: Tail, slot: Sequence[int], position: int) -> NDArray[np.float32]:
         page, offset = self._places[tail][position % len(self._places[tail])]
@@ -87,22 +128,23 @@ class CpuBackend(Backend):
         return {
             "device": "cpu",
             **targets.describe(),
-            "kernels": f"{self._target.title}, {len({phase.source for phase in self._phases})} for this model",
+            "kernels": f"{self.target.title}, {len({phase.source for phase in self._phases})} for this model",
             "threads": str(self._pool.threads),
             "weights": size_text(self._weight_bytes),
+            **summary(self.selection),
         }
 
     def read_ceiling(self) -> float:
-        return read_ceiling(self._target, self._pool.threads)
+        return read_ceiling(self.target, self._pool.threads)
 
     def close(self) -> None:
         self._pool.stop()
-        self._tables, self._programs, self._regions, self._phases, self._addresses = [], [], {}, [], {}
+        self._tables, self.programs, self._regions, self._phases, self._addresses = {}, [], {}, [], {}
 
     def _paged_bytes(self, cache: Paged) -> int:
         """See kernels/kv_page.h."""
         assert cache.stride == 1 or not cache.values
-        padded = round_up(cache.dim, self._target.lanes)
+        padded = round_up(cache.dim, self.target.lanes)
         return 2 * cache.heads * (PAGE_TOKENS * (cache.dim + padded) if cache.values else cache.page_rows * padded)
 
     def _address(self, operand: Operand) -> int:
@@ -117,7 +159,11 @@ class CpuBackend(Backend):
                 return self._regions["splits"].address
         return self._addresses[operand]
 
-    def _table(self, phases: list[Phase]) -> pool.Table:
+    def table(
+        self, kernels: Iterable[tuple[Phase, ctypes.CDLL]], between: Callable[[pool.Table], None] | None = None
+    ) -> pool.Table:
+        """A pass's phases, each with the library that runs it. `between` may add something ahead of each."""
+        phases, libraries = zip(*kernels, strict=True)
         next_weights = []  # for each phase, the first matrix that is streamed after it
         following = (0, 0, 0)
         for phase in reversed(phases):
@@ -127,8 +173,10 @@ class CpuBackend(Backend):
             elif any(isinstance(operand, Matrix) for operand in phase.operands):  # which experts is not known yet
                 following = (0, 0, 0)
         table = pool.Table()
-        for phase, weights in zip(phases, reversed(next_weights), strict=True):
-            table.add(self._libraries[phase.source], [self._address(x) for x in phase.operands], weights)
+        for phase, library, weights in zip(phases, libraries, reversed(next_weights), strict=True):
+            if between:
+                between(table)
+            table.add(library, [self._address(x) for x in phase.operands], weights)
         return table
 
     @property

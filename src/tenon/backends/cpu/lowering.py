@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,6 +56,7 @@ class Phase:
     source: str
     operands: tuple[Operand, ...]
     streams: Matrix | None = None  # the weights that it reads whole, a panel for each task
+    nodes: tuple[Node, ...] = ()  # the ops that it works for
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class _Lowering:
         for _, group in itertools.groupby(self.plan.nodes, chain_key):
             node, *rest = group
             if isinstance(node.op, OWN_KERNEL):
-                yield from self._kernels(node)
+                yield from (replace(phase, nodes=(node,)) for phase in self._kernels(node))
             else:
                 yield self._chain([node, *rest])
         if result.taken:
@@ -284,7 +285,7 @@ class _Lowering:
             return f"(operands[{operands.setdefault(place, len(operands))}] + {row} * {place.stride})"
 
         statements = [row_code.statement(node, address, self.drafts) for node in nodes]
-        return Phase(row_code.kernel(statements, taken, scratch_bytes), tuple(operands))
+        return Phase(row_code.kernel(statements, taken, scratch_bytes), tuple(operands), nodes=tuple(nodes))
 
 
 def _stride(value: Value) -> int:

@@ -6,7 +6,7 @@ import os
 import struct
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import c_int, c_int64, c_void_p
 
 import numpy as np
@@ -46,15 +46,21 @@ class Table:
 class Pool:
     def __init__(self, library: ctypes.CDLL, kernels: Sequence[ctypes.CDLL], threads: int, samples: int) -> None:
         self.threads, self._library = threads, library
-        self._scratch_bytes = round_up(max(c_int64.in_dll(one, "scratch_bytes").value for one in kernels) + 64, 4096)
-        self._scratch = Region(threads * self._scratch_bytes)
+        self._scratch_bytes = self._process = 0
+        self.make_room(kernels)
         self._choices = array("i", bytes(samples * CHOICE.size))
         library.start_pool.argtypes = c_void_p, c_int, c_void_p, c_int64
         library.stop_pool.argtypes = (c_void_p,)
         library.run_step.argtypes = c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int, c_void_p
         library.set_pages.argtypes = c_void_p, c_void_p, c_int64
         self.pages = (0, 0)  # the address and size of the state's pages, to be set before the first step
-        self._process = 0
+
+    def make_room(self, kernels: Iterable[ctypes.CDLL]) -> None:
+        """Gives each thread the scratch memory that these kernels need."""
+        needed = round_up(max(c_int64.in_dll(one, "scratch_bytes").value for one in kernels) + 64, 4096)
+        if needed > self._scratch_bytes:
+            self.stop()
+            self._scratch_bytes, self._scratch = needed, Region(self.threads * needed)
 
     def run(self, table: Table, chunks: list[Chunk]) -> None:
         """One native call, during which other Python threads run."""

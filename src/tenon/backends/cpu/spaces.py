@@ -1,0 +1,28 @@
+"""What the tuner may choose for each family of kernels, which is named after its file.
+
+A parameter is one of the constants that `lowering.py` gives the kernel. Every combination must compile on every
+target, read the same operands, and give the same bits.
+"""
+
+from tenon.tune.sites import BATCH, EVERY_STEP, PREFILL, Knob, Space
+
+PRODUCT: Space = {
+    "TILE": Knob((2, 3, 4, 6, 8), (BATCH, PREFILL)),
+    "STREAMS": Knob((1, 2, 4, 8)),
+    "PREFETCH_BYTES": Knob((0, 256, 512, 1024, 2048, 4096, 8192)),
+}
+
+SPACES: dict[str, Space] = {
+    "linear_float": PRODUCT,
+    "linear_int": PRODUCT,
+    "linear_avx2": PRODUCT,
+    "linear_amx": PRODUCT,
+    "attend": {"TILE": Knob((2, 3, 4, 6)), "WIDE": Knob((1, 2, 4))},
+    # Not a kernel, but how all the weights lie in memory. A panel of each kind is so many vectors wide.
+    "weights": {
+        "HUGE_PAGES": Knob((0, 1), (EVERY_STEP,)),
+        "INT_WIDE": Knob((1, 2), (EVERY_STEP,)),
+        "FLOAT_WIDE": Knob((1, 2, 4), (EVERY_STEP,)),
+    },
+}
+FIXED = {"amx": ("INT_WIDE",)}  # what a target cannot choose

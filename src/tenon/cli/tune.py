@@ -1,0 +1,162 @@
+"""`tenon tune`: the search, and the open loop."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tenon.cli import terminal
+from tenon.cli.options import MODEL_HELP, AsJson, ModelFlags
+from tenon.errors import TenonError
+
+if TYPE_CHECKING:
+    from tenon.tune.judge import Judge
+    from tenon.tune.rig import Subject
+    from tenon.tune.search import Search
+
+BUDGET_SECONDS, AGENT_BUDGET_SECONDS = 120, 1800
+
+
+def _loop(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, rich_help_panel="The open loop")
+
+
+def tune(
+    flags: ModelFlags,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help=f"{BUDGET_SECONDS} by default, or {AGENT_BUDGET_SECONDS} with --agent."),
+    ] = None,
+    export: Annotated[Path | None, _loop("--export", "DIR", "Write the hottest kernels out, for editing.")] = None,
+    edited: Annotated[Path | None, _loop("--try", "DIR", "Judge the edits there. MODEL may be left out.")] = None,
+    agent: Annotated[str | None, _loop("--agent", "COMMAND", "Let it edit, and judge, again and again.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest kernels for this model on this machine. Later runs use them by themselves.
+
+    MODEL may also be shape:qwen3-8b or the like: a published model's shape, with random weights.
+    """
+    import tempfile
+
+    from tenon.tune import trial
+    from tenon.tune.workshop import Workshop
+
+    if budget is None:
+        budget = BUDGET_SECONDS if agent is None else AGENT_BUDGET_SECONDS
+    if not 0 < budget < math.inf:
+        raise TenonError(f"--budget must be a number of seconds above 0, not {budget:g}.")
+    if export and edited:
+        raise TenonError("--export starts a folder, and --try judges one. Use one at a time.")
+    if agent is not None and not agent.strip():
+        raise TenonError("--agent is empty. Give it the command that edits the kernels.")
+    if model is not None:
+        subject = subject_of(model, flags)
+    elif edited and flags == ModelFlags():
+        subject = Workshop(edited).subject()
+    else:
+        raise TenonError("Name a MODEL. Only --try can do without, and it then uses the export's model and flags.")
+    subject.check()
+
+    if edited:
+        workshop = Workshop(edited)
+        workshop.subject()  # refuses another kind of folder before the model is loaded
+    elif export or agent:
+        workshop = Workshop(export or Path(tempfile.mkdtemp(prefix="tenon-kernels-")))
+        workshop.require_empty()
+        with _judging(subject) as judge:
+            count = len(workshop.export(judge, subject))
+        terminal.err(f"Wrote {count} kernels to {workshop.folder}. README.md there says what to do.\n")
+    else:
+        return _search(subject, flags, budget, as_json)
+    if agent:
+        for verdict in trial.run_agent(subject, workshop, agent, budget):
+            terminal.out(json.dumps(verdict) + "\n")
+    elif edited:
+        with _judging(subject) as judge:
+            terminal.err("Trying the edits ...\n")
+            terminal.show_json(trial.try_edits(judge, workshop, budget))
+
+
+def subject_of(model: str, flags: ModelFlags) -> "Subject":
+    from tenon.tune.rig import Subject
+
+    if flags.tp != 1:
+        raise TenonError(f"Tensor parallelism (tp={flags.tp}) is not supported here. Leave tp out.")
+    draft = None if flags.draft.lower() == "none" else flags.draft
+    return Subject(model, flags.device, flags.quant, flags.threads, flags.kv_dtype, draft, flags.draft_tokens)
+
+
+@contextlib.contextmanager
+def _judging(subject: "Subject") -> Iterator["Judge"]:
+    from tenon.tune.judge import Judge
+    from tenon.tune.worker import Worker
+
+    terminal.err("Loading the model, running the reference and profiling ...\n")
+    with Worker(subject) as worker:
+        yield Judge(worker)
+
+
+def _search(subject: "Subject", flags: ModelFlags, budget: float, as_json: bool) -> None:
+    from tenon.tune import picture, wisdom
+    from tenon.tune.search import Search, describe
+    from tenon.tune.station import Station
+
+    with _judging(subject) as judge:
+        with _progress(judge, budget) as (tell, tick):
+            search = Search(judge, budget, tell, tick)
+            try:
+                search.run()
+            except KeyboardInterrupt:
+                tell(f"Interrupted. {_outcome(search)}")
+                raise
+        findings, survey = search.findings, judge.survey
+        selections = [survey.selection, search.selection] if findings.adopted else [survey.selection]
+        comparisons = judge.worker.call(None, Station.profiles, selections)
+        ceilings = judge.worker.call(None, Station.ceilings)
+    if as_json:
+        adopted = [
+            {"kernel": site.title, "rows": bucket, "parameters": choice.parameters}
+            for (site, bucket), choice in findings.adopted.items()
+        ]
+        result = {"model": survey.name, "hardware": survey.hardware, "tried": findings.tried, "adopted": adopted}
+        for name, index in ("before", 0), ("after", -1):
+            result[name] = [profiles[index].as_json(ceilings) for profiles in comparisons]
+        return terminal.show_json(result | {"failures": findings.failures, "wisdom": str(wisdom.WISDOM.path)})
+    terminal.out(f"{flags.title(survey.name)}, on {survey.hardware}\n\n", terminal.BOLD)
+    terminal.out(f"{picture.report(comparisons, ceilings)}\n{_outcome(search)}\n")
+    for (site, bucket), choice in findings.adopted.items():
+        terminal.out(f"  {bucket}, {describe(site, choice)}\n")
+
+
+def _outcome(search: "Search") -> str:
+    from tenon.tune import wisdom
+
+    findings = search.findings
+    text = f"Tried {findings.tried} candidates" + "".join(f", {n} {kind}" for kind, n in findings.failures.items())
+    text += ", which is all. " if findings.exhausted else "; a larger --budget would try more. "
+    if findings.unproven:
+        text += f"{findings.unproven} won by too little to show in whole steps. "
+    return text + (f"{len(findings.adopted)} are kept in {wisdom.WISDOM.path}" if findings.adopted else "None is kept.")
+
+
+@contextlib.contextmanager
+def _progress(judge: "Judge", budget: float) -> Iterator[tuple[Callable[[str], None], Callable[[], None]]]:
+    """A way to tell news, and one to move the bar beneath it. Only a terminal has the bar."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    started, console = judge.clock(), Console(stderr=True)
+    with Progress(console=console, transient=True, auto_refresh=False, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Tuning", total=budget)
+
+        def tell(news: str) -> None:
+            line = f"{judge.clock() - started:5.0f} s  {terminal.neutralised(news)}"
+            console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+        yield tell, lambda: bar.update(task, completed=judge.clock() - started, refresh=True)

@@ -1,0 +1,133 @@
+"""The CPU back end, as the harness sees it."""
+
+import ctypes
+import itertools
+import random
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tenon.backends.cpu import choices, compiler, pool
+from tenon.backends.cpu.backend import CpuBackend
+from tenon.backends.cpu.lowering import Phase
+from tenon.backends.cpu.packing import Matrix
+from tenon.core import ops
+from tenon.core.graph import Model
+from tenon.core.step import Chunk, Result
+from tenon.tune import work
+from tenon.tune.ratio import Pair
+from tenon.tune.rig import Rig, Span
+from tenon.tune.sites import Choice, Selection, Site, bucket_of
+from tenon.tune.work import Ceilings, Work
+
+STAMP = compiler.source("stamp.c", CLOCK=int(time.CLOCK_MONOTONIC))
+PEAK_TASKS, PEAK_ROUNDS, PEAK_SUMS, PEAK_RUNS = 16, 50_000, 12, 5  # the tasks are for each thread
+
+CONTRACT = """\
+A kernel is freestanding C (gnu11), with no system headers. It defines `count_tasks`, `run_task` and `scratch_bytes`, as
+`step.h` declares them. Any threads run its tasks, in any order. The comment at the top of its files names its operands.
+
+Its results must keep their very bits, at every row count. So do not reorder or fuse float arithmetic, and do not
+change how the weights, the inputs or the state lie in memory: other kernels write those. Integer sums may be regrouped.
+Tiles, loop order, unrolling, prefetching and the cut into tasks are yours to choose."""
+
+
+class CpuRig(Rig):
+    device, exact, folder, contract = "cpu", True, compiler.KERNELS, CONTRACT
+    backend: CpuBackend
+
+    def __init__(self, backend: CpuBackend, model: Model) -> None:
+        self.backend, self._model, self._phases = backend, model, backend.programs[0].phases
+        self.hardware, self.selection = choices.hardware(backend.target, backend.threads), backend.selection
+        self.weights = choices.weights_site(model, backend.usual_target)
+        self._sites = choices.sites_of(self._phases)
+        self._stamp = compiler.load([STAMP], backend.target)[STAMP]
+
+    def reopened(self, selection: Selection) -> Rig:
+        return CpuRig(CpuBackend(self._model, self.backend.threads, selection), self._model)
+
+    def compile(self, selections: Sequence[Selection], chunks: list[Chunk]) -> None:
+        bucket = bucket_of(work.rows_of(chunks))
+        texts = [
+            choices.chosen_source(text, selection[site, bucket])
+            for selection in selections
+            for text, site in self._sites.items()
+            if (site, bucket) in selection
+        ]
+        compiler.load(texts, self.backend.target)
+
+    def runner(self, selection: Selection, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+        table = self.backend.table(zip(self._phases, self._libraries(selection, chunks), strict=True))
+        return lambda: self.backend.run(table, chunks)
+
+    def spans(self, selection: Selection, chunks: list[Chunk]) -> list[Span]:
+        seconds = self._seconds(self._libraries(selection, chunks), chunks)
+        return [
+            Span(self._sites[phase.source], its_seconds, _work(phase, self._sites[phase.source], chunks))
+            for phase, its_seconds in zip(self._phases, seconds, strict=True)
+        ]
+
+    def kernel_pairs(
+        self, rivals: tuple[Selection, Selection], site: Site, chunks: list[Chunk], dice: random.Random
+    ) -> list[Pair]:
+        """As the rivals give the same bits, they can take turns from layer to layer. One step then gives many pairs."""
+        libraries = [self._libraries(rival, chunks) for rival in rivals]
+        places = [index for index, phase in enumerate(self._phases) if self._sites[phase.source] == site]
+        steps = 1 + len(places) % 2
+        turns = (turn for _ in range(steps * len(places) // 2) for turn in dice.sample((0, 1), 2))
+        times: tuple[list[float], list[float]] = [], []
+        for _ in range(steps):
+            whose = dict(zip(places, turns, strict=False))
+            seconds = self._seconds([libraries[whose.get(at, 0)][at] for at in range(len(self._phases))], chunks)
+            for place, turn in whose.items():
+                times[turn].append(seconds[place])
+        return list(zip(*times, strict=True))
+
+    def stubs(self, site: Site, choice: Choice, chunks: list[Chunk]) -> list[str]:
+        return [choices.chosen_source(text, Choice(choice.parameters)) for text, x in self._sites.items() if x == site]
+
+    def ceilings(self) -> Ceilings:
+        return Ceilings(self.backend.read_ceiling(), {"float": self._peak(False), "int8": self._peak(True)})
+
+    def _libraries(self, selection: Selection, chunks: list[Chunk]) -> list[ctypes.CDLL]:
+        by_source = self.backend.kernels(selection)[bucket_of(work.rows_of(chunks))]
+        return [by_source[phase.source] for phase in self._phases]
+
+    def _seconds(self, libraries: list[ctypes.CDLL], chunks: list[Chunk]) -> list[float]:
+        stamps = np.zeros(len(libraries) + 1, np.int64)
+        addresses = itertools.count(stamps.ctypes.data, stamps.itemsize)
+
+        def add_stamp(table: pool.Table) -> None:
+            table.add(self._stamp, [next(addresses)])
+
+        table = self.backend.table(zip(self._phases, libraries, strict=True), add_stamp)
+        add_stamp(table)
+        self.backend.run(table, chunks)
+        seconds: list[float] = (np.diff(stamps) / 1e9).tolist()
+        return seconds
+
+    def _peak(self, integers: bool) -> float:
+        target, tasks = self.backend.target, PEAK_TASKS * self.backend.threads
+        text = compiler.source("peak.c", INTEGERS=integers, TASKS=tasks, ROUNDS=PEAK_ROUNDS, SUMS=PEAK_SUMS)
+        libraries, table = compiler.load([pool.SOURCE, text], target), pool.Table()
+        table.add(libraries[text], [0])
+        threads, seconds = pool.Pool(libraries[pool.SOURCE], [libraries[text]], self.backend.threads, samples=0), []
+        for _ in range(PEAK_RUNS):
+            started = time.perf_counter()
+            threads.run(table, [])
+            seconds.append(time.perf_counter() - started)
+        threads.stop()
+        return 2 * tasks * PEAK_ROUNDS * PEAK_SUMS * target.lanes * (4 if integers else 1) / min(seconds)
+
+
+def _work(phase: Phase, site: Site, chunks: list[Chunk]) -> Work:
+    matrix = next((operand for operand in phase.operands if isinstance(operand, Matrix)), None)
+    match phase.nodes:
+        case [node] if matrix and isinstance(node.op, ops.Linear | ops.Experts):
+            chosen = node.inputs[1].width if isinstance(node.op, ops.Experts) else 0
+            arithmetic = "int8" if matrix.layout.kind == "int" else "float"
+            return work.product(matrix.weights, work.rows_of(chunks, node.output.taken), arithmetic, chosen)
+        case [node] if isinstance(node.op, ops.Attend) and not node.op.compressed and not site.shape.endswith("merge"):
+            return work.attention(node.op.cache, node.output.width // node.op.cache.dim, chunks, 2, "float")
+    return Work()

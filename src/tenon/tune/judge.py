@@ -1,0 +1,108 @@
+"""The tests that every candidate goes through, whether a search or an editor made it."""
+
+import time
+from collections.abc import Callable
+from typing import Concatenate
+
+from tenon.errors import TenonError
+from tenon.tune.accuracy import Accuracy
+from tenon.tune.profile import Profile
+from tenon.tune.ratio import Pair, Ratio, ratio_of
+from tenon.tune.sites import Selection, Site
+from tenon.tune.station import Station
+from tenon.tune.worker import BUILD, CRASHED, WRONG, Answer, Arguments, Failure, Worker
+
+# A kernel must be surely faster by more than where its code happens to lie could explain, and then so must whole steps.
+KERNEL_BAR, KERNEL_CONFIDENCE, MOST_KERNEL_PAIRS = 1.01, 0.99, 600
+STEP_CONFIDENCE, MOST_STEP_PAIRS = 0.95, 1500
+FEWEST_PAIRS = 12  # about what bounds need
+PATIENCE_SECONDS, PATIENCE_STEPS, BUILD_SECONDS = 10.0, 40, 300.0
+
+Rivals = tuple[Selection, Selection]  # the incumbent, the candidate
+
+
+class Wrong(Failure):
+    def __init__(self, accuracy: Accuracy, bucket: str) -> None:
+        fault = "differ in their bits from the default kernels'" if accuracy.matches_reference else "are not right"
+        super().__init__(WRONG, f"Its logits in {bucket} steps {fault}.")
+        self.accuracy = accuracy
+
+
+class Judge:
+    """Loads the model, and profiles it as it is."""
+
+    def __init__(self, worker: Worker, clock: Callable[[], float] = time.monotonic) -> None:
+        self.worker, self.clock = worker, clock
+        started = clock()
+        self.survey = worker.call(None, Station.survey)
+        self._build_seconds = BUILD_SECONDS + 5 * (clock() - started)
+        self.profiles = self.profile(self.survey.selection)
+        self.step_seconds = {x: sum(line.seconds for line in profile.lines) for x, profile in self.profiles.items()}
+
+    def profile(self, selection: Selection) -> dict[str, Profile]:
+        return {one.workload.bucket: one for [one] in self.worker.call(None, Station.profiles, [selection])}
+
+    def compile(self, selections: list[Selection], bucket: str) -> None:
+        try:
+            self.worker.call(self._build_seconds, Station.compile, selections, bucket)
+        except Failure:  # `examine` will find whose it is
+            return
+
+    def examine(self, selection: Selection, bucket: str, thorough: bool = False) -> Accuracy:
+        """Raises a Failure unless the selection builds, runs and is right."""
+        if not self.worker.call(None, Station.learn_defaults, bucket, thorough).matches_reference:
+            raise TenonError(
+                "The default kernels do not agree with the reference on this model, so nothing can be judged. "
+                "Check its weights with `tenon eval`, and please report it if they are sound."
+            )
+        try:
+            self.worker.call(self._build_seconds, Station.build, selection, bucket, thorough)
+        except Failure:
+            raise
+        except TenonError as error:
+            raise Failure(BUILD, str(error)) from None
+        accuracy = self._run(bucket, Station.check, selection, bucket, thorough)
+        if not accuracy.matches_reference or (self.survey.exact and not accuracy.same_bits):
+            self.worker.stop()  # it may have written anywhere
+            raise Wrong(accuracy, bucket)
+        return accuracy
+
+    def race_kernel(self, rivals: Rivals, site: Site, bucket: str, until: float, hasty: bool = True) -> Ratio:
+        def measure() -> list[Pair]:
+            return self._run(bucket, Station.kernel_pairs, rivals, site, bucket)
+
+        return self._race(measure, KERNEL_BAR, KERNEL_CONFIDENCE, MOST_KERNEL_PAIRS, until, hasty)
+
+    def race_steps(self, rivals: Rivals, bucket: str, until: float, bar: float = 1, hasty: bool = False) -> Ratio:
+        def measure() -> list[Pair]:
+            return self._run(bucket, Station.step_pairs, rivals, bucket)
+
+        return self._race(measure, bar, STEP_CONFIDENCE, MOST_STEP_PAIRS, until, hasty)
+
+    def _race(
+        self, measure: Callable[[], list[Pair]], bar: float, confidence: float, most: int, until: float, hasty: bool
+    ) -> Ratio:
+        """Until it is clear on which side of `bar` the ratio is. A `hasty` race also ends when it looks lost."""
+        pairs: list[Pair] = []
+        while True:
+            pairs += measure()
+            ratio = ratio_of(pairs, confidence)
+            looks_lost = hasty and len(pairs) >= FEWEST_PAIRS and ratio.median < bar
+            if ratio.is_above(bar) or ratio.is_below(bar) or looks_lost or len(pairs) >= most or self.clock() >= until:
+                return ratio
+
+    def _run(
+        self,
+        bucket: str,
+        method: Callable[Concatenate[Station, Arguments], Answer],
+        *arguments: Arguments.args,
+        **named: Arguments.kwargs,
+    ) -> Answer:
+        patience = PATIENCE_SECONDS + PATIENCE_STEPS * self.step_seconds[bucket]
+        try:
+            return self.worker.call(patience, method, *arguments, **named)
+        except Failure:
+            raise
+        except TenonError as error:  # a fault on a GPU, after which the process cannot use it
+            self.worker.stop()
+            raise Failure(CRASHED, str(error)) from None

@@ -1,0 +1,116 @@
+"""What the harness asks of a back end. `cpu.py` and `cuda.py` are the two answers."""
+
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tenon.backends import open_backend
+from tenon.core.graph import Model
+from tenon.core.layout import Recurrent
+from tenon.core.sampling import require
+from tenon.core.step import Backend, Chunk, Result
+from tenon.drafting import Drafting
+from tenon.errors import TenonError
+from tenon.tune.ratio import Pair
+from tenon.tune.sites import Choice, Selection, Site
+from tenon.tune.work import Ceilings, Work
+
+
+@dataclass(frozen=True)
+class Span:
+    """One run of a kernel within a step."""
+
+    site: Site
+    seconds: float
+    work: Work
+
+
+class Rig(ABC):
+    """Runs a loaded model's steps with any selection whose placement of the weights is the back end's own."""
+
+    device: str
+    exact: bool  # a candidate must give the very same bits
+    folder: Path  # of the kernels' files
+    contract: str  # what an editor must know of any kernel
+    backend: Backend
+    hardware: str
+    selection: Selection  # that the back end was opened with
+    weights: Site  # what is chosen once, at loading
+
+    @abstractmethod
+    def reopened(self, selection: Selection) -> "Rig":
+        """A second copy of the model, placed as `selection` says."""
+
+    @abstractmethod
+    def compile(self, selections: Sequence[Selection], chunks: list[Chunk]) -> None:
+        """All at once, which is quicker than one by one."""
+
+    @abstractmethod
+    def runner(self, selection: Selection, chunks: list[Chunk]) -> Callable[[], list[Result]]:
+        """Does all that can be done ahead, and returns the function that runs the step to its end."""
+
+    @abstractmethod
+    def spans(self, selection: Selection, chunks: list[Chunk]) -> list[Span]:
+        """Runs the step with a timer on each kernel."""
+
+    @abstractmethod
+    def kernel_pairs(
+        self, rivals: tuple[Selection, Selection], site: Site, chunks: list[Chunk], dice: random.Random
+    ) -> list[Pair]:
+        """Times the one kernel in which the rivals differ, within whole steps. The dice order each pair."""
+
+    @abstractmethod
+    def stubs(self, site: Site, choice: Choice, chunks: list[Chunk]) -> list[str]:
+        """What the compiler is given for a kernel in this step: its constants, and the line that includes its file."""
+
+    @abstractmethod
+    def ceilings(self) -> Ceilings: ...
+
+
+def timed_pair(runners: Sequence[Callable[[], object]], dice: random.Random) -> Pair:
+    seconds = [0.0, 0.0]
+    for turn in dice.sample((0, 1), 2):
+        started = time.perf_counter()
+        runners[turn]()
+        seconds[turn] = time.perf_counter() - started
+    return seconds[0], seconds[1]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model and the arguments of `LLM` that shape its kernels."""
+
+    model: str
+    device: str = "auto"
+    quant: str | None = None
+    threads: int | None = None
+    kv_dtype: str | None = None
+    draft: str | None = "auto"
+    draft_tokens: int | None = None
+
+    def check(self) -> None:
+        if self.device == "reference":
+            raise TenonError("The reference back end has no kernels to time. Use another device.")
+        if self.threads is not None:
+            require("threads", self.threads, 1, 256, whole=True)
+
+    def open(self) -> tuple[str, Model, Rig]:
+        self.check()
+        loaded = Drafting(self.model, self.quant, self.draft, self.draft_tokens).target
+        model = loaded.model
+        if any(isinstance(state, Recurrent) for state in model.states):
+            model = replace(model, drafts=0)  # its log of drafts would make a step that is run twice do nothing
+        return loaded.name, model, self.rig(model)
+
+    def rig(self, model: Model) -> Rig:
+        from tenon.backends.cpu.backend import CpuBackend
+        from tenon.tune.cpu import CpuRig
+
+        backend = open_backend(self.device, model, self.threads, self.kv_dtype)
+        if isinstance(backend, CpuBackend):
+            return CpuRig(backend, model)
+        backend.close()
+        raise TenonError("Only the CPU's kernels can be tuned. Use --device cpu.")

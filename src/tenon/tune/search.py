@@ -1,0 +1,173 @@
+"""Spends a budget on the declared spaces, a parameter at a time, and most of it where a step's time is."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from tenon.tune import wisdom
+from tenon.tune.judge import FEWEST_PAIRS, KERNEL_BAR, Judge
+from tenon.tune.ratio import Ratio
+from tenon.tune.sites import BUCKETS, EVERY_STEP, Choice, Selection, Site, Slot
+from tenon.tune.worker import Failure
+
+LEAST_SHARE = 0.01  # of a step's time, for a kernel to be tuned
+WORTH_SETTLING = 0.03  # the gain that kernels' wins must promise before whole steps are asked, until the end
+# Shares of the budget: for the weights' placement, for one race of a kernel, for one of steps, and for the last ones.
+PLACING, KERNEL_RACE, STEP_RACE, LAST_RACES = 0.2, 0.02, 0.1, 0.25
+PLACEMENT_BAR, PLACEMENT_LOSS = 1.03, 0.99  # two copies of the weights differ a little even if they are placed alike
+
+
+@dataclass
+class Findings:
+    adopted: Selection = field(default_factory=dict)
+    tried: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+    unproven: int = 0  # kernels that won, but not by enough to show in whole steps
+    exhausted: bool = False  # it ran out of candidates before it ran out of time
+
+
+class Search:
+    """A kernel's win is pending until whole steps are surely faster with it. Then it is written, and not before."""
+
+    def __init__(self, judge: Judge, budget: float, tell: Callable[[str], None], tick: Callable[[], None]) -> None:
+        self._judge, self._budget, self._tell, self._tick = judge, budget, tell, tick
+        self._end = judge.clock() + budget
+        self.selection, self.findings = dict(judge.survey.selection), Findings()
+        self._pending: dict[str, Selection] = {bucket: {} for bucket in BUCKETS}
+        self._promise = dict.fromkeys(BUCKETS, 0.0)  # the share of a step that they should save
+        self._seen: set[tuple[Slot, frozenset[tuple[str, int]]]] = set()
+
+    def run(self) -> None:
+        judge, survey = self._judge, self._judge.survey
+        sites = [survey.weights, *(site for profile in judge.profiles.values() for site in profile.shares())]
+        wisdom.drop_unusable(survey.device, survey.hardware, sites)
+        if not any(choice.files for choice in self.selection.values()):  # edits hold for one placement only
+            self._place_weights(judge.clock() + PLACING * self._budget)
+        profiles = judge.profile(self.selection) if self.findings.adopted else judge.profiles
+        self._tune_kernels(
+            {
+                (site, bucket): share
+                for bucket, profile in profiles.items()
+                for site, share in profile.shares().items()
+                if share >= LEAST_SHARE and not self._choice((site, bucket)).files
+            }
+        )
+        waiting = [bucket for bucket in BUCKETS if self._pending[bucket]]
+        for index, bucket in enumerate(waiting):
+            later = sum(judge.step_seconds[other] ** 0.5 for other in waiting[index:])  # slow steps need longer
+            self._settle(bucket, (self._end - judge.clock()) * judge.step_seconds[bucket] ** 0.5 / later)
+        self.findings.unproven += sum(map(len, self._pending.values()))
+
+    def _tune_kernels(self, shares: dict[Slot, float]) -> None:
+        clock, spent = self._judge.clock, dict.fromkeys(shares, 0.0)
+        while spent and clock() < self._last_start():
+            slot = max(spent, key=lambda slot: (shares[slot] / (spent[slot] + 1e-9), shares[slot]))
+            started, candidates = clock(), next(self._neighbours(slot), None)
+            if not candidates:
+                del spent[slot]
+                continue
+            self._judge.compile([self._trial(slot[1]) | {slot: choice} for choice in candidates], slot[1])
+            for choice in candidates:
+                if clock() < self._last_start():
+                    self._try(slot, choice, shares[slot])
+            spent[slot] += clock() - started
+            if self._promise[slot[1]] >= WORTH_SETTLING:
+                self._settle(slot[1], min(STEP_RACE * self._budget, self._end - clock()))
+        self.findings.exhausted = not spent
+
+    def _try(self, slot: Slot, choice: Choice, share: float) -> None:
+        (site, bucket), judge = slot, self._judge
+        incumbent = self._trial(bucket)
+        rivals = incumbent, incumbent | {slot: choice}
+        self._count(slot, choice)
+        try:
+            judge.examine(rivals[1], bucket)
+            seconds = max(KERNEL_RACE * self._budget, 4 * judge.step_seconds[bucket])
+            ratio = judge.race_kernel(rivals, site, bucket, min(judge.clock() + seconds, self._end))
+        except Failure as failure:
+            return self._failed(f"{bucket}, {describe(site, choice)}", failure)
+        if ratio.is_above(KERNEL_BAR):
+            self._pending[bucket][slot] = choice
+            self._promise[bucket] += share * (1 - 1 / ratio.median)
+            self._tell(f"{bucket}, {describe(site, choice)}: {ratio}")
+
+    def _settle(self, bucket: str, seconds: float) -> None:
+        judge, pending = self._judge, self._pending[bucket]
+        rivals, until = (self.selection, self._trial(bucket)), judge.clock() + seconds
+        self._promise[bucket] = 0
+        try:
+            judge.examine(rivals[1], bucket, thorough=True)
+            ratio = judge.race_steps(rivals, bucket, until)
+        except Failure as failure:
+            self._pending[bucket] = {}
+            return self._failed(f"{bucket}, the winners together", failure)
+        if ratio.is_above(1):
+            self._adopt(pending)
+        elif ratio.is_below(1):
+            self.findings.unproven += len(pending)
+        if decided := ratio.is_above(1) or ratio.is_below(1):
+            self._pending[bucket] = {}
+        outcome = "adopted" if ratio.is_above(1) else "dropped" if decided else "not proven"
+        self._tell(f"{bucket}, whole steps: {ratio}, {outcome}")
+        self._tick()
+
+    def _place_weights(self, until: float) -> None:
+        """One placement serves every bucket, so it must win in one and lose in none."""
+        judge, slot = self._judge, (self._judge.survey.weights, EVERY_STEP)
+        needed = 2 * FEWEST_PAIRS * sum(judge.step_seconds.values())
+        while judge.clock() + needed < until and (candidates := next(self._neighbours(slot), None)):
+            choice, ratios = candidates[0], dict[str, Ratio]()
+            rivals = self.selection, self.selection | {slot: choice}
+            self._count(slot, choice)
+            try:
+                for bucket in BUCKETS:
+                    judge.examine(rivals[1], bucket, thorough=True)
+                    seconds = max(KERNEL_RACE * self._budget, 3 * FEWEST_PAIRS * judge.step_seconds[bucket])
+                    ratios[bucket] = judge.race_steps(rivals, bucket, judge.clock() + seconds, PLACEMENT_BAR, True)
+                    if ratios[bucket].median < PLACEMENT_LOSS:
+                        break
+                else:
+                    if any(ratio.is_above(PLACEMENT_BAR) for ratio in ratios.values()):
+                        self._adopt({slot: choice})
+                        gains = ", ".join(f"{bucket} {ratio.median:.3f}x" for bucket, ratio in ratios.items())
+                        self._tell(f"{describe(slot[0], choice)}: {gains}, adopted")
+            except Failure as failure:
+                self._failed(describe(slot[0], choice), failure)
+
+    def _neighbours(self, slot: Slot) -> Iterator[list[Choice]]:
+        """For each parameter that has any, the untried choices that differ from the best so far in it alone."""
+        site, bucket = slot
+        best = {**site.defaults, **self._choice(slot).parameters}
+        self._seen.add((slot, frozenset(self._choice(slot).parameters.items())))
+        for name, knob in site.space.items():
+            values = sorted(knob.values, key=lambda value: abs(value - best[name])) if bucket in knob.buckets else []
+            changes = [{x: y for x, y in (best | {name: value}).items() if y != site.defaults[x]} for value in values]
+            if untried := [Choice(x) for x in changes if (slot, frozenset(x.items())) not in self._seen]:
+                yield untried
+
+    def _last_start(self) -> float:
+        return self._end - LAST_RACES * self._budget * any(self._pending.values())
+
+    def _trial(self, bucket: str) -> Selection:
+        return self.selection | self._pending.get(bucket, {})
+
+    def _choice(self, slot: Slot) -> Choice:
+        return self._trial(slot[1]).get(slot, Choice())
+
+    def _count(self, slot: Slot, choice: Choice) -> None:
+        self._seen.add((slot, frozenset(choice.parameters.items())))
+        self.findings.tried += 1
+        self._tick()
+
+    def _adopt(self, winners: Selection) -> None:
+        wisdom.adopt(self._judge.survey.device, self._judge.survey.hardware, winners)
+        self.selection = self.selection | winners
+        self.findings.adopted |= winners
+
+    def _failed(self, title: str, failure: Failure) -> None:
+        self.findings.failures[failure.kind] += 1
+        self._tell(f"{title}: {failure.kind}. {failure.detail.splitlines()[0]}")
+
+
+def describe(site: Site, choice: Choice) -> str:
+    return f"{site.title}, {' '.join(f'{name}={value}' for name, value in choice.parameters.items()) or 'defaults'}"

@@ -1,0 +1,169 @@
+"""The folder that `--export` writes and `--try` reads: the hottest kernels' files, and what an editor has to know."""
+
+import dataclasses
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tenon.errors import TenonError
+from tenon.tune import picture, sources
+from tenon.tune.judge import Judge
+from tenon.tune.rig import Subject
+from tenon.tune.sites import BUCKETS, Choice, Site
+from tenon.tune.station import Station
+
+VERSION = 1
+HOT_SHARE, MOST_KERNELS = 0.05, 8  # of some step's time
+MOST_FILE_BYTES = 1 << 20
+
+# It names neither the model nor anything in its files, as people paste it into an agent's prompt.
+INSTRUCTIONS = """\
+# Make these kernels faster
+
+They take most of one language model's time on this machine ({hardware}).
+
+1. Read `profile.txt`. A kernel that is near its ceiling has little to give. `ledger.jsonl` has the verdicts so far.
+2. Edit files in `kernels/`, with one idea at a time. A change reaches every kernel below that includes the file.
+3. Run `tenon tune --try .` here, unless `tenon tune --agent` started you: then just exit, and it will.
+
+The verdict says whether the edit builds, whether the model's logits are right on fresh inputs, and how much faster each
+kernel and each whole step is. An edit is adopted for those kernels and steps (decode: 1 row; batch: 2 to 32; prefill:
+more) that it surely speeds up. Under `--agent`, an edit that is not adopted moves to `attempts/`, and is taken back.
+
+## The contract
+
+{contract}
+
+`constants/` has what the compiler is given for each kernel. Its sizes are constants that you can rely on. That folder
+and `headers/` are for reading: changes to them, and new files, are ignored.
+
+| Kernel | Share of a step: {buckets} | Constants | Files |
+|---|---|---|---|
+{kernels}
+"""
+
+
+@dataclass(frozen=True)
+class Workshop:
+    folder: Path
+
+    def require_empty(self) -> None:
+        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+            raise TenonError(f"{self.folder} is in use, and an export would write over it. Name a new folder.")
+
+    def export(self, judge: Judge, subject: Subject) -> list[Site]:
+        survey, shares = judge.survey, {bucket: profile.shares() for bucket, profile in judge.profiles.items()}
+        heat = {site: max(x.get(site, 0) for x in shares.values()) for one in shares.values() for site in one}
+        hottest = sorted((site for site in heat if site.files), key=lambda site: -heat[site])[:MOST_KERNELS]
+        sites = [site for site in hottest if heat[site] >= HOT_SHARE or site is hottest[0]]
+        rows = []
+        for number, site in enumerate(sites, 1):
+            stubs: dict[str, list[str]] = {}
+            for bucket, texts in judge.worker.call(None, Station.stubs, site).items():
+                for text in texts:
+                    stubs.setdefault(text, []).append(bucket)
+                    for name in set(sources.included(survey.folder, text)) - set(site.files):
+                        self._write(f"headers/{name}", sources.shipped(survey.folder, name))
+            name = f"constants/{number}-{site.family}.txt"
+            self._write(name, "\n".join(f"// For {', '.join(buckets)}:\n{text}" for text, buckets in stubs.items()))
+            its_shares = ", ".join(f"{shares[bucket].get(site, 0):.0%}" for bucket in BUCKETS)
+            rows.append(f"| {site.title} | {its_shares} | `{name}` | {', '.join(site.files)} |")
+
+        files = {name: sources.shipped(survey.folder, name) for site in sites for name in site.files}
+        for slot in ((site, bucket) for site in reversed(sites) for bucket in BUCKETS):  # the hottest prevails
+            files |= survey.selection.get(slot, Choice()).files
+        self.put(files)
+        ceilings = judge.worker.call(None, Station.ceilings)
+        self._write("profile.txt", picture.report([[profile] for profile in judge.profiles.values()], ceilings))
+        fields = {"hardware": survey.hardware, "contract": survey.contract, "buckets": ", ".join(BUCKETS)}
+        self._write("README.md", INSTRUCTIONS.format(**fields, kernels="\n".join(rows)))
+        if Path(subject.model).exists():
+            subject = dataclasses.replace(subject, model=str(Path(subject.model).absolute()))
+        if subject.draft not in (None, "auto", "mtp", "ngram") and Path(subject.draft or "").exists():
+            subject = dataclasses.replace(subject, draft=str(Path(subject.draft or "").absolute()))
+        manifest = {"version": VERSION, "subject": dataclasses.asdict(subject), "kernels": list(map(_name, sites))}
+        self._write("export.json", json.dumps(manifest, indent=2) + "\n")
+        return sites
+
+    def subject(self) -> Subject:
+        given = self._manifest()["subject"]
+        kinds = {"threads": int, "draft_tokens": int}
+        known = {field.name for field in dataclasses.fields(Subject)}
+        if not (isinstance(given, dict) and given.keys() == known and given["model"]):
+            raise self._not_an_export()
+        if not all(value is None or type(value) is kinds.get(name, str) for name, value in given.items()):
+            raise self._not_an_export()
+        return Subject(**given)
+
+    def sites(self, judge: Judge) -> list[Site]:
+        """The exported kernels, as the loaded model has them."""
+        present = [site for profile in judge.profiles.values() for site in profile.shares()]
+        found = [next((site for site in present if _name(site) == name), None) for name in self._manifest()["kernels"]]
+        if not found or None in found:
+            raise TenonError(
+                f"{self.folder} holds other kernels than this model has now: the model, its flags, the placement of "
+                "its weights or Tenon has changed. Export to a new folder, and carry your edits over."
+            )
+        return [site for site in found if site]
+
+    def files(self, sites: list[Site]) -> dict[str, str]:
+        return {name: self._read(f"kernels/{name}") for site in sites for name in site.files}
+
+    def put(self, files: dict[str, str]) -> None:
+        for name, text in files.items():
+            self._write(f"kernels/{name}", text)
+
+    def set_aside(self, number: int) -> None:
+        try:
+            shutil.copytree(self.folder / "kernels", self.folder / f"attempts/{number}", dirs_exist_ok=True)
+        except OSError as error:
+            raise TenonError(f"Cannot copy {self.folder / 'kernels'}: {error}. Check the folder.") from None
+
+    def record(self, verdict: dict[str, Any]) -> dict[str, Any]:
+        """Appends it to the ledger, and returns it with its number there."""
+        path = self.folder / "ledger.jsonl"
+        try:
+            with open(path, "a+b") as ledger:
+                ledger.seek(0)
+                verdict = {"version": VERSION, "attempt": sum(1 for _ in ledger) + 1, **verdict}
+                ledger.write(json.dumps(verdict).encode() + b"\n")
+        except OSError as error:
+            raise TenonError(f"Cannot write {path}: {error.strerror}. Check its permissions.") from None
+        return verdict
+
+    def _manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads(self._read("export.json"))
+        except (ValueError, RecursionError, TenonError):
+            raise self._not_an_export() from None
+        if not isinstance(manifest, dict) or manifest.get("version") != VERSION:
+            raise self._not_an_export()
+        if "subject" not in manifest or not isinstance(manifest.get("kernels"), list):
+            raise self._not_an_export()
+        return manifest
+
+    def _not_an_export(self) -> TenonError:
+        return TenonError(f"{self.folder} has no export that this Tenon can read. Run `tenon tune MODEL --export DIR`.")
+
+    def _read(self, name: str) -> str:
+        path = self.folder / name
+        if not path.is_file() or path.stat().st_size > MOST_FILE_BYTES:
+            raise TenonError(f"{path} is missing, or is over {MOST_FILE_BYTES} bytes. Put it back, or export again.")
+        try:
+            return path.read_text("utf-8", errors="replace")
+        except OSError as error:
+            raise TenonError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+    def _write(self, name: str, text: str) -> None:
+        path = self.folder / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, "utf-8")
+        except OSError as error:
+            raise TenonError(f"Cannot write {path}: {error.strerror}. Name another folder.") from None
+
+
+def _name(site: Site) -> dict[str, str]:
+    return {"family": site.family, "shape": site.shape, "constants": site.constants, "source": site.source}
