@@ -108,6 +108,12 @@ def mtp_tensors(model):
     return {f"mtp.{name}": tensor for name, tensor in mtp_module(model).state_dict().items()}
 
 
+def next_state(mtp, text_model, states, embeddings, places):
+    x = mtp.fc(torch.cat([mtp.pre_fc_norm_embedding(embeddings), mtp.pre_fc_norm_hidden(states)], dim=-1))
+    angles, mask = text_model.rotary_emb(x, places), torch.full((x.shape[1], x.shape[1]), -torch.inf).triu(1)
+    return mtp.norm(mtp.layers[0](x, position_embeddings=angles, attention_mask=mask))[:, -1:]
+
+
 class TestQwen35(DrafterSuite, Suite):
     kind, architecture = "qwen3_5_text", "qwen35"
     settings = HYBRID | {"tie_word_embeddings": True}
@@ -178,11 +184,8 @@ class TestQwen35(DrafterSuite, Suite):
         mtp, embed = mtp_module(model), model.model.embed_tokens
         states, following = model.model(torch.tensor([ids[:-1]])).last_hidden_state, ids[1:]
         for guess in guesses:
-            tokens, length = embed(torch.tensor([following])), len(following)
-            x = mtp.fc(torch.cat([mtp.pre_fc_norm_embedding(tokens), mtp.pre_fc_norm_hidden(states)], dim=-1))
-            angles = model.model.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
-            mask = torch.full((length, length), -torch.inf).triu(1)
-            last = mtp.norm(mtp.layers[0](x, position_embeddings=angles, attention_mask=mask))[:, -1:]
+            places = torch.arange(len(following)).expand(3, 1, -1)
+            last = next_state(mtp, model.model, states, embed(torch.tensor([following])), places)
             yield model.lm_head(last)[0, 0]
             states, following = torch.cat([states, last], dim=1), [*following, guess]
 

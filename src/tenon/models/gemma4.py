@@ -7,20 +7,25 @@ the keys and values of earlier ones. The blocks are in gemma4_layers.py.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tenon.core import ops
 from tenon.core.graph import Model, Value
 from tenon.core.layout import Paged
 from tenon.errors import TenonError
-from tenon.models import gemma3, gemma4_assistant, gemma4_layers, layers, moe, shapes
+from tenon.formats.weight import Weight
+from tenon.models import gemma3, gemma4_assistant, gemma4_layers, gemma4_vision, layers, moe, shapes
 from tenon.models.family import Family, renamed
 from tenon.models.gemma4_layers import DEFAULTS, GLOBAL, LOCAL, PER_LAYER_SETTINGS
 from tenon.models.gguf_spelling import Gguf, layer_types
+from tenon.models.senses import IMAGE, PLACEHOLDERS
 from tenon.models.source import Config, Tensors, Weights
 
 
 def gemma4(config: Config, tensors: Tensors) -> Model:
     config = config.with_defaults(**DEFAULTS)
-    config.choice("use_bidirectional_attention", ["vision"], "vision")  # among an image's tokens only
+    config.choice("use_bidirectional_attention", ["vision"], "vision")  # among a picture's tokens, in local layers
     hidden, has_per_layer = config.count("hidden_size"), config.count("hidden_size_per_layer_input", low=0) > 0
     writers = config.count("num_hidden_layers") - config.count("num_kv_shared_layers", 0, low=0)
     caches: list[Paged] = []
@@ -28,7 +33,7 @@ def gemma4(config: Config, tensors: Tensors) -> Model:
     embed_per_layer = _per_layer_embedding(config, tensors) if has_per_layer else None
     blocks = gemma4_layers.blocks(config, tensors, caches, writers)
     norm = layers.rms_norm(config, tensors, "model.norm", hidden)
-    forward = gemma4_layers.Decoder(hidden, embed, embed_per_layer, blocks, norm, head)
+    forward = gemma4_layers.Decoder(hidden, layers.with_media(config, embed), embed_per_layer, blocks, norm, head)
     return Model(forward, caches, tensors.taken, config.count("vocab_size"), config.count("max_position_embeddings"))
 
 
@@ -38,6 +43,9 @@ def _per_layer_embedding(config: Config, tensors: Tensors) -> Callable[[Value, V
     width, count = config.count("hidden_size_per_layer_input"), config.count("num_hidden_layers")
     config.choice("vocab_size_per_layer_input", [vocab], vocab)
     table = tensors.table("model.embed_tokens_per_layer.weight", vocab, count * width)
+    if placeholders := config.counts(PLACEHOLDERS, [], low=0):
+        padding = config.count("pad_token_id", 0, low=0, high=vocab - 1)
+        table = tensors.taken[-1] = _with_row_of(table, padding, placeholders)
     project = layers.linear(tensors, "model.per_layer_model_projection", hidden, count * width)
     norm = tensors.vector("model.per_layer_projection_norm.weight", width)
     eps = layers.norm_eps(config) * hidden  # the same as dividing the norm's input by the root of `hidden`
@@ -47,6 +55,19 @@ def _per_layer_embedding(config: Config, tensors: Tensors) -> Callable[[Value, V
         return ops.rowwise(lambda a, b: (a + b * width**0.5) * 2**-0.5, projected, found)
 
     return forward
+
+
+def _with_row_of(table: Weight, padding: int, placeholders: list[int]) -> Weight:
+    """For a picture's tokens, the part that is looked up is the padding token's."""
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        rows = table.read(start, stop)
+        if own := [token - start for token in placeholders if start <= token < start + len(rows)]:
+            rows = rows.copy()
+            rows[own] = table.read(padding, padding + 1)
+        return rows
+
+    return Weight(table.name, table.shape, table.format, read)
 
 
 def _respell(config: Config, weights: Weights) -> Weights:
@@ -73,6 +94,8 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
         per_layer_config={str(layer): sizes(layer) for layer in range(count)},
         rope_parameters={},
         hidden_size_per_layer_input=0,
+        # No key says so, but the models with per-layer embeddings are those that read pictures causally.
+        use_bidirectional_attention=None if config.settings.get("hidden_size_per_layer_input") else "vision",
         enable_moe_block=bool(config.settings.get("num_experts")),
         attention_k_eq_v=f"model.layers.{first_global}.self_attn.v_proj.weight" not in weights,
     )
@@ -148,4 +171,5 @@ FAMILY = Family(
         r"q_norm": shapes.Normal(mean=0.06, deviation=0.001),  # scores have no scale but this
     },
     assistants={"gemma4_assistant": gemma4_assistant.fit},
+    senses={IMAGE: gemma4_vision.SENSE},
 )

@@ -11,6 +11,7 @@ from tenon.core.layout import Paged
 from tenon.errors import TenonError
 from tenon.formats import views
 from tenon.models import gemma3, layers, moe, rotary
+from tenon.models.senses import TAKES_MEDIA
 from tenon.models.source import Config, Tensors
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -118,6 +119,8 @@ def _attention(config: Config, tensors: Tensors, name: str, cache: Paged, rope: 
     query = layers.linear(tensors, f"{name}.q_proj", hidden, queries, biased)
     query_norm = layers.rms_norm(config, tensors, f"{name}.q_norm", dim)
     out = layers.linear(tensors, f"{name}.o_proj", queries, hidden, biased)
+    both_ways = cache.window and config.flag(TAKES_MEDIA) and "use_bidirectional_attention" in config
+    sight = ops.Sight.BLOCK if both_ways else ops.Sight.CAUSAL
     if writes:
         key = layers.linear(tensors, f"{name}.k_proj", hidden, keys, biased)
         key_norm = layers.rms_norm(config, tensors, f"{name}.k_norm", dim)
@@ -134,7 +137,7 @@ def _attention(config: Config, tensors: Tensors, name: str, cache: Paged, rope: 
             k = key(x)
             v = value(x) if value else k
             ops.store(cache, ops.rope(key_norm(k), rope), ops.rms_norm(v, ones, eps))
-        return out(ops.attend(ops.rope(query_norm(q), rope), cache, scale=1.0))
+        return out(ops.attend(ops.rope(query_norm(q), rope), cache, scale=1.0, sight=sight))
 
     return forward
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from tenon.core import ops
 from tenon.core.formula import exp, sigmoid, silu, softplus
-from tenon.core.graph import Head, Model, Run, Value
+from tenon.core.graph import Head, Model, Run, Value, trace
 from tenon.core.layout import Paged, Recurrent, State, Tail
 from tenon.errors import TenonError
 from tenon.formats import views
-from tenon.models import layers, moe, rotary, shapes
+from tenon.models import layers, moe, qwen3_5_vision, rotary, shapes
 from tenon.models.family import DRAFTER, Family, join_fp8, renamed
 from tenon.models.gguf_spelling import Gguf, layer_types
+from tenon.models.senses import IMAGE, TAKES_MEDIA
 from tenon.models.source import Config, Tensors, Weights, put
 
 HEAD_DIM = 256
@@ -90,14 +91,22 @@ def _fit_mtp_file(config: Config, tensors: Tensors, model: Model, drafts: int | 
         )
     for copy in "model.embed_tokens.", "model.norm.", "lm_head.":
         tensors.ignore_all(copy)
-    model = _fit_mtp(config, tensors, model, drafts)
+    takes_media = any(isinstance(node.op, ops.Given) for node in trace(model).nodes)
+    model = _fit_mtp(config.with_defaults(**{TAKES_MEDIA: takes_media}), tensors, model, drafts)
     return dataclasses.replace(model, weights=model.weights + tensors.taken)
 
 
 def _rotation(config: Config, tensors: Tensors) -> ops.Rope:
-    """An image's tokens have three positions each. A text's are all the same, which leaves plain RoPE."""
+    """A picture's tokens have a time, a row and a column, which the pairs take in turn. In text all three are equal."""
     dim, fraction = config.count("head_dim", HEAD_DIM), rotary.settings(config).number("partial_rotary_factor", 0.25)
-    return rotary.rotation(config, tensors, dim, turning=config.count("rotary_dim", int(dim * min(fraction, 1))))
+    rope = rotary.rotation(config, tensors, dim, turning=config.count("rotary_dim", int(dim * min(fraction, 1))))
+    if not config.flag(TAKES_MEDIA):
+        return rope
+    shares = rotary.settings(config).counts("mrope_section", config.counts("mrope_section", [11, 11, 10], low=0), low=0)
+    if len(shares) < 3:
+        raise TenonError("The model's setting mrope_section must have three entries. Check its config.")
+    axes = (pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(len(rope.frequencies)))
+    return dataclasses.replace(rope, axes=tuple(axes))
 
 
 def _attention(
@@ -220,6 +229,7 @@ def _adjust_gguf(config: Config, weights: Weights) -> tuple[Config, Weights]:
 
 
 GGUF_SETTINGS = {
+    "rope.dimension_sections": "mrope_section",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
@@ -282,4 +292,5 @@ FAMILY = Family(
     draws={"embed_tokens": shapes.LOUD_EMBEDDING},
     head=_fit_mtp,
     assistants=dict.fromkeys(["qwen3_5_mtp", "qwen3_5_moe_mtp"], _fit_mtp_file),
+    senses={IMAGE: qwen3_5_vision.SENSE},
 )

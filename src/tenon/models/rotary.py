@@ -71,6 +71,23 @@ def rotation(config: Config, tensors: Tensors, dim: int, turning: int | None = N
     return Rope(tuple(frequencies.astype(np.float32).tolist()), magnitude, adjacent, after=still)
 
 
+def axial(config: Config, dim: int, theta: float) -> tuple[float, ...]:
+    """A tower's frequencies for one axis of a picture, which has half of each head to itself."""
+    rope = settings(config)
+    rope.choice("rope_type", ["default", "axial"], "default")
+    if dim % 4 or dim > MAX_HEAD_DIM:
+        raise TenonError(
+            f"The tower's head size is {dim}; it must be a multiple of 4 and at most {MAX_HEAD_DIM}. Check its config."
+        )
+    frequencies = rope.number("rope_theta", theta, low=1.001) ** (-np.arange(0, dim, 4) / dim)
+    return tuple(frequencies.astype(np.float32).tolist())
+
+
+def grid(height: int, width: int) -> NDArray[np.float32]:
+    """The row and the column of each square of a picture, in reading order."""
+    return np.indices((height, width), np.float32).reshape(2, -1).T.copy()
+
+
 def _ramp(x: NDArray[np.floating], low: float, high: float) -> NDArray[np.float64]:
     return np.clip((x - low) / (high - low or 0.001), 0, 1).astype(np.float64)
 
