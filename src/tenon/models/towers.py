@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.core import ops
+from tenon.core.formula import Formula, exp, maximum
 from tenon.core.graph import Model, Pass, Value
 from tenon.core.layout import Paged
 from tenon.core.media import Encoding, Sweep
@@ -94,6 +95,14 @@ def layer_norm(tensors: Tensors, name: str, width: int, eps: float) -> Layer:
         return ops.add(ops.rms_norm(centred, weight, eps), bias)
 
     return forward
+
+
+def gelu(x: Formula) -> Formula:
+    """The exact one, to within 4e-7. The normal distribution's tail is by Abramowitz and Stegun, 26.2.17."""
+    size = maximum(x, -x)
+    t = 1 / (1 + 0.2316419 * size)
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    return maximum(x, 0) - size * series * exp(-0.5 * x * x) * 0.3989422804
 
 
 def quotient(whole: int, part: int, what: str) -> int:
