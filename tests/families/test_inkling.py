@@ -129,9 +129,9 @@ def _round_to_nvfp4(values):
     return packed, (FP4[codes] * scales).flatten(2)
 
 
-def converted(model):
+def converted(model, **settings):
     """What llama.cpp's converter writes, with Q8_0 experts. Rounds the model's own weights to match."""
-    c, tensors, q8_0 = PUBLISHED, {}, gguf.GGMLQuantizationType.Q8_0
+    c, tensors, q8_0 = PUBLISHED | settings, {}, gguf.GGMLQuantizationType.Q8_0
     local = [index in c["local_layer_ids"] for index in range(c["num_hidden_layers"])]
     metadata = {
         "block_count": len(local), "context_length": c["model_max_length"], "embedding_length": c["hidden_size"],

@@ -1,7 +1,7 @@
 """Inkling. It has no RoPE: short convolutions and a learned bias for each distance tell it the order.
 
-Its layers and its drafter are in the files beside this one. The tensors keep their published names, but an MLP's w13
-and w2 become gate_proj, up_proj and down_proj.
+Its layers, its drafter and its senses are in the files beside this one. The tensors keep their published names, but
+an MLP's w13 and w2 become gate_proj, up_proj and down_proj.
 """
 
 from tenon.core import ops
@@ -13,6 +13,7 @@ from tenon.models.family import DRAFTER, Family, renamed
 from tenon.models.gguf_spelling import Gguf
 from tenon.models.inkling_drafter import fit_mtp
 from tenon.models.inkling_layers import Decoder, block
+from tenon.models.inkling_senses import SENSES
 from tenon.models.source import Config, Tensors, Weights, put
 
 HEAD = "model.llm.unembed.weight"
@@ -41,7 +42,7 @@ def inkling(config: Config, tensors: Tensors) -> Model:
     head, divisor = tensors.table(HEAD, vocab, hidden), config.number("logits_mup_width_multiplier")
     decoder = Decoder(
         config,
-        embed=lambda tokens: embedding_norm(ops.embed(tokens, table)),
+        embed=layers.with_media(config, lambda tokens: embedding_norm(ops.embed(tokens, table))),
         blocks=blocks,
         norm=norm,
         head=lambda x: ops.linear(ops.rowwise(lambda x: x / divisor, x), head),
@@ -179,4 +180,5 @@ FAMILY = Family(
         r"llm\.embed_norm": shapes.Normal(mean=shapes.LOUD_EMBEDDING.deviation),
     },
     head=fit_mtp,
+    senses=SENSES,
 )

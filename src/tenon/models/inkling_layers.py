@@ -22,7 +22,7 @@ class Decoder:
     """The forward pass in parts, so that a drafter can be fitted to it."""
 
     config: Config  # in the spelling that the layers read
-    embed: layers.Layer  # with its norm
+    embed: layers.Layer  # with its norm, which a tower's rows do not pass
     blocks: list[Sublayer]
     norm: layers.Layer
     head: layers.Layer
