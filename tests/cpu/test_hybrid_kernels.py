@@ -50,6 +50,19 @@ def test_experts(format, outputs, each):
     np.testing.assert_array_equal(probe.run(sizes=range(1, 8)), probe.run())
 
 
+def test_experts_that_another_process_has():
+    weight, x, bias = random_weight("q8_0", 3, 64, 256), random(20, 256), random(3, 64)
+    ids = np.array([[2, 0], [-1, 1], [0, -1], [-1, -1]] * 5)
+
+    def fn(x):
+        return ops.experts(*split(x, 256, 2), weight, Weight.of("bias", bias))
+
+    probe = Probe(np.hstack([x, ids]).astype(np.float32), fn, 128)
+    expected = reference.experts(rounded(x, 32), ids, weight.values().reshape(weight.shape)) + bias[ids]
+    for sizes in (1,), (20,), (3,):
+        np.testing.assert_allclose(probe.run(sizes), (expected * (ids >= 0)[..., None]).reshape(20, -1), atol=1e-5)
+
+
 def test_routing():
     x = np.round(2 * random(40, 37))  # ties, also of 0 with -0
     x[0], x[1, :35] = np.nan, np.nan

@@ -14,6 +14,7 @@ from tenon.backends.cpu.lowering import SEGMENT_TOKENS, STEP_OUTPUTS, Operand, P
 from tenon.backends.cpu.memory import Region, round_up
 from tenon.backends.cpu.packing import Matrix, Vector
 from tenon.backends.passes import plan_buffers
+from tenon.core import ops
 from tenon.core.graph import Model
 from tenon.core.layout import PAGE_TOKENS, Paged, Recurrent, Tail, lay_out
 from tenon.core.step import Backend, Chunk, Result
@@ -164,16 +165,17 @@ class CpuBackend(Backend):
     ) -> pool.Table:
         """A pass's phases, each with the library that runs it. `between` may add something ahead of each."""
         phases, libraries = zip(*kernels, strict=True)
-        next_weights = []  # for each phase, the first matrix that is streamed after it
-        following = (0, 0, 0)
-        for phase in reversed(phases):
+        next_weights = []  # for each phase, the first matrix that is streamed after it, in this step or the next
+        following = pool.NOTHING
+        for phase, library in 2 * list(zip(phases, libraries, strict=True))[::-1]:
             next_weights.append(following)
             if matrix := phase.streams:
-                following = (self._addresses[matrix], matrix.panels, matrix.size // matrix.panels)
-            elif any(isinstance(operand, Matrix) for operand in phase.operands):  # which experts is not known yet
-                following = (0, 0, 0)
+                streams = ctypes.c_int64.in_dll(library, "streams").value
+                following = (self._addresses[matrix], streams, matrix.panels // streams, matrix.size // matrix.panels)
+            elif any(isinstance(node.op, ops.Experts) for node in phase.nodes):  # which experts is not known yet
+                following = pool.NOTHING
         table = pool.Table()
-        for phase, library, weights in zip(phases, libraries, reversed(next_weights), strict=True):
+        for phase, library, weights in zip(phases, libraries, reversed(next_weights[len(phases) :]), strict=True):
             if between:
                 between(table)
             table.add(library, [self._address(x) for x in phase.operands], weights)

@@ -49,16 +49,18 @@ class Compiler:
     def flags(self, target: Target) -> list[str]:
         flags = [*FLAGS.split(), f"-DTARGET_{target.name.upper()}=1", f"-DLANES={target.lanes}"]
         flags += [f"-DPAGE_TOKENS={PAGE_TOKENS}", *["-mprefer-vector-width=512"] * (target.lanes == 16)]
+        if not self.is_zig and target.is_arm:
+            return [*flags, "-march=" + "+".join(["armv8.2-a", *target.features])]
         if not self.is_zig:
             return flags + [f"-m{feature}" for feature in target.features]
         flags += [
             "-g0",
             "-fno-sanitize=all",
             "-fno-stack-protector",
-            "-mcpu=" + "+".join(["baseline", *target.features]),
+            "-mcpu=" + "+".join(["baseline", *target.features]).replace("-", "_"),
         ]
         if sys.platform == "linux":  # zig would spend seconds on building a libc, and the process already has one
-            flags += ["-nostdlib", "-target", f"{platform.machine()}-linux-none"]
+            flags += ["-nostdlib", "-target", f"{'aarch64' if target.is_arm else platform.machine()}-linux-none"]
         return flags
 
 
@@ -81,6 +83,22 @@ def find_compiler() -> Compiler:
 
 def load(sources: Iterable[str], target: Target) -> dict[str, ctypes.CDLL]:
     """A library for each distinct source. Those that the cache lacks are compiled side by side."""
+    if not target.proven:
+        _check_instructions(target)
+    return _load(sources, target)
+
+
+@functools.cache
+def _check_instructions(target: Target) -> None:
+    (library,) = _load([source("check.c", SIGNED_BYTES=target.signed_bytes)], target).values()
+    if library.check():
+        raise TenonError(
+            f"Tenon's kernels for {target.title} give wrong sums on this processor. Please report that. "
+            f"Meanwhile, set TENON_CPU to {'portable' if target.is_arm else 'avx2'}."
+        )
+
+
+def _load(sources: Iterable[str], target: Target) -> dict[str, ctypes.CDLL]:
     compiler = find_compiler()
     command, program = [*compiler.command, *compiler.flags(target)], os.stat(compiler.command[0])
     setting = f"{command} {program.st_size} {program.st_mtime} {platform.machine()} {sys.platform} {_kernels_digest()}"

@@ -25,6 +25,10 @@ ADJUSTMENT = struct.Struct("iff")
 ADDRESS = struct.Struct("ii")
 CHOICE = struct.Struct("if" * (1 + MAX_LOGPROBS))
 
+# What threads should fetch as they wait: an address, its streams, the panels in each, and a panel's bytes.
+Ahead = tuple[int, int, int, int]
+NOTHING: Ahead = (0, 0, 0, 0)
+
 
 class Table:
     """The phases of a step, as the pool reads them."""
@@ -33,8 +37,7 @@ class Table:
         self.words, self.length = array("Q"), 0
         self._operands: list[array[int]] = []
 
-    def add(self, kernel: ctypes.CDLL, operands: Sequence[int], next_weights: tuple[int, int, int] = (0, 0, 0)) -> None:
-        """`next_weights` is the address, panel count and panel size of what threads should fetch as they wait."""
+    def add(self, kernel: ctypes.CDLL, operands: Sequence[int], next_weights: Ahead = NOTHING) -> None:
         if self.length == MAX_PHASES:
             raise TenonError("This model has too many layers for the CPU back end. Check its configuration.")
         self._operands.append(array("Q", operands))

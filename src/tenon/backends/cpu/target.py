@@ -1,13 +1,17 @@
 """The instruction sets that kernels are generated for, and which of them this processor gets."""
 
+import ctypes
+import functools
 import os
 import platform
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from tenon import machine
 from tenon.errors import TenonError
+from tenon.report import notice
 
 
 @dataclass(frozen=True)
@@ -23,34 +27,40 @@ class Target:
     prefetch_bytes: int = 8192  # how far ahead of itself a stream asks for them
     int_product: str = "linear_int.c"
     signed_bytes: bool = False  # it cannot multiply by unsigned codes of 8 bits, so those stay signed
+    proven: bool = True  # it has run on real hardware. If not, each process first checks its dot products.
+
+    @property
+    def is_arm(self) -> bool:
+        return "dotprod" in self.features
 
 
 AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-TARGETS = (  # the fastest first
+AMX = (*AVX512, "amx-tile", "amx-int8")
+TARGETS = (  # in order of preference
     Target("avx512", "AVX-512 with VNNI", AVX512, 16, (2, 6), (4, 6)),
-    Target(
-        "avx2",
-        "AVX2",
-        AVX2,
-        8,
-        (1, 8),
-        (2, 6),
-        streams=4,
-        prefetch_bytes=640,
-        int_product="linear_avx2.c",
-        signed_bytes=True,
-    ),
+    # Behind AVX-512 until it has run on real hardware, so that only TENON_CPU chooses it.
+    Target("amx", "AMX", AMX, 16, (2, 6), (4, 6), int_product="linear_amx.c", proven=False),
+    Target("avx_vnni", "AVX-VNNI", (*AVX2, "avxvnni"), 8, (2, 4), (2, 6), proven=False),
+    Target("avx2", "AVX2", AVX2, 8, (1, 8), (2, 6), 4, 640, int_product="linear_avx2.c", signed_bytes=True),
+    Target("i8mm", "NEON with i8mm", ("dotprod", "i8mm"), 4, (2, 6), (4, 6), signed_bytes=True, proven=False),
+    Target("neon", "NEON with dotprod", ("dotprod",), 4, (2, 4), (4, 6), signed_bytes=True, proven=False),
     Target("portable", "portable C", (), 4, (1, 4), (2, 4)),
 )
+# The features that NumPy does not report everywhere, as the systems spell them.
+LINUX_FLAGS = {
+    "avxvnni": "avx_vnni",
+    "amx-tile": "amx_tile",
+    "amx-int8": "amx_int8",
+    "dotprod": "asimddp",
+    "i8mm": "i8mm",
+}
+MACOS_FLAGS = {"dotprod": b"hw.optional.arm.FEAT_DotProd", "i8mm": b"hw.optional.arm.FEAT_I8MM"}
+ARCH_PRCTL, REQUEST_STATE, TILE_STATE = 158, 0x1023, 18
 
 
 def supported() -> list[Target]:
-    """NumPy has already asked both the processor and the operating system."""
-    from numpy._core._multiarray_umath import __cpu_features__
-
-    present = {name.lower().replace("fma3", "fma") for name, is_present in __cpu_features__.items() if is_present}
-    return [target for target in TARGETS if present.issuperset(target.features)]
+    return [target for target in TARGETS if _features().issuperset(target.features)]
 
 
 def choose() -> Target:
@@ -60,7 +70,36 @@ def choose() -> Target:
         raise TenonError(
             f"TENON_CPU is {name!r}, but this processor runs {', '.join(targets)}. Choose one, or unset it."
         )
-    return targets[name]
+    return targets["avx512" if name == "amx" and not _may_use_amx() else name]
+
+
+@functools.cache
+def _features() -> frozenset[str]:
+    """Those that both the processor and the operating system support."""
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    present = {name.lower().replace("fma3", "fma") for name, is_present in __cpu_features__.items() if is_present}
+    if sys.platform == "darwin":
+        present.update(feature for feature, name in MACOS_FLAGS.items() if _sysctl(name))
+    elif line := re.search(r"^(?:flags|Features)\s*:(.*)", machine.read_text(Path("/proc/cpuinfo")), re.MULTILINE):
+        present.update(feature for feature, flag in LINUX_FLAGS.items() if flag in line[1].split())
+    return frozenset(present)
+
+
+def _sysctl(name: bytes) -> int:
+    """0 if there is no such value."""
+    value, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
+@functools.cache
+def _may_use_amx() -> bool:
+    """Linux wants to be asked, once for the process and the children that it forks."""
+    refused = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, (ARCH_PRCTL, REQUEST_STATE, TILE_STATE)))
+    if refused:
+        notice(f"The system does not allow AMX ({os.strerror(ctypes.get_errno())}), so Tenon uses AVX-512.")
+    return not refused
 
 
 def processor_name() -> str:

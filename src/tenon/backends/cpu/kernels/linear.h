@@ -1,9 +1,14 @@
-// What all products share: a task multiplies a panel by all its rows, up to TILE of them at a time.
+// What all products share: a task multiplies a panel by all its rows, up to MOST_ROWS of them at a time.
 // Operands: the weights, the input, the output and, for EXPERTS, the groups. The includer defines `multiply`.
 #pragma once
 #include "groups.h"
 
-// Where a tile's rows are, in bytes from its input and output. A dense product has strides instead.
+#ifndef MOST_ROWS
+#define MOST_ROWS TILE
+#endif
+
+// Where rows are, in bytes from the input and the output. A dense product has no Places, as it has strides.
+typedef struct { i64 x[MOST_ROWS], y[MOST_ROWS]; } Places;
 typedef struct { i64 x[TILE], y[TILE]; } Offsets;
 #define X_OFFSET(at, r) (EXPERTS ? (at)->x[r] : (i64)(r) * X_STRIDE)
 #define Y_OFFSET(at, r) (EXPERTS ? (at)->y[r] : (i64)(r) * Y_STRIDE)
@@ -11,11 +16,11 @@ typedef struct { i64 x[TILE], y[TILE]; } Offsets;
 #define EACH(r, w) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int w = 0; w < WIDE; w++)
 #define OUTPUT(r, w) ((vf *)(y + at.y[r]))[w]
 
-INLINE void multiply(const char *panel, const char *x, char *y, const Offsets *at, i64 rows);
+INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows);
 
 // In even shares: 7 rows are faster as 3 + 4 than as 6 + 1.
-#define FOR_TILES(first, rows, all) \
-  for (i64 first = 0, rows, left = CEIL_DIV(all, TILE); left && (rows = ((all) - first) / left); first += rows, left--)
+#define FOR_SHARES(first, rows, all, most) \
+  for (i64 first = 0, rows, left = CEIL_DIV(all, most); left && (rows = ((all) - first) / left); first += rows, left--)
 
 // Some processors read memory much faster in several streams than in one. A task then has a panel from each of STREAMS
 // equal parts of the matrix, and `multiply` takes them in turn, a few columns at a time. They share their inputs too.
@@ -27,7 +32,8 @@ INLINE void multiply(const char *panel, const char *x, char *y, const Offsets *a
 #define STREAM_BYTES ((i64)STREAM_PANELS * PANEL_BYTES)
 #define STREAM_OUTPUT_BYTES (STREAM_PANELS * PANEL_ROWS * sizeof(float))
 
-const i64 scratch_bytes = TILE * PANEL_ROWS * sizeof(float);
+const i64 streams = STREAMS;
+const i64 scratch_bytes = MOST_ROWS * PANEL_ROWS * sizeof(float);
 
 #if !EXPERTS
 
@@ -36,23 +42,31 @@ int count_tasks(const Step *step, char *const *arg) { return ROWS ? STREAM_PANEL
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   const char *panel = arg[0] + (i64)task * PANEL_BYTES;
   char *y = arg[2] + task * PANEL_ROWS * sizeof(float);
-  FOR_TILES(first, rows, ROWS) multiply(panel, arg[1] + first * X_STRIDE, y + first * Y_STRIDE, 0, rows);
+  FOR_SHARES(first, rows, ROWS, MOST_ROWS) multiply(panel, arg[1] + first * X_STRIDE, y + first * Y_STRIDE, 0, rows);
 }
 
 #else  // An expert's panel is read once for all the rows that chose it.
 
 #define USED_PANELS CEIL_DIV(OUTPUTS, STREAMS * PANEL_ROWS)
 
-int count_tasks(const Step *step, char *const *arg) { return ROWS ? ((const Groups *)arg[3])->count * USED_PANELS : 0; }
+int count_tasks(const Step *step, char *const *arg) {
+  const Groups *groups = (const Groups *)arg[3];
+  return ROWS ? groups->count * USED_PANELS + (groups->absent > 0) : 0;
+}
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   const Groups *groups = (const Groups *)arg[3];
+  if (task == groups->count * USED_PANELS) {
+    for (const i32 *member = groups->member; member < groups->member + groups->absent; member++)
+      __builtin_memset(ROW(arg[2], Y_STRIDE, *member / CHOSEN) + *member % CHOSEN * OUTPUTS, 0, OUTPUTS * sizeof(float));
+    return;
+  }
   const Group group = groups->group[task / USED_PANELS];
   const char *panel = arg[0] + ((i64)group.expert * PANELS + task % USED_PANELS) * PANEL_BYTES;
   int column = task % USED_PANELS * PANEL_ROWS, is_short = OUTPUTS % PANEL_ROWS && column + PANEL_ROWS > OUTPUTS;
-  FOR_TILES(first, rows, group.members) {
-    Offsets at;
-    i64 y[TILE];
+  FOR_SHARES(first, rows, group.members, MOST_ROWS) {
+    Places at;
+    i64 y[MOST_ROWS];
     for (int r = 0; r < rows; r++) {
       i64 member = groups->member[group.first + first + r], row = member / CHOSEN, nth = member % CHOSEN;
       at.x[r] = row * X_STRIDE + nth * X_PART_BYTES;

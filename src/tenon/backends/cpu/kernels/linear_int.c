@@ -5,11 +5,18 @@
 #include "input_int.h"
 #include "tiles.h"
 
-INLINE vi add_products(vi part, vi codes, vi x, int first) {
-  if (first) part = splat_int(0);
-  return dot4(part, codes, x);
+#if PAIRED
+#include "unit_i8mm.h"
+#else
+
+// Adds the products with a row's quad `q` of the 32 inputs at `values`.
+INLINE vi add_products(vi sum, vi codes, const i8 *values, int q) {
+#if TARGET_NEON
+  return dot4_by_word(sum, codes, ((const vi *)values)[q / 4], q % 4);
+#else
+  return dot4(sum, codes, splat_word(values + 4 * q));
+#endif
 }
-INLINE vi add_part(vi total, vi part, vi scale) { return total + part * scale; }
 
 // Adds 32 columns' products to `total`. `scales` has those of the unit's groups.
 INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE], const Offsets at, int rows) {
@@ -19,16 +26,18 @@ INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[
     vi codes[WIDE];
     UNROLLED for (int w = 0; w < WIDE; w++) codes[w] = code_quad(span->codes[unit][w], q);
     EACH(r, w) {
-      vi inputs = splat_word(INPUT(r)->values + unit * UNIT + 4 * q);
+      const i8 *values = INPUT(r)->values + unit * UNIT;
 #if GROUPS == 1
-      total[r][w] = dot4(total[r][w], codes[w], inputs);
+      total[r][w] = add_products(total[r][w], codes[w], values, q);
 #else
-      part[r][w] = add_products(part[r][w], codes[w], inputs, q % (GROUP / 4) == 0);
-      if ((q + 1) % (GROUP / 4) == 0) total[r][w] = add_part(total[r][w], part[r][w], scales[4 * q / GROUP][w]);
+      part[r][w] = add_products(q % (GROUP / 4) ? part[r][w] : splat_int(0), codes[w], values, q);
+      if ((q + 1) % (GROUP / 4) == 0) total[r][w] += part[r][w] * scales[4 * q / GROUP][w];
 #endif
     }
   }
 }
+
+#endif
 
 // Each span in turn, of each stream in turn.
 #define EACH_SPAN \

@@ -91,11 +91,19 @@ INLINE void write_quads(vu *vectors, int lane, const u8 *bytes, int quads, int b
   UNROLLED for (int i = 0; i < VECTORS(quads, bits); i++) copy_bytes((char *)&vectors[i] + 4 * lane, &words[i], 4);
 }
 
+// Moves a unit's codes to their PAIRED places.
+INLINE void pair_codes(vu *unit) {
+  i32 words[LANES][UNIT / 4];
+  UNROLLED for (int q = 0; q < UNIT / 4; q++)
+    for (int lane = 0; lane < LANES; lane++) words[LANE_OF(q, lane)][QUAD_OF(q, lane)] = quad(unit, q, UNIT / 4, BITS)[lane];
+  for (int lane = 0; lane < LANES; lane++) write_quads(unit, lane, (const u8 *)words[lane], UNIT / 4, BITS);
+}
+
 // `panels` is zeroed, and starts at the first of these rows.
 void pack(const u8 *restrict source, i64 rows, i64 columns, Span *restrict panels) {
   i64 spans = columns / SPAN;
   for (i64 first = 0; first < rows; first += PANEL_ROWS)
-    for (i64 s = 0; s < spans; s++, panels++)
+    for (i64 s = 0; s < spans; s++, panels++) {
       for (int row = 0; row < MIN(PANEL_ROWS, rows - first); row++) {
         Block block = {0};
         read_block(source + ((first + row) * spans + s) * BLOCK_BYTES, &block);
@@ -110,6 +118,8 @@ void pack(const u8 *restrict source, i64 rows, i64 columns, Span *restrict panel
         for (int unit = 0; unit < SPAN / UNIT; unit++)
           write_quads(panels->codes[unit][w], lane, block.codes + unit * UNIT, UNIT / 4, BITS);
       }
+      for (int i = 0; PAIRED && i < SPAN / UNIT * WIDE; i++) pair_codes(panels->codes[i / WIDE][i % WIDE]);
+    }
 }
 
 _Static_assert(sizeof(Span) == SPAN_BYTES * PANEL_ROWS, "layouts.py must agree on the size");

@@ -12,6 +12,16 @@
 #define UNIT 32                    // columns
 #define SIGNED (!ZERO && !MINIMUM)  // the codes are in two's complement
 
+// For i8mm the codes are PAIRED: of each two quads, the first has both's columns for two rows, and the second for the
+// other two. So a row's quad q is in this quad and lane.
+#if TARGET_I8MM
+#define PAIRED 1
+#else
+#define PAIRED 0
+#endif
+#define QUAD_OF(q, lane) (PAIRED ? (q) / 2 * 2 + (lane) / 2 : (q))
+#define LANE_OF(q, lane) (PAIRED ? (lane) % 2 * 2 + (q) % 2 : (lane))
+
 #define LOW_BITS(bits) ((bits) == 8 ? 8 : (bits) >= 4 ? 4 : 2)
 #define LOW_VECTORS(quads, bits) CEIL_DIV((quads) * LOW_BITS(bits), 8)
 #define VECTORS(quads, bits) (LOW_VECTORS(quads, bits) + CEIL_DIV((quads) * ((bits) - LOW_BITS(bits)), 8))
@@ -87,7 +97,8 @@ INLINE void unpack_row(const char *weights, i64 row, float *out) {
       if (MINIMUM) minimum *= scale_quad(span, w, (GROUPS + group) / 4)[lane] >> group % 4 * 8 & 255;
 #endif
       for (int column = group * GROUP; column < (group + 1) * GROUP; column += 4) {
-        i32 codes = code_quad(span->codes[column / UNIT][w], column % UNIT / 4)[lane];
+        int q = column % UNIT / 4;
+        i32 codes = code_quad(span->codes[column / UNIT][w], QUAD_OF(q, lane))[LANE_OF(q, lane)];
         for (int i = 0; i < 4; i++, codes >>= 8) *out++ = scale * (SIGNED ? (i8)codes : (u8)codes - ZERO) + minimum;
       }
     }

@@ -1,5 +1,6 @@
 // Multiplies and adds in registers, and does nothing else: the ceiling for a prefill.
 // A task is ROUNDS * SUMS * LANES multiplications of floats or, for INTEGERS, four times as many of bytes.
+// AMX and i8mm can exceed it, as it uses dot4 there too.
 #include "step.h"
 
 const i64 scratch_bytes = (SUMS + 2) * sizeof(vi);

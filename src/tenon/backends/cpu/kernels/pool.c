@@ -9,7 +9,7 @@
 #define SPIN_NS 30000      // a wait spins this long, as most end sooner than a sleeping thread could be woken,
 #define YIELD_NS 1000000   // then offers its core to others, and after this long sleeps
 #define MOVE_NS 2000000    // a thread changes its core at most this often
-#define AHEAD_BYTES 65536  // how much of its next weights a waiting thread fetches
+#define AHEAD_BYTES 262144 // how much of its next weights a waiting thread fetches: half of a small second cache
 
 typedef struct { _Alignas(64) char opaque[128]; } Opaque;
 typedef struct { long seconds, nanoseconds; } Time;
@@ -27,8 +27,8 @@ typedef struct {
   int (*count_tasks)(const Step *, char *const *);
   void (*run_task)(const Step *, char *const *, int, void *);
   char *const *arg;
-  const char *next_weights;  // those of the next product, which has a task for each panel
-  i64 next_panels, next_panel_bytes;
+  const char *next_weights;  // those of the next product, which has a task for each panel of a stream
+  i64 next_streams, next_panels, next_panel_bytes;
 } Phase;
 
 // One word, so that a single compare-and-swap claims a task and tells which phase it is of.
@@ -41,8 +41,8 @@ typedef struct {
   _Alignas(128) u64 queue;
   _Alignas(128) struct Pool *pool;
   void *handle, *scratch;
-  const char *ahead, *ahead_end;
-  i64 moved_at;
+  const char *ahead, *ahead_end;  // in the first stream
+  i64 streams, stream_bytes, moved_at;
 } Thread;
 
 typedef struct Pool {
@@ -138,7 +138,8 @@ static void work(Pool *pool, Thread *me) {
     if (!done) return;
     const Phase *phase = &pool->phase[index];
     me->ahead = phase->next_weights + phase->next_panels * own / threads * phase->next_panel_bytes;
-    me->ahead_end = me->ahead + MIN(AHEAD_BYTES, phase->next_panels / threads * phase->next_panel_bytes);
+    me->ahead_end = me->ahead + MIN(AHEAD_BYTES / MAX(phase->next_streams, 1), phase->next_panels / threads * phase->next_panel_bytes);
+    me->streams = phase->next_streams, me->stream_bytes = phase->next_panels * phase->next_panel_bytes;
     if (ADD(pool->unfinished, -done)) return;
     start_phase(pool, me, index + 1);
   }
@@ -152,8 +153,8 @@ static int has_news(Pool *pool, Thread *me) {
 static void await_news(Pool *pool, Thread *me) {
   for (i64 spins = 1, since = 0, waited = 0; !has_news(pool, me); spins++) {
     if (me->ahead < me->ahead_end) {
-      prefetch(me->ahead, 512);
-      me->ahead += 512;
+      for (i64 stream = 0; stream < me->streams; stream++) prefetch(me->ahead + stream * me->stream_bytes, 128);
+      me->ahead += 128;
     } else if (waited < SPIN_NS) {
 #if __x86_64__
       __builtin_ia32_pause();

@@ -54,7 +54,9 @@ INLINE vf repeated(const float *x, int v, int times) {
 }
 
 INLINE void look_up_rows(float *restrict y, const float *ids, const float *table, int count, int width) {
-  for (int i = 0; i < count; i++) copy_bytes(y + i * width, table + (i64)ids[i] * width, 4 * width);
+  for (int i = 0; i < count; i++)
+    if (ids[i] < 0) __builtin_memset(y + i * width, 0, 4 * width);  // the bias of an expert that another process has
+    else copy_bytes(y + i * width, table + (i64)ids[i] * width, 4 * width);
 }
 
 INLINE void gather(float *restrict y, const float *x, const float *ids, int count) {
