@@ -44,7 +44,7 @@ class Preparer:
     def __init__(
         self, engine: Engine, loaded: Loaded, template: ChatTemplate | None, context: int, senses: Senses
     ) -> None:
-        self._senses = senses
+        self.senses = senses
         self._engine, self._loaded, self._template, self._context = engine, loaded, template, context
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
@@ -70,10 +70,10 @@ class Preparer:
             raise TenonError(f"{self._loaded.name} has no tokenizer, so it cannot chat. Give it token ids.")
         attached, variables = Attachments(messages), _template_options(given)
         if attached.items:
-            prompt = self._senses.prompt(attached, tools, variables, template, self.tokenizer, access)
+            prompt = self.senses.prompt(attached, tools, variables, template, self.tokenizer, access)
         else:
             prompt = MediaPrompt(template.encode(messages, tools, **variables))
-        if "prompt_logprobs" in given and self._senses.attends_both_ways(prompt):
+        if "prompt_logprobs" in given and self.senses.attends_both_ways(prompt):
             raise TenonError(
                 "prompt_logprobs cannot be given for this model's pictures, whose tokens see those after them. "
                 "Leave out one of the two."
@@ -156,7 +156,7 @@ class Preparer:
 
         def job(choice: int) -> Job:
             request = Request(ids.copy(), limit, end_ids=frozenset() if given.get("ignore_eos") else loaded.end_ids)
-            request.last_message, request.media = last_message, self._senses.media(prompt)
+            request.last_message = last_message
             if limit > len(ids):
                 own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
                 request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)
@@ -170,6 +170,8 @@ class Preparer:
                 request.rows_to_score, request.score = len(ids) - 1, scores.add
             if not request.sampler and not request.rows_to_score:
                 request.finish_reason = "length"
+            else:  # only now, so that counting tokens loads no tower
+                request.media = self.senses.media(prompt)
             parser = make_parser() if make_parser else None
             return Job(self._engine, request, parser, "logprobs" in given, scores.logprobs if scores else None)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tenon.chat.messages import Message
 from tenon.errors import TenonError
+from tenon.media.sources import as_data_url
 
 # A part's type: its kind, and the keys under which it may hold its source
 PARTS = {
@@ -25,9 +26,11 @@ ROLES = ("user", "tool", "function", "ipython")
 
 @dataclass(frozen=True)
 class Attachment:
+    """It may stand among a message's parts itself."""
+
     kind: str
     source: object  # see media/sources.py
-    where: str
+    where: str  # what a refusal calls it
 
 
 @dataclass(frozen=True)
@@ -75,21 +78,23 @@ class Attachments:
         parts = list(message["content"])
         for index, part in enumerate(parts):
             if isinstance(part, Mapping) and isinstance(part.get("type"), str) and part["type"] in PARTS:
+                part = _attachment(part, f"{where}.content[{index}]")
+            if isinstance(part, Attachment):
+                if message.get("role") not in ROLES:
+                    raise TenonError(
+                        f"{part.where} is not text, so only a user's or a tool's message can hold it. Move it to one."
+                    )
                 parts[index] = {"type": "text", "text": f"{self._secret}{len(self.items):07}"}
-                self.items.append(_attachment(part, message.get("role"), f"{where}.content[{index}]"))
+                self.items.append(part)
         return {**message, "content": parts}
 
 
-def _attachment(part: Mapping[str, Any], role: object, where: str) -> Attachment:
+def _attachment(part: Mapping[str, Any], where: str) -> Attachment:
     kind, keys = PARTS[part["type"]]
-    if role not in ROLES:
-        raise TenonError(
-            f"{where} is of type {part['type']!r}, which only a user's or a tool's message can hold. Move it."
-        )
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     if isinstance(source, Mapping) and part["type"] == "input_audio":
         data = source.get("data")
-        source = f"data:;base64,{data}" if isinstance(data, str) and not data.startswith("data:") else data
+        source = as_data_url(data) if isinstance(data, str) else data
     elif isinstance(source, Mapping):
         source = source.get("url")
     if source is None:

@@ -1,18 +1,24 @@
 """The chat in a terminal: reading what is typed, and the slash commands."""
 
+import os
 import re
+import shlex
 import sys
 from contextlib import suppress
 
+from tenon.chat.attachments import Attachment
 from tenon.cli import terminal
-from tenon.cli.conversation import Conversation
+from tenon.cli.conversation import Conversation, Said, read_attachment
 from tenon.cli.reply import Reply
 from tenon.cli.terminal import BOLD, DIM
 from tenon.errors import TenonError
+from tenon.media.sources import OWNER
 
 FENCE = '"""'
 COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)  # a path, such as /usr/bin, is a message
 HELP = f"""\
+/image FILE     show a picture with the next message
+/audio FILE     the same for a WAV file
 /clear          forget the conversation
 /retry          answer the last message again
 /undo           forget the last message and its reply
@@ -25,13 +31,15 @@ Ctrl-C          stop a reply
 
 
 class Chat:
-    def __init__(self, conversation: Conversation, model: str) -> None:
+    def __init__(self, conversation: Conversation, model: str, attachments: list[Attachment]) -> None:
         self._conversation, self._model = conversation, model
-        self._unanswered: str | None = None  # the last message, if it left no turn
+        self._unanswered: Said | None = None  # the last message, if it left no turn
+        self._attachments = attachments  # for the next message
 
     def run(self) -> None:
         conversation = self._conversation
         conversation.check()
+        self._attachments = [self._checked(item) for item in self._attachments]
         _enable_line_editing()
         terminal.err(self._model, BOLD)
         terminal.err(f" (context {conversation.llm.context:,}). /help lists the commands; Ctrl-D leaves.\n", DIM)
@@ -50,9 +58,10 @@ class Chat:
         if command := COMMAND.fullmatch(message.strip()):
             self._obey(command[1].lower(), command[2] or "")
         elif message.strip():
-            self._answer(message)
+            attachments, self._attachments = tuple(self._attachments), []
+            self._answer(Said(message, attachments))
 
-    def _answer(self, message: str) -> None:
+    def _answer(self, message: Said) -> None:
         conversation, self._unanswered = self._conversation, message
         reply = Reply(conversation.stream(message), conversation.llm.context)
         try:
@@ -71,8 +80,11 @@ class Chat:
                 terminal.err(HELP)
             case "exit" | "quit" | "bye", "":
                 raise EOFError
+            case "image" | "audio", path if path:
+                self._attachments.append(self._checked(read_attachment(command, _path(argument))))
+                terminal.err("It goes with your next message.\n", DIM)
             case "clear", "":
-                conversation.turns, self._unanswered = [], None
+                conversation.turns, self._unanswered, self._attachments = [], None, []
                 terminal.err("The conversation is forgotten.\n", DIM)
             case "retry", "":
                 self._answer(self._take_back())
@@ -89,11 +101,25 @@ class Chat:
             case _:
                 raise TenonError(f"{f'/{command} {argument}'.strip()!r:.60} is not a command. /help lists them.")
 
-    def _take_back(self) -> str:
+    def _checked(self, item: Attachment) -> Attachment:
+        try:
+            return self._conversation.llm._preparer.senses.checked(item, OWNER)
+        except TenonError as error:
+            raise TenonError(f"{item.where}: {error}") from None
+
+    def _take_back(self) -> Said:
         message, self._unanswered = self._unanswered, None
         if message is None and not self._conversation.turns:
             raise TenonError("There is no earlier message. Type one first.")
         return message or self._conversation.turns.pop()[0]
+
+
+def _path(typed: str) -> str:
+    """A file that is dragged into a terminal arrives quoted as for a shell."""
+    with suppress(ValueError):
+        if not os.path.exists(typed) and len(words := shlex.split(typed)) == 1:
+            return words[0]
+    return typed
 
 
 def _enable_line_editing() -> None:

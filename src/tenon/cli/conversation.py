@@ -2,15 +2,36 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tenon.errors import TenonError
+from tenon.errors import PromptTooLong, TenonError
 from tenon.report import notice
 
 if TYPE_CHECKING:
+    from tenon.chat.attachments import Attachment
     from tenon.completion import Piece
     from tenon.llm import LLM
     from tenon.options import ChatOptions
+
+
+@dataclass(frozen=True)
+class Said:
+    """A user's message. Its pictures and sounds come before its text, as most models were trained."""
+
+    text: str
+    attachments: tuple["Attachment", ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return {"role": "user", "content": [*self.attachments, {"type": "text", "text": self.text}]}
+
+
+def read_attachment(kind: str, path: str) -> "Attachment":
+    """At once, so that a wrong path is refused before a model loads, and a later change to the file rewrites no turn."""
+    from tenon.chat.attachments import Attachment
+    from tenon.media import sources
+
+    return Attachment(kind, sources.read(path, sources.OWNER), f"{path:.200}")
 
 
 @dataclass
@@ -18,19 +39,19 @@ class Conversation:
     llm: "LLM"
     system: str | None
     options: "ChatOptions"
-    turns: list[tuple[str, str]] = field(default_factory=list)  # (message, reply), oldest first; no reasoning
+    turns: list[tuple[Said, str]] = field(default_factory=list)  # (message, reply), oldest first; no reasoning
 
     def check(self) -> None:
         """Refuses a bad option, template or system message now, rather than once something has been typed."""
-        self.stream("?").close()
+        self.stream(Said("?")).close()
 
-    def stream(self, message: str) -> Generator["Piece", None, None]:
+    def stream(self, message: Said) -> Generator["Piece", None, None]:
         """The reply to a new message. It is for the caller to add the turn, once it knows how the reply ended."""
         if self.turns:
             self._make_room(message)
         return self.llm.stream(self._messages(self.turns, message), **self.options)
 
-    def _make_room(self, message: str) -> None:
+    def _make_room(self, message: Said) -> None:
         """Forgets the oldest turns when the reply would have less than a quarter of the context.
 
         All that follows a forgotten turn must be read again. So that this is rare, half of the context is freed.
@@ -50,14 +71,15 @@ class Conversation:
         what = "oldest turn is" if gone == 1 else f"{gone} oldest turns are"
         notice(f"The context of {context:,} tokens is nearly full, so the {what} forgotten.")
 
-    def _tokens(self, turns: list[tuple[str, str]], message: str) -> int:
-        template = self.llm._preparer._template
-        assert template
+    def _tokens(self, turns: list[tuple[Said, str]], message: Said) -> int:
         switches = {name: self.options.get(name) for name in ("think", "reasoning_effort")}
-        return len(template.encode(self._messages(turns, message), **switches))
+        try:
+            return len(self.llm._job(self._messages(turns, message), max_tokens=0, **switches).prompt_ids)
+        except PromptTooLong as error:
+            return error.tokens
 
-    def _messages(self, turns: list[tuple[str, str]], message: str) -> list[dict[str, str]]:
+    def _messages(self, turns: list[tuple[Said, str]], message: Said) -> list[dict[str, Any]]:
         messages = [] if self.system is None else [{"role": "system", "content": self.system}]
         for asked, answered in turns:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        return [*messages, {"role": "user", "content": message}]
+            messages += [asked.message, {"role": "assistant", "content": answered}]
+        return [*messages, message.message]

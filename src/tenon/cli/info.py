@@ -56,6 +56,7 @@ def _machine() -> dict[str, str]:
 
 def _model(llm: "LLM") -> dict[str, str]:
     from tenon.core.sampling import Sampling
+    from tenon.models.senses import NOUNS
 
     loaded = llm._loaded
     model, tokenizer = loaded.model, loaded.tokenizer
@@ -68,6 +69,7 @@ def _model(llm: "LLM") -> dict[str, str]:
         "parameters": f"{sum(weight.rows * weight.columns for weight in set(model.weights)):,}",
         "vocabulary": f"{model.vocab:,} tokens" + ("" if tokenizer else ", and no tokenizer"),
         "chat template": "yes" if tokenizer and tokenizer.chat_template else "none",
+        "reads": ", ".join(["text", *(NOUNS[kind] for kind in loaded.senses.readers)]),
         "sampling": ", ".join(changed) or "temperature 1",
         "end tokens": ", ".join(map(str, sorted(loaded.end_ids))) or "none",
     }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tenon.cli import terminal, text_file
-from tenon.cli.conversation import Conversation
+from tenon.cli.conversation import Conversation, Said, read_attachment
 from tenon.cli.options import AsJson, ModelFlags, ModelName, SamplingFlags
 from tenon.cli.reply import Reply
 from tenon.errors import TenonError
@@ -31,6 +31,8 @@ def run(
     sampling: SamplingFlags,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help=PROMPT_HELP, show_default=False)] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A picture to show. Repeatable.")] = None,
+    audio: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A WAV file to play. Repeatable.")] = None,
     think: Annotated[bool | None, typer.Option("--think/--no-think", help="Whether a reasoning model reasons.")] = None,
     reasoning_effort: Annotated[str | None, typer.Option(metavar="LEVEL", help="For templates that take one.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
@@ -42,6 +44,8 @@ def run(
         raise TenonError(f"{'--raw' if raw else '--json'} is for one reply, not for a chat. Give a PROMPT.")
     for_template = {
         "--system": system,
+        "--image": image or None,
+        "--audio": audio or None,
         "--think" if think else "--no-think": think,
         "--reasoning-effort": reasoning_effort,
     }
@@ -52,6 +56,8 @@ def run(
         raise TenonError("--logprobs are shown only in JSON. Add --json.")
     options = sampling.options()
     options.update({"think": think, "reasoning_effort": reasoning_effort})
+    files = [("image", path) for path in image or []] + [("audio", path) for path in audio or []]
+    attachments = [read_attachment(kind, path) for kind, path in files]
     text = "" if is_chat else _whole_prompt(prompt)
 
     with flags.open(model) as llm:
@@ -67,9 +73,9 @@ def run(
         if is_chat:
             from tenon.cli.chat import Chat
 
-            Chat(conversation, model).run()
+            Chat(conversation, model, attachments).run()
             return
-        pieces = llm.stream(text, **options) if raw else conversation.stream(text)
+        pieces = llm.stream(text, **options) if raw else conversation.stream(Said(text, tuple(attachments)))
         if as_json:
             completion = next(piece.completion for piece in pieces if piece.completion)
             terminal.show_json(dataclasses.asdict(completion))

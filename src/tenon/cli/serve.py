@@ -28,6 +28,9 @@ def serve(
     ignore_field: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Drop this request field, not refuse it. Repeatable.")
     ] = None,
+    fetch_media: Annotated[
+        bool, typer.Option("--fetch-media", help="Fetch the pictures that clients name by a public web address.")
+    ] = False,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, and a chat page."""
     from tenon.serve.apis.call import Served
@@ -38,7 +41,7 @@ def serve(
     key = os.environ.get("TENON_API_KEY") if api_key is None else api_key
     settings = Settings(host, port, key, tuple(allow_origin or ()), queue, tuple(ignore_field or ()))
     with bind(settings) as listener, flags.open(model) as llm:
-        served = Served(llm, public_name(model))
+        served = Served(llm, public_name(model), fetch_media)
         server = Server(served, settings, lambda url: terminal.err(f"Serving {served.name} at {url}\n"))
         sys.setswitchinterval(GIL_TURN_SECONDS)
         gc.freeze()  # or every full collection would pause the engine to walk through all that has been loaded

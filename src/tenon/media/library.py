@@ -51,11 +51,11 @@ class Library:
         expanded, tokens = [], 0
         for item in attachments:
             try:
-                expanded.append(self._pieces(item, self._found.reader(item.kind), access))
+                expanded.append(self.pieces(item, access))
             except TenonError as error:
                 raise TenonError(f"{item.where}: {error}") from None
             tokens += sum(piece.span.tokens for piece in expanded[-1] if isinstance(piece, Keyed))
-            if tokens > self._context:
+            if tokens > self._context and len(expanded) < len(attachments):
                 raise PromptTooLong(tokens, self._context)
         return expanded
 
@@ -64,7 +64,8 @@ class Library:
             self._cache.clear()
             self._cached_bytes = 0
 
-    def _pieces(self, item: Attachment, reader: Reader, access: sources.Access) -> Pieces:
+    def pieces(self, item: Attachment, access: sources.Access) -> Pieces:
+        reader = self._found.reader(item.kind)
         name, decode = _open(item, access)
         with self._lock:
             if name in self._cache:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tenon.chat.attachments import Attachments, Markup
+from tenon.chat.attachments import Attachment, Attachments, Markup
 from tenon.chat.template import ChatTemplate
 from tenon.core.media import Media
 from tenon.errors import TenonError
@@ -13,7 +13,7 @@ from tenon.formats.tokenizer import Tokenizer
 from tenon.loading import Loaded
 from tenon.media.library import Keyed, Library
 from tenon.media.opening import Towers
-from tenon.media.sources import Access
+from tenon.media.sources import Access, read
 from tenon.models.senses import NOUNS
 
 
@@ -29,6 +29,14 @@ class Senses:
     def __init__(self, loaded: Loaded, context: int, towers: Towers) -> None:
         self._found, self._vocab, self._towers = loaded.senses, loaded.model.vocab, towers
         self._library = Library(loaded.senses, context)
+        self.kinds = tuple(loaded.senses.readers)
+
+    def checked(self, item: Attachment, access: Access) -> Attachment:
+        """One that has been read, and that the model can take. The work is not lost, as it is remembered."""
+        self._found.reader(item.kind)
+        item = Attachment(item.kind, read(item.source, access), item.where)
+        self._library.pieces(item, access)
+        return item
 
     def prompt(
         self, attached: Attachments, tools: object, options: Mapping[str, Any], template: ChatTemplate,

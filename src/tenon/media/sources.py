@@ -1,11 +1,12 @@
 """From what a message's part names to the bytes of a file."""
 
-import base64
+import binascii
 import os
 import re
 import stat
 import urllib.parse
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tenon.errors import TenonError
@@ -52,6 +53,11 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         raise TenonError(f"Cannot read {os.fspath(path)!r:.200}: {cause}. Check the path.") from None
 
 
+def as_data_url(encoded: str) -> str:
+    """For a field that holds base64. Some clients put a whole data URL there."""
+    return encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
+
+
 def _named(text: str, access: Access) -> bytes:
     if text[:5].lower() == "data:":
         return _data_url(text)
@@ -70,8 +76,11 @@ def _data_url(url: str) -> bytes:
     head, _, text = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise TenonError("Its data URL is not in base64. Write it as data:image/png;base64,iVBOR...")
-    text = "".join(urllib.parse.unquote(text).split()).replace("-", "+").replace("_", "/").rstrip("=")
+    with suppress(ValueError):
+        return binascii.a2b_base64(text, strict_mode=True)
+    # It may be broken into lines, unpadded, or in the alphabet for URLs.
+    text = "".join(text.split()).replace("-", "+").replace("_", "/").rstrip("=")
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        return binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
     except ValueError:
         raise TenonError("Its data is not valid base64. Encode the file again.") from None

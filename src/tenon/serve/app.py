@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from tenon.serve import limits
 from tenon.serve.apis import models, tokens
 from tenon.serve.apis.call import Call, Served
 from tenon.serve.apis.chat import ChatCall
@@ -33,8 +34,10 @@ POST_ROUTES: dict[str, Callable[[Fields, Served], Call | Json]] = {
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
 }
+MEDIA_ROUTES = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
+    "/page/attachments.js": ("attachments.js", "text/javascript"),
     "/page/chat.js": ("chat.js", "text/javascript"),
     "/page/markdown.js": ("markdown.js", "text/javascript"),
     "/page/style.css": ("style.css", "text/css"),
@@ -43,7 +46,7 @@ PAGE_FILES = {
 # The browser itself then refuses outside assets, inline scripts, and any use of a string as HTML.
 PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'",
+    "img-src 'self' data:; require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -66,7 +69,8 @@ def make_app(served: Served, settings: Settings) -> tuple[FastAPI, Driver]:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     for path, read in POST_ROUTES.items():
-        endpoint = Endpoint(path, read, served, driver, metrics, workers, frozenset(settings.ignored_fields))
+        most = limits.MEDIA_BODY_BYTES if served.media_kinds and path in MEDIA_ROUTES else limits.BODY_BYTES
+        endpoint = Endpoint(path, read, served, driver, metrics, workers, frozenset(settings.ignored_fields), most)
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]  # it takes an ASGI app too
     for path, (name, media_type) in PAGE_FILES.items():
         content = (resources.files("tenon.serve") / "page" / name).read_bytes()

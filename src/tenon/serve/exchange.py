@@ -46,6 +46,7 @@ class Endpoint:
     metrics: Metrics
     workers: Executor
     ignored_fields: Collection[str]
+    body_bytes: int = limits.BODY_BYTES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = await _Exchange(self, scope, receive, send).run()
@@ -166,12 +167,12 @@ class _Exchange:
         headers, body = Headers(scope=self._scope), bytearray()
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError("The body is compressed. Send it without a Content-Encoding.", 415)
-        _check_size(int(headers.get("content-length", 0)))
+        _check_size(int(headers.get("content-length", 0)), self._endpoint.body_bytes)
         try:
             async with asyncio.timeout(limits.BODY_SECONDS):
                 while (message := await self._receive())["type"] == "http.request":
                     body += message.get("body", b"")
-                    _check_size(len(body))
+                    _check_size(len(body), self._endpoint.body_bytes)
                     if not message.get("more_body"):
                         return bytes(body)
         except TimeoutError:
@@ -179,9 +180,9 @@ class _Exchange:
         raise ClientDisconnect
 
 
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise ApiError(f"The body is larger than {limits.BODY_BYTES // 2**20} MiB. Send less at a time.", 413)
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(f"The body is larger than {limit // 2**20} MiB. Send less at a time.", 413)
 
 
 def _poll(job: Job) -> Piece | None:

@@ -11,8 +11,11 @@ import orjson
 from tenon.completion import Completion, Piece
 from tenon.job import Job
 from tenon.llm import LLM
+from tenon.media.sources import Access
 from tenon.serve import limits
+from tenon.serve.apis.attachments import with_readable_results
 from tenon.serve.errors import ApiError, Json
+from tenon.serve.fetching import Fetcher
 from tenon.serve.fields import Fields
 
 
@@ -20,11 +23,29 @@ from tenon.serve.fields import Fields
 class Served:
     llm: LLM
     name: str
+    fetches_media: bool = False
     since: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def has_tokenizer(self) -> bool:
         return self.llm._loaded.tokenizer is not None
+
+    @property
+    def media_kinds(self) -> tuple[str, ...]:
+        return self.llm._preparer.senses.kinds
+
+    def chat(self, messages: list[Json], tools: list[Json], options: Json, choices: int = 1) -> list[Job]:
+        """Whatever the messages name, no file of this machine is read."""
+        if self.media_kinds:
+            flags = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS
+            if len(orjson.dumps([messages, tools, options], lambda attachment: None, flags)) > limits.BODY_BYTES:
+                raise ApiError(f"The texts are larger than {limits.BODY_BYTES >> 20} MiB. Send less at a time.", 413)
+        access = Access(fetch=Fetcher() if self.fetches_media else None)
+        messages = with_readable_results(messages, self.llm._preparer.senses, access)
+        return self.llm._jobs(choices, messages, tools, access, **options)
+
+    def prompt_ids(self, messages: list[Json], tools: list[Json], options: Json) -> list[int]:
+        return self.chat(messages, tools, options | {"max_tokens": 0})[0].prompt_ids
 
 
 class Call(ABC):

@@ -2,9 +2,10 @@
 
 from tenon.completion import Piece
 from tenon.core.sampling import MAX_LOGPROBS
+from tenon.serve.apis.attachments import content_from
 from tenon.serve.apis.call import Served, read_effort
 from tenon.serve.apis.choices import ChoicesCall
-from tenon.serve.apis.conversation import content_of, forced_call, function_tool, result_text, text_of, with_verbosity
+from tenon.serve.apis.conversation import content_of, forced_call, function_tool, item_of, result_of, with_verbosity
 from tenon.serve.apis.spelling import Spelling
 from tenon.serve.errors import Json
 from tenon.serve.fields import Fields
@@ -27,7 +28,7 @@ class ChatCall(ChoicesCall):
         body.only("functions", [], remedy="Use tools.")
         body.only("function_call", "none", remedy="Use tool_choice.")
         body.finish()
-        self.jobs = served.llm._jobs(self.n, messages, tools, **self.options, **options)
+        self.jobs = served.chat(messages, tools, self.options | options, self.n)
         self._spelling = Spelling(served) if wants_logprobs else None
         self._calls_sent = [0] * self.n
 
@@ -90,7 +91,10 @@ def _read_message(message: Fields) -> Json:
     role = message.need("role", str)
     message.only("audio")
     message.only("function_call", remedy="Use tool_calls.")
-    content = result_text(message, "content") if role == "tool" else "".join(map(text_of, content_of(message, role)))
+    if role == "tool":
+        content = content_from(result_of(message, "content"), "\n")
+    else:
+        content = content_from((item_of(part, role) for part in content_of(message, role)), "")
     return {
         "role": role,
         "content": content or message.take("refusal", str) or "",

@@ -1,8 +1,10 @@
 """Builds the messages and tools that chat templates take, out of any API's blocks and items."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NoReturn
 
+from tenon.serve.apis.attachments import KINDS, Item, attachment_of, content_from
 from tenon.serve.errors import ApiError, Json
 from tenon.serve.fields import Fields
 
@@ -20,12 +22,16 @@ class Conversation:
     def messages(self) -> list[Json]:
         return [
             turn
-            | {key: "\n\n".join(filter(None, turn[key])) for key in ("content", "reasoning_content") if key in turn}
+            | {
+                key: content_from(filter(None, turn[key]), "\n" if turn["role"] == "tool" else "\n\n")
+                for key in ("content", "reasoning_content")
+                if key in turn
+            }
             for turn in self._turns
         ]
 
-    def say(self, role: str, text: str) -> None:
-        self._turn(role)["content"].append(text)
+    def say(self, role: str, item: Item) -> None:
+        self._turn(role)["content"].append(item)
 
     def think(self, text: str) -> None:
         if text:
@@ -35,8 +41,8 @@ class Conversation:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def result(self, id: str, text: str) -> None:
-        self._turns.append({"role": "tool", "tool_call_id": id, "content": [text]})
+    def result(self, id: str, items: list[Item]) -> None:
+        self._turns.append({"role": "tool", "tool_call_id": id, "content": items})
 
     def _turn(self, role: str) -> Json:
         if not self._turns or self._turns[-1]["role"] != role:
@@ -66,23 +72,35 @@ def text_of(part: Fields) -> str:
     return part.need("refusal", str) if kind == "refusal" else refuse_part(part, kind)
 
 
+def item_of(part: Fields, role: str) -> Item:
+    kind = part.data.get("type")
+    if not isinstance(kind, str) or kind not in KINDS:
+        return text_of(part)
+    if role != "user":
+        part.refuse("type", f"is {kind!r}, which only a user's message or a tool's result can hold. Move that part.")
+    return attachment_of(part, kind)
+
+
 def refuse_part(part: Fields, kind: str) -> NoReturn:
     raise ApiError(
-        f"{part.path} is of type {kind!r:.40}, but this server reads only text, not images, audio or files. "
-        "Remove that part.",
+        f"{part.path} is of type {kind!r:.40}, which is not supported here. Remove that part, or send its text.",
         param=part.path,
     )
 
 
-def result_text(holder: Fields, name: str) -> str:
-    """A tool's result. What is not text is named, not refused: an agent could never get it out of its history."""
-    texts = []
+def result_of(holder: Fields, name: str) -> list[Item]:
+    """A tool's result. What cannot be read is named, not refused: an agent could never get it out of its history."""
+    items: list[Item] = []
     for part in parts_of(holder, name):
         kind, text = part.data.get("type"), part.data.get("text")
         if kind == "tool_reference":  # what a search among tools finds; the request then declares that tool
             text = f"The tool {part.data.get('tool_name')} is available."
-        texts.append(text if isinstance(text, str) else f"[{kind!s:.40} omitted: only text can be read]")
-    return "\n".join(texts)
+        item: Item = text if isinstance(text, str) else f"[{kind!s:.40} omitted: it cannot be read]"
+        if isinstance(kind, str) and kind in KINDS:
+            with suppress(ApiError):
+                item = attachment_of(part, kind)
+        items.append(item)
+    return items
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

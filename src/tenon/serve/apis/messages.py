@@ -22,7 +22,7 @@ def count_tokens(body: Fields, served: Served) -> Json:
     body.skip("model", "max_tokens", *NO_BEARING)
     body.finish()
     try:
-        return {"input_tokens": len(served.llm._job(messages, tools, max_tokens=0, **options).prompt_ids)}
+        return {"input_tokens": len(served.prompt_ids(messages, tools, options))}
     except PromptTooLong as error:  # which is what a client counts tokens to find out
         return {"input_tokens": error.tokens}
 
@@ -37,7 +37,7 @@ class MessagesCall(Call):
         body.skip(*NO_BEARING)
         body.only("mcp_servers", [])
         body.finish()
-        self.jobs = [served.llm._job(messages, tools, **options)]
+        self.jobs = served.chat(messages, tools, options)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": served.name}
         self._index, self._open_kind = -1, ""  # of the stream's last block
         self._hidden: list[str] = []

@@ -9,9 +9,10 @@ from tenon.serve.apis.conversation import (
     content_of,
     forced_call,
     function_tool,
+    item_of,
     parts_of,
     refuse_part,
-    result_text,
+    result_of,
     text_of,
 )
 from tenon.serve.errors import Json
@@ -86,13 +87,17 @@ class _Prompt:
                     conversation.say(role, block.need("text", str))
                 case "text" | "redacted_thinking":  # which only Anthropic's models can read
                     pass
+                case "image":
+                    conversation.say(role, item_of(block, role))
                 case "thinking":
                     conversation.think(block.take("thinking", str) or _hidden_thinking(block))
                 case "tool_use":
                     conversation.call(block.need("id", str), block.need("name", str), block.take("input", dict) or {})
                 case "tool_result":
-                    label = "Error: " if block.take("is_error", bool) else ""
-                    conversation.result(block.need("tool_use_id", str), label + result_text(block, "content"))
+                    items = result_of(block, "content")
+                    if block.take("is_error", bool):
+                        items.insert(0, "Error: " + (str(items.pop(0)) if items and isinstance(items[0], str) else ""))
+                    conversation.result(block.need("tool_use_id", str), items)
                 case "tool_addition":
                     if "definition" in (tool := block.section("tool")):
                         self.add_tool(tool.section("definition"))

@@ -9,7 +9,14 @@ from tenon.serve.errors import Json
 def entry(served: Served, for_anthropic: bool) -> Json:
     name, context = served.name, served.llm.context
     if not for_anthropic:
-        return {"id": name, "object": "model", "created": served.since, "owned_by": "tenon", "max_model_len": context}
+        return {
+            "id": name,
+            "object": "model",
+            "created": served.since,
+            "owned_by": "tenon",
+            "max_model_len": context,
+            "input_modalities": ["text", *served.media_kinds],
+        }
     return {
         "id": name,
         "type": "model",

@@ -55,7 +55,7 @@ class ResponsesCall(Call):
         body.only("background", False)
         body.only("truncation", "disabled", remedy="A prompt is never cut.")
         body.finish()
-        self.jobs = [served.llm._job(messages, tools, **options)]
+        self.jobs = served.chat(messages, tools, options)
         self._output: list[Json] = []  # the items that are done
         self._response: Json = {
             "id": new_id("resp_"),

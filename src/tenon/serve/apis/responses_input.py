@@ -2,7 +2,7 @@
 
 from tenon.serve.apis.call import read_effort
 from tenon.serve.apis.choices import schema_of
-from tenon.serve.apis.conversation import Conversation, content_of, result_text, text_of, with_verbosity
+from tenon.serve.apis.conversation import Conversation, content_of, item_of, result_of, text_of, with_verbosity
 from tenon.serve.apis.responses_tools import Toolbox, name_in
 from tenon.serve.errors import Json
 from tenon.serve.fields import Fields
@@ -49,7 +49,7 @@ def _read_item(item: Fields, conversation: Conversation, toolbox: Toolbox) -> No
             role = item.choice("role", "user", "assistant", "system", "developer", required=True)
             assert role
             for part in content_of(item, role):
-                conversation.say("system" if role == "developer" else role, text_of(part))
+                conversation.say("system" if role == "developer" else role, item_of(part, role))
         case "agent_message":  # between Codex's agents; nothing encrypts it here, so it is as the model wrote it
             for part in item.each("content"):
                 conversation.say("user", part.take("encrypted_content", str) or text_of(part))
@@ -61,7 +61,7 @@ def _read_item(item: Fields, conversation: Conversation, toolbox: Toolbox) -> No
         case "custom_tool_call":
             conversation.call(item.need("call_id", str), name_in(item), {"input": item.need("input", str)})
         case "function_call_output" | "custom_tool_call_output":
-            conversation.result(item.need("call_id", str), result_text(item, "output"))
+            conversation.result(item.need("call_id", str), result_of(item, "output"))
         case "additional_tools" | "tool_search_output":
             for tool in item.each("tools"):
                 toolbox.add(tool)

@@ -15,7 +15,7 @@ def tokenize(body: Fields, served: Served) -> Json:
     if "messages" in body:
         messages, tools, options = read_chat(body)
         body.finish()
-        tokens = llm._job(messages, tools, max_tokens=0, **options).prompt_ids
+        tokens = served.prompt_ids(messages, tools, options)
     else:
         text, plain = body.need("prompt", str), body.take("add_special_tokens", bool) is False
         body.finish()

@@ -1,9 +1,11 @@
 // The chat page: an ordinary client of /v1/chat/completions. It stores nothing, not even the API key.
 
+import { Tray } from "./attachments.js";
 import { render } from "./markdown.js";
 
 const $ = (id) => document.getElementById(id);
 
+const tray = new Tray($("attached"), showProblem);
 let messages = [];
 let running = null; // the AbortController of the reply under way
 
@@ -107,10 +109,13 @@ function setRunning(controller) {
   $("log").ariaBusy = String(Boolean(running));
 }
 
-async function send(text) {
+async function send(text, attachments) {
   const history = messages; // "New chat" may replace `messages` meanwhile
-  const question = { role: "user", content: text };
-  const bubble = Object.assign(document.createElement("article"), { className: "user", textContent: text });
+  const parts = [...attachments.map((item) => item.part), { type: "text", text }];
+  const question = { role: "user", content: attachments.length ? parts : text };
+  const bubble = Object.assign(document.createElement("article"), { className: "user" });
+  bubble.append(...attachments.map((item) => item.preview()));
+  bubble.append(Object.assign(document.createElement("div"), { textContent: text }));
   const reply = new Reply();
   $("log").append(bubble, reply.node);
   $("log").scrollTop = $("log").scrollHeight;
@@ -137,6 +142,7 @@ async function send(text) {
     bubble.remove();
     reply.node.remove();
     $("prompt").value ||= text;
+    tray.putBack(attachments);
   }
 }
 
@@ -144,19 +150,42 @@ async function showModel() {
   try {
     const [model] = (await (await call("v1/models")).json()).data;
     $("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
+    tray.modalities = model.input_modalities;
+    $("files").accept = tray.types.join();
+    $("attach").hidden = !tray.types.length;
     showProblem("");
   } catch (error) {
     showProblem(error.message);
   }
 }
 
-$("composer").addEventListener("submit", (event) => {
+$("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
+  await tray.ready;
   const text = $("prompt").value;
-  if (running || !text.trim()) return;
+  if (running || (!text.trim() && tray.isEmpty)) return;
   $("prompt").value = "";
   $("prompt").focus();
-  send(text);
+  send(text, tray.take());
+});
+$("attach").addEventListener("click", () => $("files").click());
+$("files").addEventListener("change", () => {
+  tray.add([...$("files").files]);
+  $("files").value = ""; // or the same file could not be chosen twice
+  $("prompt").focus();
+});
+document.addEventListener("paste", (event) => {
+  // Cells of a spreadsheet, say, come both as text and as a picture of it.
+  const { files, types } = event.clipboardData;
+  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  tray.add([...files]);
+});
+document.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+document.addEventListener("drop", (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  tray.add([...event.dataTransfer.files]);
 });
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -170,6 +199,7 @@ $("stop").addEventListener("click", () => {
 $("clear").addEventListener("click", () => {
   running?.abort();
   messages = [];
+  tray.take();
   $("log").replaceChildren();
   showProblem("");
   $("prompt").focus();
