@@ -206,6 +206,16 @@ class MediaSuite:
             plain, quoting = (llm._job([drawn.user(text, item, text)]).prompt_ids for text in ("Hello", quoted))
         assert [x for x in quoting if x >= self.id("<s>")] == [x for x in plain if x >= self.id("<s>")]
 
+    def test_prompt_logprobs_are_refused_over_a_block(self, folder):
+        with self.open(folder, "reference") as llm:
+            messages = [drawn.user(self.items()[0])]
+            if any(item.both_ways for item in llm._job(messages)._request.media):
+                with pytest.raises(tenon.TenonError, match="prompt_logprobs"):
+                    llm.chat(messages, prompt_logprobs=0)
+            else:
+                out = llm.chat(messages, max_tokens=0, prompt_logprobs=0)
+                assert len(out.prompt_logprobs) == out.prompt_tokens - 1
+
     def test_a_broken_tower_leaves_text_working(self, folder, tmp_path):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
         config, tensors = family_suite.read_folder(folder)

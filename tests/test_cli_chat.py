@@ -5,7 +5,7 @@ from command import TEMPLATE, THOUGHT, Terminal, forcing, prompt_tokens, write_m
 
 from tenon import LLM, TenonError, load_tokenizer
 from tenon.chat.template import ChatTemplate
-from tenon.cli.conversation import Conversation
+from tenon.cli.conversation import Conversation, Said
 
 CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
 
@@ -87,16 +87,18 @@ def test_a_full_context_forgets_the_oldest_turns(chat):
 
 
 def test_the_system_message_and_the_newest_turns_are_what_is_kept(model, size):
-    turns = [(f"message {n}", "reply") for n in range(20)]
+    turns = [(Said(f"message {n}"), "reply") for n in range(20)]
     with LLM(model, context=256) as llm:
         conversation = Conversation(llm, "rules", {"max_tokens": 1}, turns.copy())
         with pytest.raises(TenonError, match="Even by itself"):
-            conversation.stream("x" * 300)
+            conversation.stream(Said("x" * 300))
         assert conversation.turns == turns
-        *_, last = conversation.stream("new")
+        *_, last = conversation.stream(Said("new"))
     kept = conversation.turns
     assert kept and kept == turns[-len(kept) :]
-    assert last.completion.prompt_tokens == size(*(text for turn in kept for text in turn), "new", system="rules")
+    assert last.completion.prompt_tokens == size(
+        *(text for said, reply in kept for text in (said.text, reply)), "new", system="rules"
+    )
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_what_was_said(model):

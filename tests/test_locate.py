@@ -365,10 +365,11 @@ def test_offline_weights_without_their_tokenizer_are_refused(monkeypatch):
         ("b-q6_k.gguf", "b-Q6_K.gguf"),
     ],
 )
-def test_a_tag_brings_one_file(hub, tag, name):
+def test_a_tag_brings_one_file_and_its_mmproj(hub, tag, name):
     hub.publish(GGUFS)
     path = locate(f"{REPOSITORY}:{tag}")
-    assert path.read_bytes() == hub.files[name] and hub.take_downloads() == {name}
+    mmproj = "mmproj-m-BF16.gguf" if name.startswith("m") else "mmproj-F16.gguf"
+    assert path.read_bytes() == hub.files[name] and hub.take_downloads() == {name, mmproj}
     hub.requests.clear()
     assert locate(f"{REPOSITORY}:{tag}") == path and hub.requests == []
 
@@ -377,7 +378,7 @@ def test_a_split_model_brings_its_first_part_for_the_tokenizer_and_then_the_rest
     hub.publish(GGUFS)
     path = locate(f"{REPOSITORY}:Q8_0", weights=False)
     assert path.match(SPLIT[0]) and hub.take_downloads() == {SPLIT[0]}
-    assert locate(f"{REPOSITORY}:Q8_0") == path and hub.take_downloads() == {SPLIT[1]}
+    assert locate(f"{REPOSITORY}:Q8_0") == path and hub.take_downloads() == {SPLIT[1], "mmproj-m-BF16.gguf"}
 
 
 def test_a_split_model_from_the_hub_opens_whole(hub, tmp_path):
@@ -393,6 +394,30 @@ def test_a_split_model_from_the_hub_opens_whole(hub, tmp_path):
     weights = open_checkpoint(locate(f"{REPOSITORY}:Q4_K_M")).weights
     assert len(hub.take_downloads()) == 3
     np.testing.assert_equal({name: weight.values() for name, weight in weights.items()}, tensors)
+
+
+def test_a_model_runs_without_its_mmproj_and_gets_it_later(hub, monkeypatch, caplog):
+    hub.publish({"m-Q4_0.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf", "other/mmproj-m-BF16.gguf"})
+    hub.refusals["mmproj-F16.gguf"] = 404, "EntryNotFound"
+    path = locate(f"{REPOSITORY}:Q4_0")
+    assert hub.take_downloads() == {path.name} and "without 'mmproj-F16.gguf'" in caplog.text
+    hub.refusals.clear()
+    with monkeypatch.context() as offline:
+        go_offline(offline)
+        assert locate(f"{REPOSITORY}:Q4_0") == path and hub.downloads == []
+    assert locate(f"{REPOSITORY}:Q4_0") == path and hub.take_downloads() == {"mmproj-F16.gguf"}
+
+
+def test_a_preprocessors_settings_come_with_the_weights(hub):
+    hub.publish(files := SMALL | {SINGLE, "preprocessor_config.json", "processor_config.json"})
+    locate(REPOSITORY)
+    assert hub.take_downloads() == files
+
+
+def test_a_drafter_beside_a_model_is_taken_only_by_its_name(hub):
+    hub.publish({"m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "dspark-m-Q8_0.gguf", "MTP/m-Q8_0.gguf"})
+    assert locate(f"{REPOSITORY}:Q8_0").match(f"{hub.commit}/m-Q8_0.gguf")
+    assert locate(f"{REPOSITORY}:mtp-m-Q8_0.gguf").name == "mtp-m-Q8_0.gguf"
 
 
 def test_a_cached_lookalike_does_not_stand_in_for_the_tag(hub):

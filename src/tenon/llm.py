@@ -23,7 +23,7 @@ from tenon.drafting import Drafting
 from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer
 from tenon.job import Job
-from tenon.media.opening import Towers
+from tenon.media.opening import Towers, device_bytes
 from tenon.media.prompts import Senses
 from tenon.media.sources import OWNER, STRANGER, Access
 from tenon.options import ChatOptions, Messages, Options, Prompt, Tools, is_list, is_messages
@@ -67,13 +67,16 @@ class LLM:
         with contextlib.ExitStack() as if_it_fails:
 
             def open_model(model: Model) -> Backend:
-                return if_it_fails.enter_context(contextlib.closing(open_backend(device, model, threads, kv_dtype)))
+                backend = if_it_fails.enter_context(contextlib.closing(open_backend(device, model, threads, kv_dtype)))
+                if loaded.senses.readers and backend.describe()["device"] == "cuda":
+                    backend.set_aside = device_bytes(reader.tower for reader in loaded.senses.readers.values())
+                return backend
 
             backend = open_model(loaded.model)
             pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
             if_it_fails.pop_all()
         self._engine = Engine(backend, pages, prefix_cache, speculator)
-        chosen = backend.describe()["device"] if device == "auto" else device
+        chosen = backend.describe()["device"] if loaded.senses.readers else device
         towers = Towers(loaded.senses, loaded.model, lambda tower: open_backend(chosen, tower, threads))
         senses = Senses(loaded, self._context, towers)
         self._preparer = Preparer(self._engine, loaded, template, self._context, senses)

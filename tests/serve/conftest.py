@@ -2,6 +2,9 @@ import contextlib
 
 import harness
 import pytest
+import seer
+
+import tenon
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +38,21 @@ def start(model_folder):
             return stack.enter_context(harness.serving(llm or harness.puppet_llm(model_folder), **settings))
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def seer_llm(tmp_path_factory):
+    """Loads a model that reads pictures and sounds."""
+    folder = seer.write(tmp_path_factory.mktemp("seer"))
+
+    def load():
+        with seer.hearing():
+            return tenon.LLM(folder, "reference", context=128, prefix_cache=False)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def seeing(seer_llm):
+    with harness.serving(seer_llm()) as site:
+        yield site

@@ -157,13 +157,13 @@ class Clients:
 
 
 class Site(Clients):
-    def __init__(self, llm, settings, stack):
+    def __init__(self, llm, settings, stack, fetches_media=False):
         self.llm, self.engine, self.model = llm, llm._engine, llm._engine.backend
         self.prompts = []  # the ids of every request that reached the engine
         submit = self.engine.submit
         self.engine.submit = lambda request: (self.prompts.append(request.tokens.copy()), submit(request))
         urls = queue.Queue()
-        self.server = Server(Served(llm, "tiny"), settings, urls.put)
+        self.server = Server(Served(llm, "tiny", fetches_media), settings, urls.put)
         self.thread = threading.Thread(target=self.server.run, args=([stack.enter_context(bind(settings))],))
         self.thread.start()
         stack.callback(self._stop)
@@ -194,9 +194,9 @@ class Site(Clients):
 
 
 @contextlib.contextmanager
-def serving(llm, **settings):
+def serving(llm, fetches_media=False, **settings):
     with llm, contextlib.ExitStack() as stack:
-        yield Site(llm, Settings(port=0, **settings), stack)
+        yield Site(llm, Settings(port=0, **settings), stack, fetches_media)
 
 
 def puppet_llm(folder, **arguments):

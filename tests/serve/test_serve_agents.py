@@ -207,7 +207,7 @@ def test_a_request_like_codexs_can_call_every_kind_of_tool(site, streamed):
     reply = site.post(RESPONSES, **LIKE_CODEX, input=CODEX_INPUT + output + results).json()
     assert reply["output"][0]["content"][0]["text"] == "Fixed."
     assert in_order(site.prompt, "Fix it.", *(json.dumps({"name": name, "arguments": args}) for name, args in calls))
-    assert site.prompt.count("tool\nDone\n[input_image omitted") == 5
+    assert site.prompt.count("tool\nDone\n[image omitted") == 5
 
 
 def test_the_official_client_reads_a_custom_call(site):

@@ -157,7 +157,7 @@ def test_a_request_like_opencodes(site):
     ]
     extras = {"promptCacheKey": "s", "store": False, "user": "u", "max_tokens": 32000, "top_k": -1, "seed": None}
     assert texts_of(site, CHAT, True, messages=messages, tools=TOOLS, tool_choice="auto", **extras) == ["Fine, thanks."]
-    assert re.search(r"One\..*Two\..*Weather.*<think>Ask\..*Oslo.*Snow\n\[image_url omitted", site.prompt, re.DOTALL)
+    assert re.search(r"One\..*Two\..*Weather.*<think>Ask\..*Oslo.*Snow\n\[image omitted", site.prompt, re.DOTALL)
 
 
 def test_prompts_as_texts_or_ids_one_or_many(real):

@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 
+import drawn
 import pytest
+import seer
 from harness import PATIENCE, until
 from playwright.sync_api import expect, sync_playwright
 
@@ -167,3 +169,59 @@ def test_it_asks_for_the_key(start, visit):
     page.get_by_role("button", name="Use key").click()
     expect(page.locator("#model")).to_contain_text("tiny")
     expect(send(page, "Hello").locator(".answer")).to_have_text("Welcome.")
+
+
+def picture_file(name, seed=0):
+    return {"name": name, "mimeType": "image/png", "buffer": drawn.saved(drawn.picture(40, 30, seed))}
+
+
+def deliver(page, event, file):
+    """As the browser does when a file is pasted or dropped."""
+    script = """([event, name, type, bytes]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+        const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+        document.activeElement.dispatchEvent(new (event === "paste" ? ClipboardEvent : DragEvent)(event, options));
+    }"""
+    page.evaluate(script, [event, file["name"], file["mimeType"], list(file["buffer"])])
+
+
+def test_pictures_are_attached_pasted_dropped_and_kept_for_later_turns(start, seer_llm, visit):
+    page = visit(site := start(seer_llm()))
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach").click()
+    tone = {"name": "tone.wav", "mimeType": "audio/wav", "buffer": drawn.wav(drawn.sound(0.08))}
+    chooser.value.set_files([picture_file("<b>.png"), tone])
+    expect(page.locator("#attached li")).to_have_count(2)
+    deliver(page, "paste", picture_file("pasted.png", 1))
+    deliver(page, "drop", picture_file("dropped.png", 2))
+    page.get_by_label("Remove dropped.png").click()
+    send(page, "What?")
+    first = f"<s>user:{seer.PICTURE}{'<sound>' * 5}{seer.PICTURE}What?</s>"
+    assert site.prompt.startswith(first)
+    assert page.locator(".user img").evaluate_all("all => all.map(x => [x.alt, x.naturalWidth])") == [
+        ["<b>.png", 40], ["pasted.png", 40]
+    ]  # fmt: skip
+    expect(page.locator("#attached li")).to_have_count(0)
+    with page.expect_request("**/completions") as later:
+        send(page, "And?")
+    assert len(later.value.post_data_json["messages"][0]["content"]) == 4
+
+
+def test_a_picture_that_is_refused_goes_back_to_the_tray(seeing, visit):
+    page = visit(seeing)
+    expect(page.locator("#attach")).to_be_visible()
+    deliver(page, "drop", {"name": "a.pdf", "mimeType": "application/pdf", "buffer": b"%PDF"})
+    expect(page.get_by_role("alert")).to_contain_text("a.pdf cannot be attached")
+    deliver(page, "paste", picture_file("cut.png") | {"buffer": picture_file("")["buffer"][:99]})
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("damaged")
+    expect(page.get_by_label("Remove cut.png")).to_be_visible()
+
+
+def test_a_text_model_takes_no_attachments(site, visit):
+    page = visit(site)
+    expect(page.locator("#model")).to_contain_text("tiny")
+    expect(page.locator("#attach")).to_be_hidden()
+    deliver(page, "paste", picture_file("cat.png"))
+    expect(page.get_by_role("alert")).to_have_text("This model reads only text.")

@@ -27,7 +27,7 @@ class Said:
 
 
 def read_attachment(kind: str, path: str) -> "Attachment":
-    """At once, so that a wrong path is refused before a model loads, and a later change to the file rewrites no turn."""
+    """At once, so that a wrong path is refused before a model loads, and a later edit of the file changes no turn."""
     from tenon.chat.attachments import Attachment
     from tenon.media import sources
 

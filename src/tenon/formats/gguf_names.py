@@ -8,6 +8,7 @@ from tenon.errors import TenonError
 
 PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
+DRAFTER = re.compile(r"(^|/)(mtp|dspark|dflash)[-/]", re.IGNORECASE)  # published beside a model, under the same tags
 MMPROJ_TAGS = "BF16", "F16", "FP16", "F32", "Q8_0"  # towers are published in BF16
 
 
@@ -29,12 +30,16 @@ def _parts(name: str) -> Iterator[str]:
 
 
 def models(names: Iterable[str]) -> list[str]:
-    """The first file of each GGUF model among some files."""
-    return sorted({first_part(name) for name in names if _is_model(name)})
+    """The first file of each GGUF model among some files. Drafters count only where there is nothing else."""
+    found = sorted({first_part(name) for name in names if _is_model(name)})
+    return [name for name in found if not DRAFTER.search(name)] or found
 
 
 def choose(source: str, names: Iterable[str], tag: str | None) -> str:
     """The first file of the one model that `tag` names. Anything else is an error that lists the choices."""
+    names = list(names)
+    if tag in names and _is_model(tag):
+        return first_part(tag)
     available = models(names)
     if not available:
         raise TenonError(f"{source} has no GGUF models. Leave out ':{tag}'. The quant option quantises on load.")

@@ -68,11 +68,21 @@ class Snapshot:
             return names
         if "config.json" not in names:
             raise TenonError(f"{self.repository} has no config.json. Choose a model in the layout of transformers.")
-        names += [name for name in PROCESSORS if name in self.sizes]
         if SINGLE in self.sizes:
             return [*names, SINGLE]
         shards = set(read_index(self.folder / INDEX).values()) if self.has(INDEX) else set()
         return [*names, INDEX, *sorted(shards)]
+
+    def lacking_senses(self, tag: str | None, weights: bool) -> list[str]:
+        """Missing files that only pictures and sounds need. Without them, the model still runs text."""
+        if not weights:
+            return []
+        names = [name for name in PROCESSORS if name in self.sizes]
+        if tag:
+            model = gguf_names.choose(self.repository, self.sizes, tag)
+            near = [name for name in self.sizes if os.path.dirname(name) in ("", os.path.dirname(model))]
+            names = gguf_names.mmprojs(near, model)[:1]
+        return [name for name in names if not self.has(name)]
 
     def has(self, name: str) -> bool:
         """Weights must have their full size too. Small files need not: people edit config.json in place."""
@@ -106,6 +116,8 @@ def _fetch(repository: str, tag: str | None, weights: bool, check: Check | None)
     listed = _listed_snapshots(repository)
     for snapshot in listed:
         if snapshot.is_complete(tag, weights):
+            if not constants.HF_HUB_OFFLINE:
+                _add_senses(snapshot, tag, weights)
             return snapshot
     unlisted = _unlisted_snapshot(repository, tag, weights)
     if unlisted and (tag or not _in_doubt(unlisted)):
@@ -121,6 +133,7 @@ def _fetch(repository: str, tag: str | None, weights: bool, check: Check | None)
             raise TenonError(f"{error} The cached copy is incomplete: it lacks {some(missing)}.") from error
         raise
     _complete(snapshot, tag, weights, check)
+    _add_senses(snapshot, tag, weights)
     return snapshot
 
 
@@ -228,6 +241,15 @@ def _complete(snapshot: Snapshot, tag: str | None, weights: bool, check: Check |
             _download(snapshot, name)
     # Other programs find the model by this, and `hf cache prune` deletes a commit that no branch names.
     _write(_home(snapshot.repository) / "refs" / "main", snapshot.commit)
+
+
+def _add_senses(snapshot: Snapshot, tag: str | None, weights: bool) -> None:
+    for name in snapshot.lacking_senses(tag, weights):
+        try:
+            _check_room(snapshot, [name])
+            _download(snapshot, name)
+        except TenonError as error:
+            notice(f"Going on without {quote(name)}, which only pictures and sounds need. {error}")
 
 
 def _check_room(snapshot: Snapshot, missing: list[str]) -> None:

@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -14,7 +15,7 @@ MOST_PIXELS = 1 << 26  # 67 megapixels, which take 256 MiB
 MOST_JPEG_PIXELS = 1 << 28  # a JPEG can be decoded at half its size
 MOST_SIDE = 1 << 16
 # A closed list: Pillow has dozens more, some of which start other programs.
-FORMATS = {
+FORMATS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"\x89PNG": PngImagePlugin.PngImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,

@@ -75,4 +75,4 @@ def _numbers(raw: NDArray[np.uint8], encoding: int) -> NDArray[np.float32]:
     if size == 1:
         return raw.astype(np.float32) / 128 - 1
     widened = np.pad(raw, ((0, 0), (4 - size, 0)))
-    return widened.view("<i4").astype(np.float32) / np.float32(2**31)
+    return np.ldexp(widened.view("<i4").astype(np.float32), -31)

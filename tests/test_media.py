@@ -1,0 +1,290 @@
+"""Pictures and sounds from Python and from the command. The towers themselves are checked in media_suite.py."""
+
+import base64
+import io
+import json
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import command
+import drawn
+import pytest
+import seer
+from PIL import Image
+
+import tenon
+from tenon import TenonError
+from tenon.backends import open_backend
+from tenon.backends.reference import ReferenceBackend
+from tenon.errors import PromptTooLong
+from tenon.formats import gguf_names
+from tenon.media import library, opening, pictures
+
+CAT, DOG = (drawn.picture(40, 30, seed) for seed in (1, 2))
+OPTIONS = {"max_tokens": 3, "logprobs": 2, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return seer.write(tmp_path_factory.mktemp("seer"))
+
+
+def load(folder, **arguments):
+    return tenon.LLM(folder, "reference", **arguments)
+
+
+@pytest.fixture
+def llm(folder):
+    with seer.hearing(), load(folder, prefix_cache=False) as llm:
+        yield llm
+
+
+@pytest.fixture
+def cat_file(tmp_path):
+    CAT.save(path := tmp_path / "a cat.png")
+    return path
+
+
+def asking(part):
+    return [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
+
+
+def prompt(llm, messages, **options):
+    return seer.spelled(llm, llm._job(messages, max_tokens=0, **options).prompt_ids)
+
+
+def test_every_way_to_give_a_picture(llm, cat_file):
+    data, truth = cat_file.read_bytes(), llm.chat([drawn.user(CAT, "What?")], **OPTIONS).logprobs
+    loose = "data:image/jpeg;base64," + base64.encodebytes(data).decode().replace("+", "-").rstrip("=\n")
+    sources = cat_file, str(cat_file), cat_file.as_uri(), data, CAT, Image.open(cat_file), loose
+    parts = [{"type": "image", "image": source} for source in sources]
+    parts += [{"type": "image_url", "image_url": {"url": str(cat_file), "detail": "auto"}}]
+    parts += [{"type": "input_image", "image_url": drawn.data_url(data)}, {"type": "image", "path": cat_file}]
+    for part in parts:
+        assert llm.chat(asking(part), **OPTIONS).logprobs == truth
+    assert list(llm.stream(asking(parts[1]), **OPTIONS))[-1].completion.logprobs == truth
+    assert llm._engine.figures().encoded_tokens == seer.TOKENS
+    assert llm.chat([drawn.user(DOG, "What?")], **OPTIONS).logprobs != truth
+
+
+def test_a_sound_beside_a_picture(llm, tmp_path):
+    (path := tmp_path / "tone.wav").write_bytes(drawn.wav(tone := drawn.sound(0.08)))
+    assert prompt(llm, [drawn.user(tone, CAT, "?")]) == f"<s>user:{'<sound>' * 5}{seer.PICTURE}?</s><s>assistant:"
+    truth = llm.chat([drawn.user(tone, "What?")], **OPTIONS).logprobs
+    assert llm.chat(asking({"type": "audio", "audio": path}), **OPTIONS).logprobs == truth
+    assert llm.chat([drawn.user(drawn.sound(0.08, seed=1), "What?")], **OPTIONS).logprobs != truth
+
+
+def test_a_follow_up_decodes_and_encodes_nothing_again(llm):
+    with mock.patch.object(pictures, "decode", wraps=pictures.decode) as decode:
+        messages = [drawn.user(CAT, DOG, "What?")]
+        messages += [{"role": "assistant", "content": llm.chat(messages, **OPTIONS).text}, drawn.user("And?", CAT)]
+        llm.chat(messages, **OPTIONS)
+    assert (decode.call_count, llm._engine.figures().encoded_tokens) == (2, 2 * seer.TOKENS)
+
+
+def test_remembered_pictures_stay_within_their_budget(llm, monkeypatch):
+    monkeypatch.setattr(library, "CACHE_BYTES", 2 * 32 * 32 * 3)
+    with mock.patch.object(pictures, "decode", wraps=pictures.decode) as decode:
+        for seed in 0, 1, 0, 2, 0, 1:
+            prompt(llm, [drawn.user(drawn.picture(9, 9, seed))])
+    assert decode.call_count == 4
+
+
+def test_a_tower_is_opened_once_by_a_request_that_runs_and_closed_with_the_model(folder):
+    with mock.patch("tenon.llm.open_backend", wraps=open_backend) as opened, load(folder) as llm:
+        llm.chat([drawn.user("Hello")], **OPTIONS)
+        prompt(llm, [drawn.user(CAT)])
+        assert opened.call_count == 1
+        jobs = []
+        threads = [threading.Thread(target=lambda: jobs.append(llm._job([drawn.user(CAT)]))) for _ in range(4)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        assert (len(jobs), opened.call_count) == (4, 2)
+    assert jobs[0]._request.media[0].tower.backend.pages.size == 0
+    with pytest.raises(TenonError, match="closed"):
+        llm.chat([drawn.user(DOG)])
+
+
+def test_a_stream_goes_on_while_a_tower_loads(llm):
+    stream, loading, may_finish = llm.stream("Go", max_tokens=99, ignore_eos=True), threading.Event(), threading.Event()
+
+    def slowly(*arguments):
+        loading.set()
+        may_finish.wait()
+        return open_backend(*arguments)
+
+    with mock.patch("tenon.llm.open_backend", slowly):
+        (other := threading.Thread(target=llm.chat, args=([drawn.user(CAT)],), kwargs=OPTIONS)).start()
+        loading.wait()
+        last = list(stream)[-1]
+        may_finish.set()
+        other.join()
+    assert len(last.completion.token_ids) == 99 and llm._engine.figures().encoded_tokens == seer.TOKENS
+
+
+def test_a_tower_that_cannot_be_loaded_refuses_pictures_alone(llm):
+    with mock.patch("tenon.llm.open_backend", side_effect=TenonError("No memory.")):
+        with pytest.raises(TenonError, match=r"tower for pictures cannot be loaded\. No memory"):
+            llm.chat([drawn.user(CAT)])
+        assert llm.chat([drawn.user("Hello")], **OPTIONS).token_ids
+    assert llm.chat([drawn.user(CAT)], **OPTIONS).token_ids
+
+
+def test_a_gpus_pool_leaves_room_for_the_tower(folder):
+    class Gpu(ReferenceBackend):
+        usual_tokens = None
+
+        def spare_bytes(self):
+            return opening.WORKING_BYTES + (8 << 20)
+
+        def describe(self):
+            return {"device": "cuda"}
+
+    with mock.patch("tenon.llm.open_backend", lambda device, model, *more: Gpu(model)), tenon.LLM(folder) as llm:
+        weights = sum(weight.nbytes for weight in llm._loaded.senses.reader("image").tower.weights)
+        assert 7 << 20 < llm._engine.backend.pages.nbytes < (8 << 20) - weights
+
+
+def test_text_imports_no_pillow_and_pictures_no_torch(folder, cat_file):
+    script = """import sys, tenon
+llm = tenon.LLM(sys.argv[1], "reference")
+llm.chat([{"role": "user", "content": "Hello"}], max_tokens=1)
+assert "PIL" not in sys.modules
+llm.chat([{"role": "user", "content": [{"type": "image", "image": sys.argv[2]}]}], max_tokens=1)
+assert "torch" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script, folder, cat_file], check=True)
+
+
+def test_a_smaller_model_drafts_beside_pictures(folder, llm):
+    with load(folder, draft=folder, draft_tokens=2) as drafted:
+        asked, options = [drawn.user(CAT, "What?")], {"max_tokens": 12, "ignore_eos": True}
+        assert drafted.chat(asked, **options).token_ids == llm.chat(asked, **options).token_ids
+
+
+def test_prompt_logprobs_over_a_causal_picture(llm):
+    messages = [drawn.user(CAT, "What?")]
+    first = llm.chat(messages, max_tokens=1, logprobs=0, logit_bias={llm.tokenizer.encode("7")[0]: 100}).logprobs[0]
+    begun = [*messages, {"role": "assistant", "content": "7"}]
+    scored = llm.chat(begun, max_tokens=0, prompt_logprobs=0, continue_final_message=True).prompt_logprobs[-1]
+    assert (scored.token_id, scored.logprob) == (first.token_id, pytest.approx(first.logprob, abs=1e-5))
+
+
+TEXT_ONLY = "{% for m in messages %}<s>{{ m.role }}:{{ m.content + '' }}</s>{% endfor %}<s>assistant:{{ tools or '' }}"
+USERS_ONLY = seer.TEMPLATE.replace("for part in m.content", "for part in m.content if m.role == 'user'")
+
+
+@pytest.mark.parametrize("template", [seer.TEMPLATE, TEXT_ONLY, USERS_ONLY], ids=["parts", "text", "users"])
+def test_results_bring_their_pictures_along_when_they_are_put_in_order(folder, template):
+    calls = [{"id": name, "function": {"name": "look", "arguments": {}}} for name in ("cat", "dog")]
+    results = [drawn.user(name, x) | {"role": "tool", "tool_call_id": name} for name, x in (("cat", CAT), ("dog", DOG))]
+    before = [drawn.user("Look", CAT), {"role": "assistant", "tool_calls": calls}]
+    with load(folder, chat_template=template, prefix_cache=False) as llm:
+        wanted = "user:Look@</s><s>assistant:</s><s>tool:cat@</s><s>tool:dog@</s>".replace("@", seer.PICTURE)
+        assert wanted in prompt(llm, before + results[::-1])
+        assert llm.chat(before + results[::-1], **OPTIONS).logprobs == llm.chat(before + results, **OPTIONS).logprobs
+
+
+@pytest.mark.parametrize("template", ["{{ messages | length }}", "<image>" + seer.TEMPLATE], ids=["drops", "adds"])
+def test_a_template_that_loses_count_is_refused(folder, template):
+    with load(folder, chat_template=template) as llm, pytest.raises(TenonError, match="does not show each picture"):
+        llm.chat([drawn.user(CAT)])
+
+
+def test_tiles_have_their_own_markers(tmp_path):
+    with load(seer.write(tmp_path, size={"longest_edge": 64})) as llm:
+        tiles = "".join(f"<fake_token_around_image><row_1_col_{n}>{'<image>' * seer.TOKENS}" for n in (1, 2))
+        assert f"user:{tiles}\n\n{seer.PICTURE}</s>" in prompt(llm, [drawn.user(drawn.picture(5000, 20))])
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"type": "image"}, "must look like"),
+        ({"type": "image_url", "image_url": {"uri": "x"}}, "must look like"),
+        ({"type": "input_audio", "input_audio": {"format": "wav"}}, "must look like"),
+        ({"type": "input_audio", "input_audio": {"data": "SUQz", "format": "mp3"}}, "not a WAV"),
+        ({"type": "video", "video": "x"}, "'video'"),
+        ({"type": "image", "image": 7}, "of type int"),
+        ({"type": "image", "image": io.BytesIO()}, "of type BytesIO"),
+        ({"type": "image", "image": b""}, "empty"),
+        ({"type": "image", "image": b"\x89PNG and so on"}, "damaged"),
+        ({"type": "image", "image": Image.new("RGB", (0, 3))}, "no pixels"),
+        ({"type": "image", "image": "no such.png"}, "No such file"),
+        ({"type": "image", "image": "."}, "directory"),
+        ({"type": "image", "image": "a\0b"}, "null"),
+        ({"type": "image", "image": "data:image/png,abc"}, "not in base64"),
+        ({"type": "image", "image": "data:image/png;base64,é!"}, "not valid base64"),
+        ({"type": "image", "image": "https://pictures.test/cat.png"}, "fetching those is off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_part_is_refused_by_its_place(llm, part, message):
+    with pytest.raises(TenonError, match=rf"messages\[0\]\.content\[0\].*{message}"):
+        llm.chat(asking(part))
+
+
+def test_other_refusals(llm, folder, tmp_path):
+    with pytest.raises(TenonError, match="only a user's or a tool's"):
+        llm.chat([drawn.user(CAT) | {"role": "system"}, drawn.user("Hello")])
+    with mock.patch.object(pictures, "decode", wraps=pictures.decode) as decode:
+        with pytest.raises(TenonError, match="101 pictures"):
+            llm.chat([drawn.user(*[CAT] * 101)])
+        with load(command.write_model(tmp_path)) as text_model, pytest.raises(TenonError, match="only text with"):
+            text_model.chat([drawn.user(CAT)])
+        assert decode.call_count == 0
+        with load(folder, context=40) as short, pytest.raises(PromptTooLong):
+            short.chat([drawn.user(*(drawn.picture(9, 9, seed) for seed in range(50)))])
+        assert decode.call_count == 3
+
+
+def test_settings_that_the_tower_cannot_follow_leave_text_working(tmp_path):
+    with load(seer.write(tmp_path, image_std=[0, 1, 1])) as llm:
+        assert llm.chat([drawn.user("Hello")], **OPTIONS).token_ids
+        with pytest.raises(TenonError, match=r"cannot read pictures.*image_std"):
+            llm.chat([drawn.user(CAT)])
+        with pytest.raises(TenonError, match="not sounds"):
+            llm.chat([drawn.user(drawn.sound(0.1))])
+
+
+def test_the_mmproj_that_fits_a_models_name_comes_first():
+    names = [
+        "mmproj-F32.gguf",
+        "mmproj-model-f16.gguf",
+        "mmproj-big-4b-f16.gguf",
+        "small-4b.mmproj-Q8_0.gguf",
+        "._mmproj.gguf",
+    ]
+    assert gguf_names.mmprojs([*names, "small-4b-Q4_0.gguf"], "small-4b-Q4_0.gguf") == [names[n] for n in (3, 1, 0, 2)]
+
+
+def test_the_command(folder, llm, cat_file, tmp_path, capsys):
+    (tone := tmp_path / "tone.wav").write_bytes(drawn.wav(drawn.sound(0.08)))
+    flags = "--device", "reference", "--json", "--max-tokens", 3, "--logprobs", 2, "--ignore-eos"
+    outcome = command.run(
+        capsys, "run", folder, "--image", cat_file, "--image", cat_file, "--audio", tone, "Hm?", *flags
+    )
+    truth = llm.chat([drawn.user(CAT, CAT, drawn.sound(0.08), "Hm?")], **OPTIONS)
+    assert [entry["logprob"] for entry in json.loads(outcome.out)["logprobs"]] == [x.logprob for x in truth.logprobs]
+    command.assert_refused(command.run(capsys, "run", "no/model", "--image", "none.png", "Hm?"), "none.png.*No such")
+    command.assert_refused(command.run(capsys, "run", folder, "--image", tone, "Hm?", *flags), "tone.wav: It is not")
+    command.assert_refused(command.run(capsys, "run", folder, "--image", cat_file, "Hm?", "--raw"), "--image works")
+
+
+def test_the_terminal_chat(folder, llm, cat_file):
+    def size(*turns):
+        messages = [message for turn in turns for message in (drawn.user(*turn), {"role": "assistant", "content": "!"})]
+        return len(llm._job(messages[:-1]).prompt_ids)
+
+    flags = "--device", "reference", "--max-tokens", 1, *command.forcing(folder, "!")
+    with command.Terminal("run", folder, "--image", cat_file, *flags) as chat:
+        chat.until(">>> ")
+        assert command.prompt_tokens(chat.say("one")) == size([CAT, "one"])
+        assert "No such file" in chat.say("/image none.png")
+        assert "not sounds" in chat.say(f"/audio {cat_file}")
+        assert "next message" in chat.say(f"/image '{cat_file}'")
+        for typed in "two", "/retry":
+            assert command.prompt_tokens(chat.say(typed)) == size([CAT, "one"], [CAT, "two"])
+        assert command.prompt_tokens(chat.say("3")) == size([CAT, "one"], [CAT, "two"], ["3"])
