@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model, split between processes that each run their share of every step."""

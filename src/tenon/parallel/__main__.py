@@ -1,0 +1,30 @@
+"""A rank that `processes.Children` started. It ends when its input does, so it cannot outlive rank 0."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+import threading
+
+from tenon.errors import TenonError
+from tenon.llm import LLM
+from tenon.parallel.processes import FOLDER
+
+
+def _end_with_input() -> None:
+    sys.stdin.buffer.read()
+    shutil.rmtree(os.environ[FOLDER], ignore_errors=True)
+    os._exit(0)
+
+
+arguments = json.loads(sys.stdin.buffer.readline())
+threading.Thread(target=_end_with_input, daemon=True).start()
+logging.disable(logging.WARNING)  # rank 0 gives the same notices
+try:
+    LLM(**arguments)
+except TenonError as error:
+    print(f"A rank failed. {error}", file=sys.stderr, flush=True)
+    os._exit(1)
+except SystemExit:
+    os._exit(0)  # Python's own exit would wait for the thread that reads

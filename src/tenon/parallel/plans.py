@@ -1,0 +1,44 @@
+"""What splitting a model would come to, worked out with no weight read and no process started."""
+
+from dataclasses import dataclass
+
+from tenon.core import ops
+from tenon.core.graph import Model, trace
+from tenon.errors import TenonError
+from tenon.parallel.sharding import shard
+from tenon.parallel.shares import Indivisible
+
+MOST_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Share:
+    model: Model
+    weight_bytes: int
+    sums: int  # all-reduces in a step
+    sent_bytes: int  # to the other ranks together, for each token that is decoded
+
+
+def share_of(model: Model, rank: int, ranks: int) -> Share:
+    """Raises Indivisible."""
+    own = shard(model, rank, ranks, add_up=lambda rows: None)
+    widths = [node.output.width for node in trace(own).nodes if isinstance(node.op, ops.AllReduce)]
+    return Share(own, sum(weight.nbytes for weight in own.weights), len(widths), 4 * sum(widths) * (ranks - 1))
+
+
+def require_divisible(model: Model, ranks: int) -> None:
+    if problem := _problem(model, ranks):
+        sizes = [1, *(size for size in range(2, MOST_RANKS + 1) if not _problem(model, size))]
+        raise TenonError(
+            f"The model cannot be split between {ranks} ranks, because of {problem}. "
+            f"Choose tp from: {', '.join(map(str, sizes))}."
+        )
+
+
+def _problem(model: Model, ranks: int) -> str | None:
+    """Rank 0's share ends where the first cut is, and all cuts that can fail are equal."""
+    try:
+        shard(model, 0, ranks, add_up=lambda rows: None)
+    except Indivisible as error:
+        return str(error)
+    return None

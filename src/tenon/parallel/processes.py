@@ -1,0 +1,72 @@
+"""Starts the other ranks on this machine, and sees to it that none outlives the rest."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tenon.errors import TenonError
+
+FOLDER, RANK = "TENON_RANK_FOLDER", "TENON_RANK"  # in the environment of a rank that is started here
+POLL_SECONDS, EXIT_SECONDS = 0.02, 5
+
+
+class Children:
+    def __init__(self, ranks: int, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are those of an LLM. Each child makes the same one, and finds itself to be a follower."""
+        self.folder = tempfile.mkdtemp(prefix="tenon-ranks-")
+        self._processes: list[subprocess.Popen[bytes]] = []
+        path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        for rank in range(1, ranks):
+            child = subprocess.Popen(
+                [sys.executable, "-m", "tenon.parallel"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, **path, FOLDER: self.folder, RANK: str(rank)},
+                start_new_session=True,  # Ctrl-C is for rank 0, which may only want to end a reply
+            )
+            assert child.stdin
+            child.stdin.write(json.dumps(arguments, default=os.fspath).encode() + b"\n")
+            child.stdin.flush()
+            self._processes.append(child)
+        for child in self._processes:
+            threading.Thread(target=self._watch, args=(child,), daemon=True).start()
+
+    def await_arrival(self) -> None:
+        """Gloo would wait for ever for a rank that ends before it has connected."""
+        while not all(os.path.exists(_mark(self.folder, rank)) for rank in range(1, len(self._processes) + 1)):
+            if any(child.poll() is not None for child in self._processes):
+                raise TenonError("A rank ended as it started. If it said why, that is above; or it ran out of memory.")
+            time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        for child in self._processes:
+            assert child.stdin
+            child.stdin.close()
+        for child in self._processes:
+            try:
+                child.wait(EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _watch(self, child: subprocess.Popen[bytes]) -> None:
+        if child.wait():
+            for other in self._processes:
+                other.kill()
+
+
+def announce(folder: str, rank: int) -> None:
+    with open(_mark(folder, rank), "w"):
+        pass
+
+
+def _mark(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"rank-{rank}")

@@ -1,0 +1,304 @@
+"""Makes one rank's model out of the whole one, from its traced ops alone. No family says anything about ranks.
+
+The product that ends a sublayer is a sum over its input's columns, so each rank takes some of them, and an all-reduce
+adds up the results (Shoeybi et al. 2019, "Megatron-LM"). All else follows by going backwards through the plan: an op
+whose output is wanted only in part computes that part, from part of its weights, its state and its inputs.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tenon.core import ops
+from tenon.core.formula import Formula, maximum, minimum
+from tenon.core.graph import Graph, Model, Node, Op, Pass, Plan, Value, trace
+from tenon.core.step import Rows
+from tenon.formats.weight import Weight
+from tenon.parallel.shares import Indices, Indivisible, Shares, runs, spread
+
+AddUp = Callable[[Rows], None]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What a rank does in place of one node."""
+
+    makes: Indices  # of the node's output columns
+    needs: list[Indices]  # of each input's
+    build: Callable[..., Value | None]  # from values with just those columns
+
+
+def shard(model: Model, rank: int, ranks: int, add_up: AddUp) -> Model:
+    """Raises Indivisible. Every rank's passes give the whole model's results."""
+    shares = Shares(rank, ranks)
+    passes = [_Sharder(trace(model, which), model.vocab, shares, add_up).run() for which in range(len(model.passes))]
+    plans = [trace(dataclasses.replace(model, forward=forward, more_passes=())) for forward in passes]
+    weights = dict.fromkeys(weight for plan in plans for node in plan.nodes for weight in _weights_of(node))
+    states = [shares.states.get(state, state) for state in model.states]
+    return dataclasses.replace(model, forward=passes[0], more_passes=passes[1:], states=states, weights=list(weights))
+
+
+def _weights_of(node: Node) -> list[Weight]:
+    fields = [getattr(node.op, field.name) for field in dataclasses.fields(node.op)]  # type: ignore[arg-type]
+    return [x for field in fields for x in (field if isinstance(field, tuple) else [field]) if isinstance(x, Weight)]
+
+
+def _whole(x: Value) -> Indices:
+    return np.arange(x.width)
+
+
+def _units(columns: Indices, size: int) -> Indices:
+    """The heads, or other runs of `size` columns, that these columns are in."""
+    return np.unique(columns // size)
+
+
+class _Sharder:
+    def __init__(self, plan: Plan, vocab: int, shares: Shares, add_up: AddUp) -> None:
+        self.nodes, self.vocab, self.shares, self.add_up = plan.nodes, vocab, shares, add_up
+        self.maker = {node.output: node for node in plan.nodes}
+        self.tokens = plan.nodes[0].inputs[0]
+        self._summed: set[Node] = set()  # the sums over experts that are split
+        self._own_ids: dict[Value, Value] = {}
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        for node in plan.nodes:
+            for x in node.inputs:
+                self.users[x].append(node)
+
+    def run(self) -> Pass:
+        wanted: dict[Value, Indices] = {}
+        rewrites: dict[Node, Rewrite] = {}
+        for node in reversed(self.nodes):
+            columns = wanted.get(node.output, _whole(node.output))
+            rewrites[node] = rewrite = self._rewrite(node, columns) or self._unchanged(node)
+            if len(rewrite.makes) < node.output.width and not np.isin(columns, rewrite.makes).all():
+                raise Indivisible(f"the way in which it uses the result of {type(node.op).__name__}")
+            for x, needed in zip(node.inputs, rewrite.needs, strict=True):
+                wanted[x] = np.union1d(wanted[x], needed) if x in wanted and len(needed) < x.width else needed
+
+        graph = Graph()
+        held = {self.tokens: (Value(graph, width=1), _whole(self.tokens))}
+        for node in self.nodes:
+            rewrite = rewrites[node]
+            made = rewrite.build(
+                *(_pick(*held[x], needed) for x, needed in zip(node.inputs, rewrite.needs, strict=True))
+            )
+            if made:
+                held[node.output] = made, rewrite.makes
+        return lambda tokens: _replay(graph.nodes, {held[self.tokens][0]: tokens})
+
+    def _unchanged(self, node: Node) -> Rewrite:
+        needs = [_whole(x) for x in node.inputs]
+        return Rewrite(_whole(node.output), needs, lambda *inputs: _emit(node.op, inputs, node.output))
+
+    def _rewrite(self, node: Node, columns: Indices) -> Rewrite | None:
+        """Ops with state are cut the same way in every pass, whatever is wanted of them."""
+        match node.op:
+            case ops.Store(cache):
+                heads = self.shares.kv_heads(cache)
+                own, needs = self.shares.state(cache, heads=len(heads)), [spread(heads, cache.dim)] * len(node.inputs)
+                return Rewrite(columns, needs, lambda *inputs: ops.store(own, *inputs))
+            case ops.Attend() as op:
+                return self._attention(node, op)
+            case ops.DeltaRule() as op:
+                return self._delta_rule(node, op)
+            case ops.Experts([weight]):
+                return self._experts(node, weight, columns)
+        return self._sum_of_parts(node) if len(columns) == node.output.width else self._part(node, columns)
+
+    def _sum_of_parts(self, node: Node) -> Rewrite | None:
+        """For an op whose whole output every rank wants."""
+        shares, add_up, x, everything = self.shares, self.add_up, node.inputs[0], _whole(node.output)
+        match node.op:
+            case ops.Linear([weight]) if self._ends_a_sublayer(x) or weight.rows >= self.vocab:
+                columns = self._own_columns(x)
+                if columns is None and (columns := shares.blocks_of(weight)) is None:
+                    return None
+                own = shares.columns(weight, columns)
+                return Rewrite(everything, [columns], lambda x: ops.all_reduce(ops.linear(x, own), add_up))
+            case ops.Embed(table) if x is self.tokens and (columns := shares.blocks_of(table)) is not None:
+                own = shares.columns(table, columns)  # as the head is cut, since the two may be one
+
+                def gathered(tokens: Value) -> Value:
+                    return ops.all_reduce(_padded(ops.embed(tokens, own), int(columns[0]), table.columns), add_up)
+
+                return Rewrite(everything, [_whole(x)], gathered)
+            case ops.Mix(parts, False, None) if routed := self._routed(node.inputs[1]):
+                ids, experts = routed
+                node.inputs = (*node.inputs, ids)
+                self._summed.add(node)
+
+                def mixed(weights: Value, outputs: Value, ids: Value) -> Value:
+                    own = ops.rowwise(lambda weight, id: weight * _is_among(id, experts), weights, ids)
+                    return ops.all_reduce(ops.mix(own, outputs, parts), add_up)
+
+                return Rewrite(everything, [_whole(x) for x in node.inputs], mixed)
+        return None
+
+    def _part(self, node: Node, columns: Indices) -> Rewrite | None:
+        """For an op of which only `columns` are wanted. It may have to make a few more."""
+        shares, x = self.shares, node.inputs[0]
+        match node.op:
+            case ops.Linear([weight]):
+                own = shares.rows(weight, columns)
+                return Rewrite(columns, [_whole(x)], lambda x: ops.linear(x, own))
+            case ops.RmsNorm() | ops.Rope() as op:
+                size = op.weight.columns if isinstance(op, ops.RmsNorm) else op.dim
+                heads = spread(_units(columns, size), size)
+                return Rewrite(heads, [heads], lambda x: _emit(op, [x], x))
+            case ops.Rowwise() as op:
+                return self._elementwise(node, op, columns)
+            case ops.Columns(start):
+                return Rewrite(columns, [start + columns], lambda x: x)
+            case ops.ShortConv(tail, taps):
+                own_tail, own = shares.state(tail, width=len(columns)), shares.columns(taps, columns)
+                return Rewrite(columns, [columns], lambda x: ops.short_conv(x, own_tail, own))
+            case ops.Mix(parts, False, Weight() as matrix):
+                sums = _units(columns, matrix.columns)
+                return Rewrite(spread(sums, matrix.columns), [spread(sums, parts)], lambda x: ops.mix(x, matrix, parts))
+        return None
+
+    def _elementwise(self, node: Node, op: ops.Rowwise, columns: Indices) -> Rewrite | None:
+        widths = [x.width for x in node.inputs] + [vector.columns for vector in op.vectors]
+        needs = []
+        for width in widths:
+            sources = columns // (node.output.width // width)
+            needs.append(np.unique(sources))
+            if not np.array_equal(np.repeat(needs[-1], len(columns) // len(needs[-1])), sources):
+                return None
+        vectors = zip(op.vectors, needs[len(node.inputs) :], strict=True)
+        own = ops.Rowwise(op.formula, tuple(self.shares.columns(*pair) for pair in vectors))
+        return Rewrite(columns, needs[: len(node.inputs)], lambda *xs: _emit(own, xs, xs[0], len(columns)))
+
+    def _attention(self, node: Node, op: ops.Attend) -> Rewrite:
+        shares, count = self.shares, node.output.width // op.cache.dim
+        heads = shares.equal_part(count, "attention heads")
+        cache = shares.state(op.cache, heads=len(shares.kv_heads(op.cache)))
+        sinks = shares.columns(op.sinks, heads) if op.sinks else None
+        own = dataclasses.replace(op, cache=cache, sinks=sinks)
+        needs = [spread(heads, x.width // count) for x in node.inputs[: 1 + op.biased]]
+        needs += [_whole(x) for x in node.inputs[len(needs) :]]
+        return Rewrite(needs[0], needs, lambda *inputs: _emit(own, inputs, inputs[0]))
+
+    def _delta_rule(self, node: Node, op: ops.DeltaRule) -> Rewrite:
+        state, key_count = op.state, node.inputs[0].width // op.state.key_dim
+        key_heads, every = self.shares.equal_part(key_count, "key heads of linear attention"), np.arange(state.parts)
+        heads = every[np.isin(every % key_count if op.tiled else every // (state.parts // key_count), key_heads)]
+        own = ops.DeltaRule(self.shares.state(state, parts=len(heads)), op.tiled)
+        keys, values = spread(key_heads, state.key_dim), spread(heads, state.value_dim)
+        return Rewrite(values, [keys, keys, values, heads, heads], lambda *inputs: _emit(own, inputs, inputs[2]))
+
+    def _experts(self, node: Node, weight: Weight, columns: Indices) -> Rewrite | None:
+        (x, ids), (count, outputs, inputs) = node.inputs, weight.shape
+        if self._uses_every_expert(node) and len(columns) < node.output.width:  # a matrix for each group of heads
+            experts = _units(columns, outputs)
+            own, first = self.shares.rows(weight, experts), int(experts[0])
+            needs = [spread(experts, inputs) if x.width > inputs else _whole(x), experts]
+            return Rewrite(
+                spread(experts, outputs),
+                needs,
+                lambda x, ids: ops.experts(x, ops.rowwise(lambda id: id - first, ids), own),
+            )
+        if count < self.shares.ranks or not self._is_mixed(node.output):
+            return None
+        experts = self.shares.part(count)
+        own, first = self.shares.rows(weight, experts), int(experts[0])
+
+        def product(x: Value, ids: Value) -> Value:
+            if ids not in self._own_ids:  # once, so that a back end sorts the rows by expert once
+                self._own_ids[ids] = ops.rowwise(lambda id: _is_among(id, experts) * (id - first + 1) - 1, ids)
+            return ops.experts(x, self._own_ids[ids], own)
+
+        return Rewrite(_whole(node.output), [_whole(x), _whole(ids)], product)
+
+    # What kind of value it is.
+
+    def _ends_a_sublayer(self, x: Value) -> bool:
+        """Whether each rank can make some of its columns by itself, all the way from products or heads."""
+        node = self.maker.get(x)
+        if node is None or len(self.users[x]) > 1:
+            return False
+        match node.op:
+            case ops.Linear() | ops.Attend() | ops.DeltaRule():
+                return True
+            case ops.Experts():
+                return self._uses_every_expert(node)
+            case ops.Rope() | ops.Rowwise():
+                return all(self._ends_a_sublayer(one) for one in node.inputs if one.width == x.width)
+            case ops.RmsNorm(weight):
+                return weight.columns < x.width and self._ends_a_sublayer(node.inputs[0])
+        return False
+
+    def _own_columns(self, x: Value) -> Indices | None:
+        """If heads decide which of its columns are this rank's: those."""
+        node = self.maker[x]
+        match node.op:
+            case ops.Attend() as op:
+                return self._attention(node, op).makes
+            case ops.DeltaRule() as op:
+                return self._delta_rule(node, op).makes
+            case ops.Experts([weight]) if self._uses_every_expert(node):
+                return spread(self.shares.equal_part(weight.shape[0], "groups of heads"), weight.shape[1])
+            case ops.Rope() | ops.RmsNorm() | ops.Rowwise() if self._ends_a_sublayer(x):
+                found = (self._own_columns(one) for one in node.inputs if one.width == x.width)
+                return next((columns for columns in found if columns is not None), None)
+        return None
+
+    def _uses_every_expert(self, node: Node) -> bool:
+        """As `moe.every_expert` arranges: slot i has expert i."""
+        assert isinstance(node.op, ops.Experts)
+        op, every = self.maker[node.inputs[1]].op, np.arange(node.op.weights[0].shape[0])
+        return isinstance(op, ops.Rowwise) and any(np.array_equal(x.values()[0], every) for x in op.vectors)
+
+    def _is_mixed(self, x: Value) -> bool:
+        """Whether experts' outputs lead only to their weighted sum, so that a slot of another rank's does no harm."""
+        return all(
+            user in self._summed
+            or (isinstance(user.op, ops.Rowwise | ops.Experts) and self._is_mixed(user.output))
+            for user in self.users[x]
+        ) and bool(self.users[x])
+
+    def _routed(self, x: Value) -> tuple[Value, Indices] | None:
+        """If it holds the outputs of experts that are split between the ranks: their ids, and this rank's experts."""
+        node = self.maker[x]
+        if isinstance(node.op, ops.Experts) and (count := node.op.weights[0].shape[0]) >= self.shares.ranks:
+            return node.inputs[1], self.shares.part(count)
+        if isinstance(node.op, ops.Rowwise):
+            return next(filter(None, map(self._routed, (one for one in node.inputs if one in self.maker))), None)
+        return None
+
+
+def _is_among(id: Formula, experts: Indices) -> Formula:
+    """1 or 0."""
+    return maximum(minimum(minimum(id - int(experts[0]) + 1, int(experts[-1]) + 1 - id), 1), 0)
+
+
+def _emit(op: Op, inputs: Sequence[Value], like: Value, width: int | None = None) -> Value:
+    output = Value(inputs[0].graph, like.width if width is None else width, like.taken)
+    output.graph.add(Node(op, tuple(inputs), output))
+    return output
+
+
+def _pick(x: Value, held: Indices, needed: Indices) -> Value:
+    if len(needed) == len(held):
+        return x
+    pieces = [ops.columns(x, *run) for run in runs(np.searchsorted(held, needed))]
+    return ops.concat(*pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _padded(x: Value, first: int, width: int) -> Value:
+    """`x` from column `first` on, among zeros."""
+
+    def zeros(count: int) -> list[Value]:
+        blank = Weight.of("zeros", np.zeros(count or 1))
+        return [ops.rowwise(lambda x, zero: 0 * x + zero, ops.columns(x, 0, 1), blank)] if count else []
+
+    return ops.concat(*zeros(first), x, *zeros(width - first - x.width))
+
+
+def _replay(nodes: list[Node], values: dict[Value, Value]) -> Value:
+    for node in nodes:
+        values[node.output] = _emit(node.op, [values[x] for x in node.inputs], node.output)
+    return values[nodes[-1].output]

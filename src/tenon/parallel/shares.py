@@ -1,0 +1,106 @@
+"""Which part of a layer is one rank's: its heads, its experts, and its rows or columns of a weight."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenon.core.layout import Paged, Recurrent, State, Tail
+from tenon.formats import blocks
+from tenon.formats.weight import Weight
+
+Indices = NDArray[np.int64]  # in rising order
+S = TypeVar("S", Paged, Tail, Recurrent)
+
+LEAST_COLUMNS = 8  # a cut falls on a multiple of this, or of the format's block
+READ_ROWS = 256  # of a weight at a time, when only some of their columns are kept
+
+
+class Indivisible(Exception):
+    """Says what does not divide."""
+
+
+def spread(units: Indices, size: int) -> Indices:
+    """The columns of some heads, or of other runs of `size` columns."""
+    return (units[:, None] * size + np.arange(size)).reshape(-1)
+
+
+def runs(indices: Indices) -> list[tuple[int, int]]:
+    """(start, stop) for each stretch of consecutive indices."""
+    pieces = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if len(piece)]
+
+
+class Shares:
+    """Remembers what it has cut, so that a weight or a state that several ops use is still one afterwards."""
+
+    def __init__(self, rank: int, ranks: int) -> None:
+        self.rank, self.ranks = rank, ranks
+        self.states: dict[State, State] = {}
+        self._weights: dict[tuple[Weight, str, bytes], Weight] = {}
+
+    def part(self, count: int) -> Indices:
+        return np.arange(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
+
+    def equal_part(self, count: int, what: str) -> Indices:
+        if count % self.ranks:
+            raise Indivisible(f"its {count} {what}")
+        return self.part(count)
+
+    def blocks_of(self, weight: Weight) -> Indices | None:
+        """Nearly equal shares of a weight's columns, or None if it has too few blocks to go round."""
+        size = max(blocks.SIZES[weight.format][0], LEAST_COLUMNS)
+        count = -(-weight.columns // size)
+        columns = spread(self.part(count), size)
+        return columns[columns < weight.columns] if count >= self.ranks else None
+
+    def kv_heads(self, cache: Paged) -> Indices:
+        """With fewer heads than ranks, several ranks keep the same one."""
+        if self.ranks % cache.heads == 0:
+            return np.array([self.rank * cache.heads // self.ranks])
+        return self.equal_part(cache.heads, "KV heads")
+
+    def state(self, state: S, **changes: int) -> S:
+        if all(getattr(state, name) == size for name, size in changes.items()):
+            return state
+        own = self.states.setdefault(state, dataclasses.replace(state, **changes))
+        assert isinstance(own, type(state)) and all(getattr(own, name) == size for name, size in changes.items())
+        return own
+
+    def rows(self, weight: Weight, rows: Indices) -> Weight:
+        """Of a matrix; or of a stack, those matrices. No other row is ever read."""
+        each = weight.rows // weight.shape[0]
+        kept = spread(rows, each)
+
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            return np.concatenate([weight.read(0, 0), *(weight.read(*run) for run in runs(kept[start:stop]))])
+
+        return self._once(weight, "rows", rows, (len(rows), *weight.shape[1:]), read)
+
+    def columns(self, weight: Weight, columns: Indices) -> Weight:
+        """Whole blocks move as bytes, so what is quantised stays so."""
+        values, size = blocks.SIZES[weight.format]
+        if any(edge % values for run in runs(columns) for edge in run):
+            raise Indivisible(f"{weight.name:.200}, which is in {weight.format.upper()} blocks of {values} values")
+        spans = [(start // values * size, stop // values * size) for start, stop in runs(columns)]
+
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            stop = min(stop, weight.rows)
+            wholes = (weight.read(at, min(at + READ_ROWS, stop)) for at in range(start, stop, READ_ROWS) or [start])
+            return np.concatenate([np.hstack([whole[:, a:b] for a, b in spans]) for whole in wholes])
+
+        return self._once(weight, "columns", columns, (*weight.shape[:-1], len(columns)), read)
+
+    def _once(
+        self,
+        weight: Weight,
+        kind: str,
+        kept: Indices,
+        shape: tuple[int, ...],
+        read: Callable[[int, int], NDArray[np.uint8]],
+    ) -> Weight:
+        if shape == weight.shape:
+            return weight
+        return self._weights.setdefault((weight, kind, kept.tobytes()), Weight(weight.name, shape, weight.format, read))

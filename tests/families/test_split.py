@@ -1,0 +1,196 @@
+"""Every family and drafter, split between 2 and 4 ranks. Here the ranks are threads; tests/test_ranks.py has processes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import test_deepseek_v4
+import test_deepseek_v4_drafters
+import test_gemma
+import test_gemma_assistant
+import test_gpt_oss
+import test_inkling
+import test_inkling_drafter
+import test_qwen
+import tiny
+from speculating import script_guesses
+
+import tenon
+from tenon.backends import open_backend
+from tenon.core.layout import Paged, Recurrent
+from tenon.loading import load
+from tenon.parallel.messages import Order, chunks_of, words_of
+from tenon.parallel.plans import require_divisible, share_of
+from tenon.parallel.sharding import shard
+
+SMALL = {"cache_bytes": 1 << 25, "threads": 1}
+KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+
+
+def split(path, device, ranks, **arguments):
+    """An LLM whose back end runs each step on every rank's share, with the chunks as the other ranks would hear them."""
+    barrier, parts, workers = threading.Barrier(ranks, timeout=600), [None] * ranks, ThreadPoolExecutor(ranks)
+
+    def add_up(rank, rows):
+        parts[rank] = rows.copy()
+        barrier.wait()
+        rows[:] = sum(parts)
+        barrier.wait()
+
+    def open_all(device, model, *_):
+        shares = [shard(model, rank, ranks, lambda rows, rank=rank: add_up(rank, rows)) for rank in range(ranks)]
+        first, *others = [open_backend(device, share, 1) for share in shares]
+        launch, allocate = first.launch, first.allocate
+
+        def launch_all(chunks, which=0):
+            heard = words_of(Order.STEP, chunks=chunks).tolist()[1:]
+            following = [workers.submit(other.launch, chunks_of(heard), which) for other in others]
+            try:
+                return launch(chunks, which)
+            except BaseException:
+                barrier.abort()
+                raise
+            finally:
+                [one.result() for one in following]
+
+        first.launch = launch_all
+        first.allocate = lambda *sizes: [allocate(*sizes), *(other.allocate(*sizes) for other in others)]
+        return first
+
+    with mock.patch("tenon.llm.open_backend", open_all):
+        return tenon.LLM(path, device, **SMALL | arguments)
+
+
+def suite_model(suite, **changes):
+    suite.settings = suite.settings | changes
+    return suite.make()
+
+
+MODELS = {
+    "llama": lambda: tiny.oracle("llama"),
+    "mistral": lambda: tiny.oracle("mistral"),
+    "qwen2": lambda: tiny.oracle("qwen2"),
+    "qwen3": lambda: tiny.make("qwen3", head_dim=32, num_attention_heads=8, num_key_value_heads=4),
+    "qwen3-moe": lambda: test_qwen.TestQwen3Moe().make(),
+    "qwen3.5": lambda: suite_model(test_qwen.TestQwen35Moe(), **KEY_HEADS),
+    "gpt-oss": lambda: test_gpt_oss.TestGptOss().make(),
+    "gemma-3": lambda: test_gemma.TestGemma3().make(),
+    "gemma-4": lambda: test_gemma.TestGemma4Moe().make(),
+    "gemma-4-small": lambda: test_gemma.TestGemma4Small().make(),
+    "deepseek-v4": lambda: test_deepseek_v4.make(o_groups=4),
+    "inkling": lambda: test_inkling.make(),
+}
+
+
+def check(path, device, ranks):
+    ids = tiny.ids(140)
+    with tenon.LLM(path, device, draft=None, **SMALL) as whole, split(path, device, ranks, draft=None) as llm:
+        assert tiny.mean_kl(whole.logits(ids), llm.logits(ids)) < 1e-6
+        prompts, options = [ids[:70], ids[:5], ids[:80]], {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+        assert llm.generate(prompts, **options) == whole.generate(prompts, **options)
+    model = load(path, None).model
+    whole_bytes, shares = share_of(model, 0, 1).weight_bytes, [share_of(model, rank, ranks) for rank in range(ranks)]
+    assert all(share.weight_bytes < whole_bytes * (1 / ranks + 0.25) for share in shares)
+
+
+@pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", MODELS)
+def test_two_and_four_ranks_agree_with_one(name, device, tmp_path):
+    MODELS[name]().save_pretrained(tmp_path)
+    for ranks in 2, 4:
+        check(tmp_path, device, ranks)
+
+
+def test_the_value_heads_of_a_gguf_take_turns(tmp_path):
+    suite = test_qwen.TestQwen35()
+    suite.convert(suite_model(suite, **KEY_HEADS), tmp_path / "model.gguf")
+    check(tmp_path / "model.gguf", "reference", 2)
+
+
+def own_drafter(suite):
+    def write(folder):
+        suite.publish(suite.make(), folder)
+        return {"draft": "mtp"}
+
+    return write
+
+
+def assistant(folder):
+    pair = test_gemma_assistant.TestLargeAssistant.__dict__.get("model") or test_gemma_assistant.AssistantSuite.model
+    models = pair.__wrapped__.__func__(test_gemma_assistant.TestLargeAssistant)
+    models.target.save_pretrained(folder)
+    models.assistant.save_pretrained(folder / "assistant")
+    return {"draft": folder / "assistant"}
+
+
+DRAFTERS = {
+    "qwen3.5": own_drafter(test_qwen.TestQwen35()),
+    "deepseek-v4": own_drafter(test_deepseek_v4_drafters.TestMtp()),
+    "dspark": own_drafter(test_deepseek_v4_drafters.TestDspark()),
+    "inkling": own_drafter(test_inkling_drafter.TestMtp()),
+    "gemma-4": assistant,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_drafter_is_split_too(name, tmp_path):
+    arguments, prompt, guesses = DRAFTERS[name](tmp_path), tiny.ids(50), []
+    with tenon.LLM(tmp_path, "reference", draft=None, **SMALL) as plain:
+        reply = plain.generate(prompt, 16, 0, ignore_eos=True).token_ids
+    for llm in tenon.LLM(tmp_path, "reference", **SMALL | arguments), split(tmp_path, "reference", 2, **arguments):
+        with llm:
+            asked = script_guesses(llm._engine, [prompt + reply], tiny.VOCAB)
+            assert llm.generate(prompt, 16, 0, ignore_eos=True).token_ids == reply
+            guesses.append(np.array([guess for _, _, guess in asked]))
+    assert len(guesses[0]) > 10
+    np.testing.assert_allclose(*guesses, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "quant", "ranks", "most"),
+    [("qwen3-8b", "q4_k", 4, 1.01), ("gpt-oss-120b", None, 8, 1.05), ("deepseek-v4-flash-6-layers", None, 4, 1.05)],
+)
+def test_a_rank_holds_little_more_than_its_share(shape, quant, ranks, most):
+    model = load(f"shape:{shape}", quant).model
+    whole, share = share_of(model, 0, 1), share_of(model, ranks - 1, ranks)
+    assert share.weight_bytes < most * whole.weight_bytes / ranks
+    assert {weight.format for weight in share.model.weights} == {weight.format for weight in whole.model.weights}
+
+
+def test_ranks_beyond_the_kv_heads_keep_one_each():
+    states = share_of(load("shape:qwen3.8-27b", None).model, 5, 8).model.states
+    assert {x.heads for x in states if isinstance(x, Paged)} == {1}
+    assert {x.parts for x in states if isinstance(x, Recurrent)} == {6}
+
+
+@pytest.mark.parametrize(
+    ("shape", "quant", "ranks", "refusal"),
+    [
+        ("smollm2-135m", None, 2, "its 9 attention heads. Choose tp from: 1, 3, 9."),
+        (
+            "llama-3.2-1b",
+            "q4_k",
+            16,
+            r"o_proj.weight, which is in Q4_K blocks of 256 values. Choose tp from: 1, 2, 4, 8.",
+        ),
+    ],
+)
+def test_a_size_that_does_not_divide_is_refused_with_those_that_do(shape, quant, ranks, refusal):
+    with pytest.raises(tenon.TenonError, match=f"{refusal}$"):
+        require_divisible(load(f"shape:{shape}", quant).model, ranks)
+
+
+def test_a_rank_reads_only_its_own_rows_and_experts():
+    model, reads = load("shape:gpt-oss-20b", None).model, []
+    for weight in model.weights:
+        read = weight.read
+        object.__setattr__(weight, "read", lambda a, b, read=read: reads.append((a, b)) or read(a, b))
+    weights = {weight.name: weight for weight in share_of(model, 1, 4).model.weights}
+    for name, first, rows in ("self_attn.q_proj", 1024, 1024), ("mlp.experts.up_proj", 8 * 2880, 8 * 2880):
+        weight = weights[f"model.layers.0.{name}.weight"]
+        reads.clear()
+        weight.read(0, 10), weight.read(weight.rows - 10, weight.rows)
+        assert [span for span in reads if span != (0, 0)] == [(first, first + 10), (first + rows - 10, first + rows)]
