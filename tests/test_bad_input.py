@@ -115,7 +115,7 @@ def test_numpy_values_and_tuples_are_as_good_as_plain_ones(llm):
         {"device": "tpu"}, {"quant": "q3"}, {"quant": 4}, {"context": 0}, {"context": 1025}, {"context": 1e3},
         {"threads": 0}, {"threads": "2"}, {"cache_bytes": -1}, {"cache_bytes": "1GB"}, {"cache_bytes": 100},
         {"cache_bytes": 1e18}, {"cache_bytes": float("inf")}, {"prefix_cache": "no"},
-        {"chat_template": "{{ messages }}"}, {"draft": "mtp"}, {"tp": 2},
+        {"chat_template": "{{ messages }}"}, {"draft": "mtp"}, {"tp": 3},
     ],
     ids=str,
 )  # fmt: skip

@@ -27,6 +27,7 @@ from tenon.media.opening import Towers, device_bytes
 from tenon.media.prompts import Senses
 from tenon.media.sources import OWNER, STRANGER, Access
 from tenon.options import ChatOptions, Messages, Options, Prompt, Tools, is_list, is_messages
+from tenon.parallel import MOST_RANKS
 from tenon.prepare import Preparer
 
 
@@ -48,8 +49,7 @@ class LLM:
         kv_dtype: str | None = None,
         draft_tokens: int | None = None,
     ) -> None:
-        if tp != 1:
-            raise TenonError(f"Tensor parallelism (tp={tp!r}) is not supported. Leave tp out.")
+        require("tp", tp, 1, MOST_RANKS, whole=True)
         if not isinstance(prefix_cache, bool):
             raise TenonError(f"prefix_cache must be True or False, not {prefix_cache!r:.60}.")
         if threads is not None:
@@ -72,7 +72,15 @@ class LLM:
                     backend.set_aside = device_bytes(reader.tower for reader in loaded.senses.readers.values())
                 return backend
 
-            backend = open_model(loaded.model)
+            if tp == 1:
+                backend = open_model(loaded.model)
+            else:
+                from tenon.parallel.ranks import open_split
+
+                same = {"model": model, "device": device, "quant": quant, "threads": threads, "tp": tp}
+                same |= {"draft": draft, "kv_dtype": kv_dtype, "draft_tokens": draft_tokens}
+                backend = if_it_fails.enter_context(contextlib.closing(open_split(loaded.model, same)))
+                device = backend.describe()["device"]  # a draft model is whole, on rank 0
             pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
             if_it_fails.pop_all()
         self._engine = Engine(backend, pages, prefix_cache, speculator)

@@ -1,4 +1,4 @@
-"""Every family and drafter, split between 2 and 4 ranks. Here the ranks are threads; tests/test_ranks.py has processes."""
+"""Every family and drafter, split between ranks that are threads. tests/test_ranks.py has processes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +30,7 @@ KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 
 
 def split(path, device, ranks, **arguments):
-    """An LLM whose back end runs each step on every rank's share, with the chunks as the other ranks would hear them."""
+    """An LLM that runs each step on every share, with the chunks as the other ranks would hear them."""
     barrier, parts, workers = threading.Barrier(ranks, timeout=600), [None] * ranks, ThreadPoolExecutor(ranks)
 
     def add_up(rank, rows):

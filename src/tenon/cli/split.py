@@ -8,7 +8,8 @@ def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
     from tenon.core.layout import PAGE_TOKENS, lay_out, pages_for
     from tenon.core.sampling import require
     from tenon.drafting import Drafting
-    from tenon.parallel.plans import MOST_RANKS, require_divisible, share_of
+    from tenon.parallel import MOST_RANKS
+    from tenon.parallel.plans import require_divisible, share_of
 
     require("tp", flags.tp, 1, MOST_RANKS, whole=True)
     draft = None if flags.draft.lower() == "none" else flags.draft
@@ -17,7 +18,10 @@ def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
     shares = [share_of(whole, rank, flags.tp) for rank in range(flags.tp)]
     first, context = shares[0], flags.context or whole.context
     layout, page_bytes = lay_out(
-        first.model.states, lambda x: 2 * x.page_rows * (1 + x.values) * x.heads * x.dim, whole.drafts, whole.block_tokens
+        first.model.states,
+        lambda x: 2 * x.page_rows * (1 + x.values) * x.heads * x.dim,
+        whole.drafts,
+        whole.block_tokens,
     )
     fixed_pages = layout.sequence_pages(context) - layout.keeps_history * pages_for(context)
     return {

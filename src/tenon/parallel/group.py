@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tenon.core.step import Rows
 
-STEP_TIMEOUT = timedelta(seconds=25)  # in a step all ranks have the same work, so one that is this late is dead
+STEP_TIMEOUT = timedelta(seconds=20)  # in a step all ranks have the same work, so one that is this late is dead
 PATIENCE = timedelta(
     days=3650
 )  # for loading, and between steps. A rank that exits closes its sockets, which ends a wait.

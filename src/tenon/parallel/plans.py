@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from tenon.core import ops
 from tenon.core.graph import Model, trace
 from tenon.errors import TenonError
+from tenon.parallel import MOST_RANKS
 from tenon.parallel.sharding import shard
 from tenon.parallel.shares import Indivisible
-
-MOST_RANKS = 64
 
 
 @dataclass(frozen=True)

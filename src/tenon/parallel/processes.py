@@ -32,7 +32,7 @@ class Children:
                 start_new_session=True,  # Ctrl-C is for rank 0, which may only want to end a reply
             )
             assert child.stdin
-            child.stdin.write(json.dumps(arguments, default=os.fspath).encode() + b"\n")
+            child.stdin.write(json.dumps(arguments, default=_plain).encode() + b"\n")
             child.stdin.flush()
             self._processes.append(child)
         for child in self._processes:
@@ -66,6 +66,10 @@ class Children:
 def announce(folder: str, rank: int) -> None:
     with open(_mark(folder, rank), "w"):
         pass
+
+
+def _plain(value: Any) -> str | int:
+    return os.fspath(value) if isinstance(value, os.PathLike) else int(value)  # a path, or one of NumPy's integers
 
 
 def _mark(folder: str, rank: int) -> str:

@@ -255,8 +255,7 @@ class _Sharder:
     def _is_mixed(self, x: Value) -> bool:
         """Whether experts' outputs lead only to their weighted sum, so that a slot of another rank's does no harm."""
         return all(
-            user in self._summed
-            or (isinstance(user.op, ops.Rowwise | ops.Experts) and self._is_mixed(user.output))
+            user in self._summed or (isinstance(user.op, ops.Rowwise | ops.Experts) and self._is_mixed(user.output))
             for user in self.users[x]
         ) and bool(self.users[x])
 

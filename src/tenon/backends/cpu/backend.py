@@ -10,6 +10,7 @@ from tenon import machine
 from tenon.backends.cpu import choices, compiler, lowering, packing, pool
 from tenon.backends.cpu import target as targets
 from tenon.backends.cpu.ceiling import read_ceiling
+from tenon.backends.cpu.host_call import HostCall
 from tenon.backends.cpu.lowering import SEGMENT_TOKENS, STEP_OUTPUTS, Operand, Phase, Program, Rows, SplitRoom
 from tenon.backends.cpu.memory import Region, round_up
 from tenon.backends.cpu.packing import Matrix, Vector
@@ -158,6 +159,8 @@ class CpuBackend(Backend):
                 return 0
             case SplitRoom():
                 return self._regions["splits"].address
+            case HostCall():
+                return operand.address
         return self._addresses[operand]
 
     def table(

@@ -11,6 +11,7 @@ import numpy as np
 from tenon.backends import passes
 from tenon.backends.cpu import row_code
 from tenon.backends.cpu.compiler import source
+from tenon.backends.cpu.host_call import HostCall
 from tenon.backends.cpu.layouts import ROW_MULTIPLE, Integers, layout_of
 from tenon.backends.cpu.memory import round_up
 from tenon.backends.cpu.packing import Matrix, Vector
@@ -47,8 +48,8 @@ class SplitRoom:
 
 
 PRODUCTS = ops.Linear, ops.Experts
-OWN_KERNEL = *PRODUCTS, ops.Embed, ops.Attend, ops.ShortConv, ops.Compress, ops.DeltaRule, ops.IndexTopK
-Operand = Rows | Matrix | Vector | State | SplitRoom | None
+OWN_KERNEL = *PRODUCTS, ops.Embed, ops.Attend, ops.ShortConv, ops.Compress, ops.DeltaRule, ops.IndexTopK, ops.AllReduce
+Operand = Rows | Matrix | Vector | State | SplitRoom | HostCall | None
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,10 @@ class _Lowering:
                 yield from self._experts(Matrix((weight,), self.target), node)
             case ops.Attend() as op:
                 yield from self._attend(op, node)
+            case ops.AllReduce(add_up):
+                yield Phase(
+                    source("host_call.c", **strides, WIDTH=width, TAKEN=node.output.taken), (x, y, HostCall(add_up))
+                )
             case ops.ShortConv(tail, taps):
                 text = source(
                     "short_conv.c", **strides, CHANNELS=width, TAPS=taps.rows, TAIL_ROWS=tail.parts + self.drafts
