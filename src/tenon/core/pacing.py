@@ -34,7 +34,8 @@ class Timings:
         """By size, up to twice the largest known: those are worth a try. None takes longer than a larger one."""
         if step != self._estimated_at:
             sizes = sorted(size for size, (_, then) in self.known.items() if step - then < FRESH_STEPS)
-            seconds, least = [], math.inf
+            least = math.inf
+            seconds: list[float] = []
             for measured, then in (self.known[size] for size in reversed(sizes)):
                 least = min(least, measured)
                 seconds.insert(0, least * FADING ** (step - then))

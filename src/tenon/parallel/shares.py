@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,7 +62,7 @@ class Shares:
             return np.array([self.rank * cache.heads // self.ranks])
         return self.equal_part(cache.heads, "KV heads")
 
-    def state(self, state: S, **changes: int) -> S:
+    def state(self, state: S, **changes: Any) -> S:
         if all(getattr(state, name) == size for name, size in changes.items()):
             return state
         own = self.states.setdefault(state, dataclasses.replace(state, **changes))
