@@ -1,6 +1,7 @@
 """DeepSeek-V4's MTP and DSpark. transformers has neither, so the oracles join its layers as the release does."""
 
 import copy
+import dataclasses
 import re
 
 import gguf
@@ -9,16 +10,19 @@ import pytest
 import tiny
 import torch
 from drafter_checks import DrafterChecks, remove, swap_halves, with_drafter
-from family_suite import EXACT, randomise, write_folder, write_gguf
+from family_suite import EXACT, damaged, randomise, write_folder, write_gguf
 from speculating import script_guesses
 from test_deepseek_v4 import converted, gguf_settings, gguf_tensors, make, published, tensors_of_block
 from torch import nn
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
 import tenon
+from tenon import models
 from tenon.core.graph import trace
 from tenon.core.layout import PAGE_TOKENS, Tail
+from tenon.formats.checkpoint import open_checkpoint
 from tenon.loading import load
+from tenon.models.deepseek_v4_drafters import fit_dspark
 
 DSPARK = {
     "dspark_block_size": 5, "dspark_noise_token_id": 317, "dspark_markov_rank": 32,
@@ -241,6 +245,18 @@ class TestDspark(DrafterChecks):
             self.convert(model, arguments["draft"], **changes)
             with pytest.raises(tenon.TenonError, match=message):
                 tenon.LLM(device="reference", **arguments)
+
+    @pytest.mark.slow
+    def test_a_bad_setting_of_its_gguf_is_refused_or_harmless(self, drafting, tmp_path):
+        self.convert(copy.deepcopy(drafting[0]), tmp_path / "drafter.gguf")
+        checkpoint, target, refused = open_checkpoint(tmp_path / "drafter.gguf"), load(drafting[1]["model"], None), 0
+        for config in damaged(checkpoint.config):
+            try:
+                sources = models.sources(dataclasses.replace(checkpoint, config=config), None)
+                trace(fit_dspark(*sources, target.model, None), 1)
+            except tenon.TenonError:
+                refused += 1
+        assert refused > 50
 
     def test_its_confidence_agrees_with_torch(self, drafting, ids):
         model, arguments = drafting
