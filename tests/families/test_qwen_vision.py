@@ -17,7 +17,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from tenon.backends.reference import evaluate
 from tenon.core.formula import Formula
-from tenon.models import qwen3_5_vision
+from tenon.models import qwen3_5_vision, towers
 from tenon.models.source import Config
 
 PATCH = 4
@@ -179,5 +179,5 @@ def test_any_picture_gets_the_size_that_transformers_gives_it():
 
 def test_the_exact_gelu():
     x = np.linspace(-30, 30, 6001, dtype=np.float32)
-    ours = evaluate(qwen3_5_vision._gelu(Formula("input")), [x])
+    ours = evaluate(towers.gelu(Formula("input")), [x])
     np.testing.assert_allclose(ours, torch.nn.functional.gelu(torch.tensor(x).double()), atol=1e-6, rtol=0)

@@ -83,7 +83,7 @@ def _fit_mtp(config: Config, tensors: Tensors, model: Model, drafts: int | None)
 
 def _fit_mtp_file(config: Config, tensors: Tensors, model: Model, drafts: int | None) -> Model:
     """llama.cpp's converter can give the drafter a file of its own, with copies of the embedding and the head."""
-    expected, table = (config.count("vocab_size"), config.count("hidden_size")), model.weights[0]
+    expected, table = (config.count("vocab_size"), config.count("hidden_size")), model.weights[0]  # its embedding
     if table.shape != expected:
         raise TenonError(
             f"The drafter was made for a model with {expected[0]} tokens and a width of {expected[1]}, but this one "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tenon.core import ops
-from tenon.core.formula import Formula, exp, gelu_tanh, maximum
+from tenon.core.formula import gelu_tanh
 from tenon.core.graph import Value
 from tenon.core.layout import Paged
 from tenon.core.media import Encoding
@@ -48,7 +48,7 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     passes = towers.Passes()
     embed = passes.each_row(kernel.columns, lambda x: ops.linear(x, kernel, bias))
     transform = passes.transformer(hidden, lambda x: x, hidden, blocks, cache, cache.dim**-0.5, norm)
-    project = passes.each_row(joined, lambda x: down(ops.rowwise(_gelu, up(x))))
+    project = passes.each_row(joined, lambda x: down(ops.rowwise(towers.gelu, up(x))))
     normalise, resample = towers.normaliser(processor), towers.resampling(processor, towers.BICUBIC)
     square = patch * merge
     least, most = _pixel_limits(processor, square**2)
@@ -130,14 +130,6 @@ def _block(config: Config, tensors: Tensors, name: str, dim: int) -> towers.Bloc
         return ops.add(x, down(ops.rowwise(gelu_tanh, up(mlp_norm(x)))))
 
     return towers.Block(project, finish)
-
-
-def _gelu(x: Formula) -> Formula:
-    """The exact one, to float32's precision, by the error function of Abramowitz and Stegun, 7.1.26."""
-    size = maximum(x, -x)
-    t = 1 / (1 + 0.3275911 * 2**-0.5 * size)
-    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
-    return maximum(x, 0) - 0.5 * size * series * exp(-0.5 * x * x)
 
 
 def _split_qkv(weights: Weights) -> Weights:
