@@ -12,9 +12,7 @@ def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str |
         raise TenonError(f"There is no device {device!r}. Choose auto, cpu, cuda or reference.")
     if kv_dtype not in (None, "fp8"):
         raise TenonError(f"There is no kv_dtype {kv_dtype!r:.60}. Choose 'fp8', or leave it out for 16 bits.")
-    if device == "cuda":
-        _require_kernels(model)
-    if device == "cuda" or (device == "auto" and _gpu_is_usable(model)):
+    if device == "cuda" or (device == "auto" and _gpu_is_usable()):
         from tenon.backends.cuda.backend import CudaBackend
         from tenon.backends.cuda.driver import Gpu
 
@@ -30,19 +28,11 @@ def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str |
     return CpuBackend(model, threads)
 
 
-def _require_kernels(model: Model) -> None:
-    from tenon.backends.cuda import coverage
-
-    if lacking := coverage.missing(model):
-        raise TenonError(f"Tenon has no GPU kernels for {', '.join(lacking)}, so this model needs device='cpu'.")
-
-
-def _gpu_is_usable(model: Model) -> bool:
+def _gpu_is_usable() -> bool:
     """A GPU that is there but cannot be used is worth a word, as the CPU is many times slower."""
     if not libraries.driver():
         return False
     try:
-        _require_kernels(model)
         libraries.require_gpu()
     except TenonError as error:
         notice(f"Running on the CPU, though there is a GPU. {error}")

@@ -44,6 +44,21 @@ template <bool BF16> void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, 
                     lanes[4 * g + other].floats[e / 2 * 4 + i] * lanes[4 * (2 * t + e % 2) + other].floats[8 + i];
 }
 
+template <bool TRANSPOSED> void load_matrices(u32 (&pairs)[4], const void* row) {
+    struct alignas(16) Row {
+        u16 at[8];
+    };
+    emulator::Message own;
+    const Row loaded = *static_cast<const Row*>(row);
+    __builtin_memcpy(&own, &loaded, sizeof loaded);
+    const emulator::Message* lanes = emulator::exchange(own);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const auto value = [&](int i, int e) -> u32 {
+        return reinterpret_cast<const u16*>(lanes + 8 * i + (TRANSPOSED ? 2 * t + e : g))[TRANSPOSED ? g : 2 * t + e];
+    };
+    for (int i = 0; i < 4; i++) pairs[i] = value(i, 0) | value(i, 1) << 16;
+}
+
 inline u32 pair_multiply_add(u32 a, u32 b, u32 c) {
     const auto half = [&](int shift) {
         return fmaf(f16_to_float(a >> shift), f16_to_float(b >> shift), f16_to_float(c >> shift));

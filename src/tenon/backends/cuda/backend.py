@@ -3,36 +3,29 @@
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tenon import machine
-from tenon.backends import passes
-from tenon.backends.cuda import batch, fusion
-from tenon.backends.cuda.batch import Bucket, Geometry
+from tenon.backends.cuda import batch, planning
+from tenon.backends.cuda.batch import Bucket
 from tenon.backends.cuda.device import Device, Launch, Recording
 from tenon.backends.cuda.kernel import Kernel, specialise
 from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.lowering import Lowering
-from tenon.backends.cuda.resident import Resident, head_page_bytes, matrices_of
+from tenon.backends.cuda.pool import Pool
+from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.sampler import DeviceSampler
-from tenon.backends.cuda.stages import Program, matrix_types
-from tenon.backends.cuda.stateful import Attention
-from tenon.backends.cuda.target import Target
+from tenon.backends.cuda.stages import matrix_types
 from tenon.backends.cuda.tiling import Tuning
-from tenon.backends.cuda.weights import half_type, stack_bytes, upload_matrices
-from tenon.core.graph import Model, trace
-from tenon.core.layout import Paged
-from tenon.core.state import pages_for
-from tenon.core.step import Backend, Chunk, Result
-from tenon.errors import TenonError
-from tenon.report import size_text
+from tenon.backends.cuda.weights import stack_bytes, upload_matrices
+from tenon.core.graph import Model
+from tenon.core.layout import Paged, Tail
+from tenon.core.step import Backend, Chunk, Result, Rows
+from tenon.report import notice, size_text
 
-MAX_GRAPHS = 96
-MAX_HEAD = 256
-COUNTER_BYTES = 64 << 10
+MAX_GRAPHS, GRAPHS_OF_A_PASS = 96, 16  # the second is for each further one
 # Left free beside the state: for graphs, cuBLAS's own kernels and other programs.
 RESERVED_BYTES, RESERVED_SHARE = 512 << 20, 0.05
 
@@ -45,36 +38,53 @@ class CudaBackend(Backend):
     ) -> None:
         """Takes over `device`, and closes it even if loading fails."""
         self._model, self._device = model, device
-        self._caches = [state for state in model.states if isinstance(state, Paged)]  # all of them: see coverage.py
         self.usual_tokens = self.step_outputs * model.context  # the most that running requests could hold
+        self.step_tokens = batch.round_up(max(self.step_tokens, model.block_tokens + self.step_outputs))
+        self._largest = Bucket(self.step_tokens, self.step_outputs, mixed=True)
         try:
-            self._target = target = _target(model, device, fp8_cache, tuning or Tuning())
-            self.page_bytes = sum(cache.heads * head_page_bytes(cache, fp8_cache) for cache in self._caches)
-            matrices = upload_matrices(device, matrix_types([target.program], target.half), threads or machine.cores())
-            self._largest = batch.sections_of(Bucket(self.step_tokens, self.step_outputs, True), target.geometry)
-            arrivals = device.allocate(4 * self._largest.split_count * max(_heads(target.program), default=1))
-            sampler = DeviceSampler(device, model.vocab, self.step_outputs)
-            self._resident = Resident(sampler, matrices, arrivals, device.allocate(COUNTER_BYTES))
-            self._resident.upload_small_weights(device, target.program)
+            pool = Pool(model, device, fp8_cache)
+            self.layout, self.page_bytes = pool.layout, pool.page_bytes
+            self._targets = planning.targets_of(model, pool.layout, device.card, tuning or Tuning())
+            self._resident = self._load(pool, threads or machine.cores())
             self._prepare_kernels()
         except BaseException:
             device.close()
             raise
-        self._graphs: OrderedDict[Bucket, Recording] = OrderedDict()  # least recently used first
+        if fp8_cache and "f16" in self._cache_types():
+            notice("Keys that are their own values stay in 16 bits, whatever kv_dtype says.")
+        self._graphs: OrderedDict[tuple[int, Bucket], Recording] = OrderedDict()  # least recently used first
         self._turns = itertools.cycle(range(2))
         self._earlier_outputs: list[int] = []
 
+    def _load(self, pool: Pool, threads: int) -> Resident:
+        device, targets, rows = self._device, self._targets, self.step_tokens
+        programs = [target.program for target in targets]
+        matrices = upload_matrices(device, matrix_types(programs, targets[0].half), threads)
+        splits = max(batch.sections_of(self._largest, target.geometry).split_count for target in targets)
+        heads = [stage.query_heads for program in programs for stage in planning.attentions_of(program)]
+        given = max(sum(target.geometry.given_widths) for target in targets)
+        made = [padded(program.result.width) for program in programs if not program.result.taken]
+        resident = Resident(
+            DeviceSampler(device, self._model.vocab, self.step_outputs),
+            pool,
+            matrices,
+            arrivals=device.allocate(4 * max(splits * max(heads, default=0), rows)),
+            given=device.allocate(4 * rows * given) if given else 0,
+            rows=device.allocate(4 * rows * max(made)) if made else 0,
+        )
+        resident.upload_small_weights(device, programs)
+        return resident
+
     def _prepare_kernels(self) -> None:
         """Compiles what any step could need, so that no request waits for it, and sizes the arena for the largest."""
-        edges = sorted({*self._target.tuning.edges(), self.step_outputs})
-        counts = [count for count in edges if count <= self.step_outputs]
-        buckets = [Bucket(count, count, False) for count in counts]
-        buckets += [Bucket(max(count, 8), 1, True) for count in edges]
-        buckets += [Bucket(self.step_tokens, count, True) for count in counts]
-        lowerings = [Lowering(self._target, self._resident, bucket) for bucket in buckets]
-        launches = [launch for lowering in lowerings for launch in lowering.launches(0)]
-        self._device.load([launch.work for launch in launches if isinstance(launch.work, Kernel)])
-        self._arena_bytes = max(lowering.arena_bytes for lowering in lowerings)
+        kernels, self._arena_bytes = [self._resident.pool.copying] * bool(self.layout.slot_pages), 1
+        for which, target in enumerate(self._targets):
+            most_rows = self.step_outputs if which and self._model.head else self.step_tokens
+            for bucket in planning.edge_buckets(target, most_rows, self.step_outputs):
+                lowering = Lowering(target, self._resident, bucket)
+                kernels += [launch.work for launch in lowering.launches(0) if isinstance(launch.work, Kernel)]
+                self._arena_bytes = max(self._arena_bytes, lowering.arena_bytes)
+        self._device.load(kernels)
         self._arena = self._device.allocate(self._arena_bytes)
 
     def spare_bytes(self) -> int:
@@ -84,31 +94,31 @@ class CudaBackend(Backend):
     def allocate(self, pages: int, context: int) -> None:
         device, resident = self._device, self._resident
         device.enter()
-        address = device.allocate(max(pages * self.page_bytes, 1))
-        for cache in self._caches:
-            resident.caches[cache] = address
-            address += pages * cache.heads * head_page_bytes(cache, self._target.fp8_cache)
-        step_bytes = 4 * (self._largest.tables + (self.step_outputs + 1) * pages_for(context))
+        resident.pool.allocate(pages)
+        step_bytes = 4 * max(batch.most_words(self._largest, target.geometry, context) for target in self._targets)
         resident.step = device.allocate(step_bytes)
         # While the device works from one slot, the host reads the other's answers and then fills it again.
         self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence()) for _ in range(2)]
 
     def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
-        device, sampler = self._device, self._resident.sampler
+        device, resident, geometry = self._device, self._resident, self._targets[which].geometry
         device.enter()
-        bucket, slot = batch.bucket_of(chunks), next(self._turns)
-        graph, (staged, done) = self._graph(bucket), self._slots[slot]
-        words = batch.describe(
-            chunks, bucket, self._target.geometry, self._earlier_outputs, sampler.prepare(chunks, slot)
-        )
+        sampler, bucket, slot = resident.sampler, batch.bucket_of(chunks, geometry), next(self._turns)
+        graph, (staged, done) = self._graph(which, bucket), self._slots[slot]
+        choices = sampler.prepare(chunks, slot) if geometry.gives_logits else b""
+        words = batch.describe(chunks, bucket, geometry, self._earlier_outputs, choices)
+        if copies := [copy for chunk in chunks for copy in chunk.copies]:
+            resident.pool.copy(copies)
+        if resident.given and (given := batch.place_given(chunks, bucket, geometry, words)):
+            device.upload(resident.given, np.concatenate(given))
         done.wait()  # over long ago, unless that step's results were never read
         staged[: len(words)] = words
-        device.upload(self._resident.step, staged[: len(words)])
+        device.upload(resident.step, staged[: len(words)])
         graph.replay()
         done.place()
         self._earlier_outputs = outputs = [0, *itertools.accumulate(chunk.outputs for chunk in chunks)]
-        logits = {  # now, as the next step overwrites them
-            index: self._logits(outputs[index], chunk.outputs)
+        rows = {  # now, as the next step overwrites them
+            index: self._rows(which, chunks[: index + 1])
             for index, chunk in enumerate(chunks)
             if chunk.outputs and not chunk.samplers
         }
@@ -118,42 +128,54 @@ class CudaBackend(Backend):
             done.wait()
             return [
                 [sampler.answer(slot, row, one) for row, one in enumerate(chunk.samplers, outputs[index])]
-                or logits.get(index)
+                or rows.get(index)
                 for index, chunk in enumerate(chunks)
             ]
 
         return results
 
-    def _graph(self, bucket: Bucket) -> Recording:
-        if bucket not in self._graphs:
-            lowering = Lowering(self._target, self._resident, bucket)
+    def peek(self, tail: Tail, slot: Sequence[int], position: int) -> Rows:
+        self._device.enter()
+        return self._resident.pool.peek(tail, slot, position)
+
+    def _graph(self, which: int, bucket: Bucket) -> Recording:
+        if (key := (which, bucket)) not in self._graphs:
+            target = self._targets[which]
+            lowering = Lowering(target, self._resident, bucket)
             if lowering.arena_bytes > self._arena_bytes:  # a smaller step's buffers can happen to pack worse
                 self._discard_graphs(keep=0)
                 smaller, self._arena = self._arena, self._device.allocate(lowering.arena_bytes)
                 self._arena_bytes = lowering.arena_bytes
                 self._device.free(smaller)
-            self._discard_graphs(keep=MAX_GRAPHS - 1)
-            self._graphs[bucket] = self._device.record(lowering.launches(self._arena), self._target.tuning.overlapped)
-        self._graphs.move_to_end(bucket)
-        return self._graphs[bucket]
+            self._discard_graphs(keep=MAX_GRAPHS + GRAPHS_OF_A_PASS * len(self._model.more_passes) - 1)
+            self._graphs[key] = self._device.record(lowering.launches(self._arena), target.tuning.overlapped)
+        self._graphs.move_to_end(key)
+        return self._graphs[key]
 
     def _discard_graphs(self, keep: int) -> None:
         while len(self._graphs) > keep:
             self._graphs.popitem(last=False)[1].discard()
 
-    def _logits(self, first: int, count: int) -> NDArray[np.float32]:
-        logits = np.empty((count, padded(self._model.vocab)), np.float32)
-        self._device.download(logits, self._resident.sampler.logits + first * logits[0].nbytes)
-        return logits[:, : self._model.vocab]
+    def _rows(self, which: int, chunks: list[Chunk]) -> Rows:
+        """The pass's result for the outputs of the last of the step's first `chunks`."""
+        result, resident = self._targets[which].program.result, self._resident
+        stop = sum(chunk.outputs if result.taken else len(chunk.tokens) for chunk in chunks)
+        rows = np.empty((chunks[-1].outputs, padded(result.width)), np.float32)
+        self._device.download(rows, resident.result(result) + (stop - len(rows)) * rows[0].nbytes)
+        return rows[:, : result.width]
+
+    def _cache_types(self) -> list[str]:
+        caches = [state for state in self._model.states if isinstance(state, Paged)]
+        return sorted({"fp8" if self._resident.pool.is_fp8(cache) else "f16" for cache in caches})
 
     def describe(self) -> dict[str, str]:
-        target, card = self._target, self._device.card
+        card = self._device.card
         return {
             "device": "cuda",
             "gpu": f"{card.name} ({card.architecture}, {card.processors} multiprocessors)",
-            "kernels": f"NVRTC and cuBLAS; {target.half.name.lower()} products, f32 sums",
+            "kernels": f"NVRTC and cuBLAS; {self._targets[0].half.name.lower()} products, f32 sums",
             "weights": size_text(sum(map(stack_bytes, self._resident.matrices))),
-            "keys and values": "fp8" if target.fp8_cache else "f16",
+            "keys and values": " and ".join(self._cache_types()) or "none",
         }
 
     def read_ceiling(self) -> float:
@@ -175,24 +197,3 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         self._device.close()
-
-
-def _heads(program: Program) -> list[int]:
-    return [s.output.width // s.op.cache.dim for s in program.stages if isinstance(s, Attention)]
-
-
-def _target(model: Model, device: Device, fp8_cache: bool, tuning: Tuning) -> Target:
-    plan = trace(model)
-    passes.take_rows_early(plan)
-    program = fusion.fuse(plan, tuning.fused)
-    caches = [stage.op.cache for stage in program.stages if isinstance(stage, Attention)]
-    group = max((heads // cache.heads for heads, cache in zip(_heads(program), caches, strict=True)), default=1)
-    dim, tile_queries = max((cache.dim for cache in caches), default=0), 16 * tuning.tile_warps
-    if dim > MAX_HEAD or group > tile_queries:
-        raise TenonError(
-            f"This model has heads of {dim} values, {group} to a KV head, but the GPU's kernels take at most "
-            f"{MAX_HEAD} values and {tile_queries} heads. Use device='cpu'."
-        )
-    spare_splits = max(device.card.processors // max((cache.heads for cache in caches), default=1), 1)
-    geometry = Geometry(tile_queries // group, spare_splits, tuning.split_pages)
-    return Target(program, device.card, tuning, geometry, half_type(matrices_of(program)), fp8_cache)

@@ -1,5 +1,6 @@
 """What a stage is lowered with: places for activations, addresses of what is resident, and a list of calls."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from tenon.backends.cuda.device import Gemm, Type
 from tenon.backends.cuda.kernel import Constant, Kernel
 from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.resident import Resident
-from tenon.backends.cuda.stages import Operand
+from tenon.backends.cuda.stages import Operand, Stage
 from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.weights import Stack
 from tenon.backends.passes import Buffer
@@ -74,6 +75,13 @@ class Emitter:
         return self.resident.vectors[norm.weight,] if norm else 0
 
 
+class Stateful(Stage):
+    """A stage that looks across tokens. It lowers itself."""
+
+    @abstractmethod
+    def lower(self, emit: Emitter) -> None: ...
+
+
 def _stored_types(target: Target) -> dict[Value, Type]:
     """A value that all its readers round to one 16-bit type may as well be stored like that. Any other is f32."""
     program, types = target.program, {target.program.result: Type.F32}
@@ -88,8 +96,3 @@ def _stored_types(target: Target) -> dict[Value, Type]:
 
 def norm_constants(norm: ops.RmsNorm | None) -> dict[str, Constant]:
     return {"normed": norm is not None, "eps": float(norm.eps if norm else 0)}
-
-
-def rope_constants(rope: ops.Rope | None) -> dict[str, Constant]:
-    magnitude, adjacent = (rope.magnitude, rope.adjacent) if rope else (1, False)
-    return {"rotated": rope is not None, "magnitude": float(magnitude), "adjacent": adjacent}

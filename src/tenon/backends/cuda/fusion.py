@@ -72,6 +72,8 @@ class _Fuser(Fuser):
         self.exact = precision.exact_values(self)
 
     def stage(self, node: Node) -> Stage | None:
+        if activated := stateful.ending_in(self, node):
+            return activated
         source, output = node.inputs[0], node.output
         match node.op:
             case ops.Embed(table) if source.width == 1 and output not in self.exact:

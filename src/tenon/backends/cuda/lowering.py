@@ -5,7 +5,7 @@ A product for a few tokens is one of our kernels. For many it is cuBLAS's, with 
 
 from tenon.backends.cuda.batch import Bucket
 from tenon.backends.cuda.device import Gemm, Launch, Type
-from tenon.backends.cuda.emitter import ROW_THREADS, Argument, Place, norm_constants
+from tenon.backends.cuda.emitter import ROW_THREADS, Argument, Place, Stateful, norm_constants
 from tenon.backends.cuda.experts import ExpertLowering
 from tenon.backends.cuda.kernel import specialise
 from tenon.backends.cuda.layouts import TILE_ROWS, layout_of, padded, tiles_for
@@ -13,7 +13,6 @@ from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.row_stages import IDENTITY, Chain, Embed, ExactProduct, Experts, Product, TakeRows
 from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.stages import Stage
-from tenon.backends.cuda.stateful import Stateful
 from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.tiling import tile_product, token_tile
 from tenon.backends.cuda.weights import tile_bytes
@@ -26,7 +25,7 @@ class Lowering(RowEmitter):
     def __init__(self, target: Target, resident: Resident, bucket: Bucket) -> None:
         super().__init__(target, resident, bucket)
         result = target.program.result
-        self._places[result] = Place(None, resident.sampler.logits, stride=padded(result.width))
+        self._places[result] = Place(None, resident.result(result), stride=padded(result.width))
         self._experts = ExpertLowering(self)
         for stage in target.program.stages:
             if self.rows(stage.output):
@@ -40,7 +39,7 @@ class Lowering(RowEmitter):
             return x if isinstance(x, int) else x.offset + (arena + x.buffer.offset if x.buffer else 0)
 
         launches = [Launch(work, grid, [address(x) for x in arguments]) for work, grid, arguments in self._calls]
-        if self.bucket.outputs:
+        if self.bucket.outputs and self.target.program.result.taken:
             launches += self.resident.sampler.launches(self.bucket.outputs, self.section(self.sections.choices))
         return launches
 

@@ -80,6 +80,12 @@ class Fuser:
         self.absorbed.add(self.maker[value])
         return self.maker[value].inputs[0]
 
+    def absorb_norm(self, value: Value, dim: int) -> tuple[Value, ops.RmsNorm | None]:
+        """Takes in the norm of each head of `dim` values, if that is what makes `value`."""
+        if isinstance(norm := self.private(value), ops.RmsNorm) and norm.weight.columns == dim:
+            return self.absorb(value), norm
+        return value, None
+
 
 def matrix_types(programs: Sequence[Program], usual: Type) -> dict[Stack, Type]:
     """Each matrix of a model's passes, once. The passes share its memory, so this makes them agree on its type."""

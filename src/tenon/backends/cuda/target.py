@@ -1,4 +1,4 @@
-"""What lowering needs to know besides the bucket."""
+"""What lowering needs to know besides the bucket, for each of a model's passes."""
 
 from dataclasses import dataclass
 
@@ -15,4 +15,3 @@ class Target:
     tuning: Tuning
     geometry: Geometry
     half: Type
-    fp8_cache: bool

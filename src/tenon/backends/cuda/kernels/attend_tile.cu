@@ -1,107 +1,199 @@
-// Attention for a run of tokens of one sequence, after store.cu (FlashAttention-2, arXiv:2307.08691).
-// Block (x, y) has KV head x and tile y. Its queries are numbered [token, head of the group], 16 to a warp, and the
-// warps share each page through a ring in shared memory.
-#include "pages.cuh"
+// Attention for consecutive tokens of one sequence, after store.cu (FlashAttention-2, arXiv:2307.08691).
+//
+// Block (x, y) has OWN_TOKENS tokens of tile y, and OWN_HEADS query heads of one KV head. Its queries are numbered
+// [token, head], 16 to a warp, and the warps share each step of 32 keys through a ring in shared memory. The steps are
+// the visible pages, and then any compressed rows. SLICES warps may divide the dimensions of the same queries.
+// If SPLIT, y is one piece of those steps for a token and its drafts, and join.cu follows.
+#include "ring.cuh"
 
-struct alignas(16) Tile {
-    int row, tokens;  // no tokens: an unused tile
-    int position;     // of the first
-    int table;        // where the sequence's pages start in `tables`
+struct alignas(8) Span {
+    int first, stop;
 };
 
 struct Args {
     void* output;
     const u16* queries;
     const u8* cache;
-    const Tile* tiles;
+    const void* tiles;  // or splits
     const int* tables;
+    Extras extras;
+    const Span* blocks;    // if SIGHT: of each row, which is a block by itself if it is in none
+    const u8* compressed;  // if COMPRESSED_TOKENS, which is how many a row stands for
+    const float* chosen;   // [row, CHOSEN], unless that is 0
+    Piece* pieces;         // if SPLIT
 };
 
-static_assert(SHARED_BYTES == STAGES * 2 * SIDE_BYTES && STAGES >= 2);
+constexpr int HEAD_SHARES = GROUP / OWN_HEADS, SHARES = HEAD_SHARES * ceil_div(TILE_TOKENS, OWN_TOKENS);
+constexpr int OWN_CHUNKS = CHUNKS / SLICES, SHARED_SIGHT = 2, LEAST_STEPS = 4;
+using Products = Vector<float, 4>[4][32];
+static_assert(SHARED_BYTES == STAGES * Stage::BYTES + (SLICES > 1) * WARPS * sizeof(Products));
+static_assert(OWN_TOKENS * OWN_HEADS <= 16 * WARPS / SLICES && (!CHOSEN || OWN_TOKENS == 1));
+
+INLINE Span seen_by(const Args& args, const Tile& tile, int token) {
+    const int position = tile.position + token;
+    if (!SIGHT) return {first_visible(position, position), position + 1};
+    const Span block = args.blocks[tile.row + token];
+    return {first_visible(position, SIGHT == SHARED_SIGHT ? block.first : position), block.stop};
+}
+
+INLINE int compressed_rows(int position) {
+    const int finished = COMPRESSED_TOKENS ? (position + 1) / larger(COMPRESSED_TOKENS, 1) : 0;
+    return CHOSEN ? smaller(finished, CHOSEN) : finished;
+}
+
+// Every warp of the block comes here. Those of one slice after another add up their products, in the same order.
+INLINE void add_slices(float (&products)[4][4], bool skips) {
+    Products* const of_warp = reinterpret_cast<Products*>(shared_memory() + STAGES * Stage::BYTES);
+    UNROLL for (int i = 0; i < 4 && !skips; i++)
+        of_warp[warp_index()][i][lane_index()] = {products[i][0], products[i][1], products[i][2], products[i][3]};
+    __syncthreads();
+    UNROLL for (int slice = 0; slice < SLICES && !skips; slice++)
+        UNROLL for (int i = 0; i < 4; i++) {
+            const auto part = of_warp[warp_index() / SLICES * SLICES + slice][i][lane_index()];
+            UNROLL for (int e = 0; e < 4; e++) products[i][e] = slice ? products[i][e] + part.at[e] : part.at[e];
+        }
+}
 
 KERNEL(1) {
     let_next_kernel_start();
-    const Tile tile = args.tiles[blockIdx.y];
+    const Split split = SPLIT ? static_cast<const Split*>(args.tiles)[blockIdx.y] : Split{0, 0, 0, 0, 1};
+    Tile tile = SPLIT ? split.tile() : static_cast<const Tile*>(args.tiles)[blockIdx.y];
+    const int skipped = blockIdx.x % SHARES / HEAD_SHARES * OWN_TOKENS;
+    if (SHARES > HEAD_SHARES) {
+        tile.row += skipped, tile.position += skipped;
+        tile.tokens = smaller(larger(tile.tokens - skipped, 0), OWN_TOKENS);
+    }
     if (tile.tokens || blockIdx.y == 0) wait_for_inputs();
     if (!tile.tokens) return;
-    const int kv_head = blockIdx.x, lane = lane_index(), warp = warp_index(), end = tile.position + tile.tokens;
-    const int first_page = first_visible(tile.position) / PAGE_TOKENS, stop_page = ceil_div(end, PAGE_TOKENS);
+    const int kv_head = blockIdx.x / SHARES, first_head = kv_head * GROUP + blockIdx.x % HEAD_SHARES * OWN_HEADS;
+    const int lane = lane_index(), first_query = warp_index() / SLICES * 16;
+    const int first_chunk = warp_index() % SLICES * OWN_CHUNKS;
+    const int table = own_table(args.tables, tile.table, args.extras.window_entry);
 
-    const auto stage_of = [&](u32 page) { return shared_memory() + page % STAGES * 2 * SIDE_BYTES; };
-    const auto number_of = [&](int page) { return page < stop_page ? args.tables[tile.table + page] : -1; };
-    const auto fetch = [&](int page, int number) {
-        if (number >= 0) {
-            const u8* from = args.cache + page_offset(number, kv_head);
-            UNROLL for (int first = 0; first < 2 * SIDE_BYTES; first += THREADS * 16) {
-                const int at = first + threadIdx.x * 16;
-                if (at < 2 * SIDE_BYTES) copy_async(stage_of(page) + at, from + at);
+    const Span all = {seen_by(args, tile, 0).first, seen_by(args, tile, tile.tokens - 1).stop};
+    const int stop_page = ceil_div(all.stop, PAGE_TOKENS), more_rows = compressed_rows(tile.position + tile.tokens - 1);
+    int first_step = all.first / PAGE_TOKENS, stop_step = stop_page + ceil_div(more_rows, PAGE_TOKENS), splits = 1;
+    if (SPLIT) {  // they were counted for the whole history
+        const int steps = stop_step - first_step;
+        splits = smaller(split.count, ceil_div(steps, LEAST_STEPS));
+        if (split.index >= splits) return;
+        stop_step = first_step + steps * (split.index + 1) / splits;
+        first_step += steps * split.index / splits;
+    }
+
+    const auto stage_of = [&](u32 step) { return shared_memory() + step % STAGES * Stage::BYTES; };
+    const auto source_of = [&](int step) {
+        if constexpr (!PLAIN_ROWS) {
+            return step < stop_step ? args.tables[table + step] : -1;
+        } else {
+            const int position = step * PAGE_TOKENS + lane, index = position - stop_page * PAGE_TOKENS;
+            const u8* row = nullptr;
+            if (step < stop_step && all.first <= position && position < all.stop) {
+                row = args.cache + page_offset(args.tables[table + step], kv_head) + lane * ROW_BYTES;
+            } else if (step < stop_step && 0 <= index && index < more_rows) {
+                const int chosen = CHOSEN ? args.chosen[i64(tile.row) * CHOSEN_STRIDE + index] : index;
+                row = strided_row<larger(COMPRESSED_TOKENS, 1), COMPRESSED_PAGE_BYTES>(
+                    args.compressed, args.tables + tile.table, chosen);
             }
+            return row;
         }
+    };
+    const auto fetch = [&](int step, auto source) {
+        if constexpr (sizeof source == sizeof(int)) PageStage::fetch(stage_of(step), args.cache, kv_head, source);
+        else if (step < stop_step) RowStage::fetch(stage_of(step), source);
         commit_copies();
     };
-    UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(first_page + i, number_of(first_page + i));
-    int next_number = number_of(first_page + STAGES - 1);
+    UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(first_step + i, source_of(first_step + i));
+    auto next_source = source_of(first_step + STAGES - 1);
 
     // A lane has two queries. Those past the tile's end repeat its last token, and are not stored.
-    const auto query_of = [&](int half) { return warp * 16 + half * 8 + lane / 4; };
-    const auto token_of = [&](int query) { return smaller(query / GROUP, tile.tokens - 1); };
-    Octet queries[2][CHUNKS];
-    UNROLL for (int half = 0; half < 2; half++) {
-        const i64 head = i64(tile.row + token_of(query_of(half))) * HEADS + kv_head * GROUP + query_of(half) % GROUP;
-        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
-            queries[half][chunk] = load_as<Octet>(args.queries + head * PADDED_DIM + chunk * 32 + lane % 4 * 8);
-    }
-    const int earliest = tile.position + token_of(warp * 16), latest = tile.position + token_of(warp * 16 + 15);
-    const bool idle = warp * 16 >= tile.tokens * GROUP;
-
+    const auto query_of = [&](int half) { return first_query + half * 8 + lane / 4; };
+    const auto token_of = [&](int query) { return smaller(query / OWN_HEADS, tile.tokens - 1); };
+    const auto head_of = [&](int query) { return first_head + query % OWN_HEADS; };
+    Octet queries[2][OWN_CHUNKS];
     Softmax softmax[2];
-    float mixed[PADDED_DIM / 8][4] = {};
-    for (int page = first_page; page < stop_page; page++) {
-        wait_for_copies<STAGES - 2>();
+    Span seen[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        const i64 head = i64(tile.row + token_of(query_of(half))) * HEADS + head_of(query_of(half));
+        UNROLL for (int chunk = 0; chunk < OWN_CHUNKS; chunk++)
+            queries[half][chunk] =
+                load_as<Octet>(args.queries + head * PADDED_DIM + (first_chunk + chunk) * 32 + lane % 4 * 8);
+        seen[half] = seen_by(args, tile, token_of(query_of(half)));
+        if (SINKS && split.index == 0)
+            softmax[half] = {args.extras.sinks[head_of(query_of(half))] * LOG2_E, float(lane % 4 == 0)};
+    }
+    const Span earliest = seen_by(args, tile, token_of(first_query));
+    const Span latest = seen_by(args, tile, token_of(first_query + 15));
+    const bool idle = first_query >= tile.tokens * OWN_HEADS;
+
+    float mixed[4 * OWN_CHUNKS][4] = {};
+    for (int step = first_step; step < stop_step; step++) {
+        wait_for_copies<larger(STAGES - 2, 0)>();
         __syncthreads();
-        fetch(page + STAGES - 1, next_number);
-        next_number = number_of(page + STAGES);
-        const int start = page * PAGE_TOKENS, own_start = start + lane % 4 * 8;
-        if (idle || start > latest) continue;
-        const u8 *keys = stage_of(page), *values = keys + SIDE_BYTES;
+        fetch(step + STAGES - 1, next_source);
+        next_source = source_of(step + STAGES);
+        if (STAGES == 1) wait_for_copies<0>(), __syncthreads();  // wide heads on a card with little shared memory
+        const bool is_compressed = COMPRESSED_TOKENS && step >= stop_page;
+        const int start = (is_compressed ? step - stop_page : step) * PAGE_TOKENS, own_start = start + lane % 4 * 8;
+        const bool skips = idle || (!is_compressed && start >= latest.stop);
+        if (SLICES == 1 && skips) continue;
+        const u8* const stage = stage_of(step);
 
+        Bias bias[2];
+        UNROLL for (int half = 0; EXTENT && half < 2; half++) {
+            const int token = token_of(query_of(half));
+            bias[half].load(args.extras.bias_of(tile.row + token, head_of(query_of(half))),
+                            is_compressed ? -1 : tile.position + token - own_start);
+        }
         float products[4][4] = {};
-        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
-            UNROLL for (int quarter = 0; quarter < 4; quarter++)
-                multiply_octets<F16>(products[quarter], queries[0][chunk], queries[1][chunk],
-                                     load_octet(keys, quarter * CHUNKS + chunk));
+        if (!skips) {
+            UNROLL for (int chunk = 0; chunk < OWN_CHUNKS; chunk++)
+                UNROLL for (int quarter = 0; quarter < 4; quarter++)
+                    multiply_octets<F16>(products[quarter], queries[0][chunk], queries[1][chunk],
+                                         Stage::keys(stage, quarter, first_chunk + chunk));
+        }
+        if (SLICES > 1) add_slices(products, skips);
+        if (skips) continue;
 
-        const bool masked = start + PAGE_TOKENS - 1 > earliest || start < first_visible(latest);
+        const bool masked = is_compressed || start + PAGE_TOKENS > earliest.stop || start < latest.first;
         Octet weights[2];
         float shrink[2];
         UNROLL for (int half = 0; half < 2; half++) {
-            const int position = tile.position + token_of(query_of(half));
-            weights[half] = softmax[half].add(
-                products, half, masked, first_visible(position) - own_start, position + 1 - own_start, shrink[half]);
+            const Span own =
+                is_compressed ? Span{0, compressed_rows(tile.position + token_of(query_of(half)))} : seen[half];
+            if (EXTENT) bias[half].add_to(products, half);
+            weights[half] =
+                softmax[half].add(products, half, masked, own.first - own_start, own.stop - own_start, shrink[half]);
         }
         if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1))
-            UNROLL for (int i = 0; i < PADDED_DIM / 8; i++)
+            UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
                 UNROLL for (int e = 0; e < 4; e++) mixed[i][e] *= shrink[e / 2];
 
-        if (start + PAGE_TOKENS <= end) {
-            UNROLL for (int i = 0; i < PADDED_DIM / 8; i++)
-                multiply_octets<F16>(mixed[i], weights[0], weights[1], load_octet(values, i));
+        if (PLAIN_ROWS || (start + PAGE_TOKENS <= all.stop && (!FIRST || start >= all.first))) {
+            UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
+                multiply_octets<F16>(mixed[i], weights[0], weights[1], Stage::values(stage, 4 * first_chunk + i));
         } else {  // the rest of the page is what some earlier sequence left there
-            UNROLL for (int i = 0; i < PADDED_DIM / 8; i++)
-                multiply_octets<F16>(mixed[i], weights[0], weights[1],
-                                     keep_first(load_octet(values, i), end - own_start));
+            UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
+                multiply_octets<F16>(
+                    mixed[i], weights[0], weights[1],
+                    keep_stored(Stage::values(stage, 4 * first_chunk + i), all.first - own_start, all.stop - own_start));
         }
     }
 
     UNROLL for (int half = 0; half < 2; half++) {
-        const float factor = __fdividef(CACHE_FACTOR, reduce_lanes<4>(softmax[half].total, Sum()));
-        const int query = query_of(half);
-        if (query >= tile.tokens * GROUP) continue;
-        const i64 head = i64(tile.row + query / GROUP) * STRIDE + (kv_head * GROUP + query % GROUP) * DIM;
-        UNROLL for (int i = 0; i < PADDED_DIM / 8; i++) {
-            const int dimension = i * 8 + lane % 4 * 2;
+        const float total = reduce_lanes<4>(softmax[half].total, Sum());
+        const float factor = split.count > 1 ? CACHE_FACTOR : __fdividef(CACHE_FACTOR, total);
+        const int query = query_of(half), token = query / OWN_HEADS;
+        if (query >= tile.tokens * OWN_HEADS) continue;
+        Piece* const piece = args.pieces + (blockIdx.y * TILE_TOKENS + skipped + token) * HEADS + head_of(query);
+        if (split.count > 1 && first_chunk == 0 && lane % 4 == 0)
+            piece->top = softmax[half].top, piece->total = total, piece->splits = splits;
+        const i64 head = i64(tile.row + token) * STRIDE + head_of(query) * DIM;
+        UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++) {
+            const int dimension = first_chunk * 32 + i * 8 + lane % 4 * 2;
             const Vector<float, 2> pair = {mixed[i][half * 2] * factor, mixed[i][half * 2 + 1] * factor};
-            if (dimension < DIM) store_values(Type(OUTPUT), args.output, head + dimension, pair);
+            if (dimension < DIM && split.count > 1) store_as(piece->mixed + dimension, pair);
+            else if (dimension < DIM) store_values(Type(OUTPUT), args.output, head + dimension, pair);
         }
     }
 }

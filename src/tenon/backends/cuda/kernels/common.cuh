@@ -116,6 +116,15 @@ template <int LANES = 32, class T, class Op> INLINE T reduce_lanes(T value, Op o
     return value;
 }
 
+// Over this lane and those before it.
+template <class T> INLINE T sum_up_to_lane(T value) {
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+        const T earlier = __shfl_sync(ALL_LANES, value, (lane_index() - step) & 31);
+        if (lane_index() >= step) value += earlier;
+    }
+    return value;
+}
+
 // Every thread gets the result. A second call needs a barrier before it.
 template <class T, class Op> INLINE T reduce_block(T value, Op op) {
     static_assert(sizeof(T) && (WARPS & (WARPS - 1)) == 0);  // naming T defers the check to kernels that call this

@@ -77,6 +77,20 @@ template <bool BF16> INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u
             : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8i + r names row r of matrix i, and lane 4g + t
+// gets of each the pair 2t and 2t + 1 of row g, or if TRANSPOSED, of column g.
+template <bool TRANSPOSED> INLINE void load_matrices(u32 (&pairs)[4], const void* row) {
+    const u32 address = __cvta_generic_to_shared(row);
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                     : "r"(address));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                     : "r"(address));
+}
+
 INLINE float f16_to_float(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -1,0 +1,93 @@
+// What the gated delta rule's kernels share: its inputs, and a head's matrix in registers.
+#pragma once
+#include "step.cuh"
+
+constexpr int KEY_CHUNKS = ceil_div(KEY_DIM, 32), PADDED_KEYS = 32 * KEY_CHUNKS, STRIPS = ceil_div(VALUE_DIM, 16);
+constexpr int QUERY = 0, KEY = 1, VALUE = 2, DECAY = 3, BETA = 4, MAX_VECTORS = 3;
+
+INLINE int key_head_of(int head) { return TILED ? head % KEY_HEADS : head / (HEADS / KEY_HEADS); }
+
+// Printed after the kernel. Each takes its input and then its vectors.
+inline float decay_of(const float* in);
+inline float beta_of(const float* in);
+
+struct Inputs {
+    const void* of[5];
+    const float* norms[2];                 // of queries and keys, where NORMED says so
+    const float* vectors[2][MAX_VECTORS];  // VECTORS of them for the decay, and for beta
+
+    INLINE float load(int which, i64 row, int column) const {
+        return load_value(Type(INPUTS[which]), of[which], row * INPUT_STRIDES[which] + column);
+    }
+
+    template <int WHICH> INLINE float gate(i64 row, int head) const {
+        float in[1 + MAX_VECTORS] = {load(WHICH, row, head)};
+        UNROLL for (int i = 0; i < VECTORS[WHICH - DECAY]; i++) in[1 + i] = vectors[WHICH - DECAY][i][head];
+        return WHICH == DECAY ? decay_of(in) : beta_of(in);
+    }
+};
+
+// A query or a key, across a warp. It is loaded first and finished later, so that many can be on their way.
+template <int WHICH> struct Head {
+    float values[KEY_CHUNKS], squares = 0;
+
+    INLINE void load(const Inputs& from, i64 row, int key_head) {
+        UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
+            const int i = chunk * 32 + lane_index();
+            const float value = i < KEY_DIM ? from.load(WHICH, row, key_head * KEY_DIM + i) : 0;
+            squares += value * value;
+            values[chunk] = NORMED[WHICH] && i < KEY_DIM ? value * from.norms[WHICH][i] : value;
+        }
+    }
+
+    template <class Put> INLINE void finish(Put put) const {
+        const float factor = NORMED[WHICH] ? rsqrtf(reduce_lanes(squares, Sum()) * (1.0f / KEY_DIM) + EPS[WHICH]) : 1;
+        UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) put(chunk * 32 + lane_index(), values[chunk] * factor);
+    }
+};
+
+// A warp's 16 value dimensions of a head's matrix, by all the keys', as the tensor cores keep their sums.
+// Where the sizes leave no padding, it lies in memory in just that order.
+struct Strip {
+    static constexpr int TILES = PADDED_KEYS / 8;
+    static constexpr bool WHOLE = KEY_DIM % 32 == 0 && VALUE_DIM % 16 == 0;
+    float at[TILES][4] = {};
+
+    template <bool STORES> INLINE void move(float* matrix, int strip) {
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            if (WHOLE) {
+                auto& place = reinterpret_cast<Vector<float, 4>*>(matrix)[(strip * TILES + tile) * 32 + lane_index()];
+                if (STORES) place = {at[tile][0], at[tile][1], at[tile][2], at[tile][3]};
+                const Vector<float, 4> loaded = STORES ? Vector<float, 4>{} : place;
+                UNROLL for (int e = 0; e < 4 && !STORES; e++) at[tile][e] = loaded.at[e];
+            }
+            UNROLL for (int e = 0; e < 4 && !WHOLE; e++) {
+                const int value = value_of(strip, e / 2), key = tile * 8 + lane_index() % 4 * 2 + e % 2;
+                if (value >= VALUE_DIM || key >= KEY_DIM) continue;
+                if (STORES) matrix[value * KEY_DIM + key] = at[tile][e];
+                else at[tile][e] = matrix[value * KEY_DIM + key];
+            }
+        }
+    }
+
+    INLINE void load(float* matrix, int strip) { move<false>(matrix, strip); }
+    INLINE void store(float* matrix, int strip) { move<true>(matrix, strip); }
+    static INLINE int value_of(int strip, int half) { return strip * 16 + half * 8 + lane_index() / 4; }
+};
+
+// What delta_solve.cu leaves for delta_scan.cu about a run. Rows are f16, padded against bank conflicts.
+struct alignas(16) RunHeads {  // for each key head
+    u16 of[2][RUN_TOKENS][PADDED_KEYS + 8];
+};
+
+struct alignas(16) RunWeights {  // for each head
+    u16 solution[RUN_TOKENS][RUN_TOKENS + 8], scores[RUN_TOKENS][RUN_TOKENS + 8];
+    float since_start[RUN_TOKENS], until_end[RUN_TOKENS];  // each token's products of decays
+};
+
+// For 8 rows from `row`, this lane's share of the 32 columns from `column`.
+template <int PITCH> INLINE Octet octet_of(const u16 (&rows)[RUN_TOKENS][PITCH], int row, int column) {
+    Octet octet;
+    load_matrices<false>(octet.at, &rows[row + lane_index() % 8][column + lane_index() / 8 * 8]);
+    return octet;
+}

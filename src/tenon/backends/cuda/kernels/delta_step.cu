@@ -1,0 +1,130 @@
+// The gated delta rule, a token at a time. Block (x, y) has head x of the chunk that run y leads, and a warp has a strip.
+//
+// The matrix is fetched before the inputs are ready, and stays in registers. The tokens in its log are replayed first,
+// and the drafts go to the log (see `Recurrent`). For a chunk that delta_scan.cu will take, that replay is all.
+#include "delta.cuh"
+
+struct Args {
+    void* output;
+    const Run* runs;
+    Parts state;
+    Inputs inputs;
+};
+
+struct alignas(16) Lesson {
+    float heads[2][PADDED_KEYS], values[16 * STRIPS], decay, beta;
+};
+
+struct Log {
+    int taken;  // by the matrix
+    struct {
+        float key[KEY_DIM], values[VALUE_DIM], decay, beta;
+    } ring[larger(DRAFTS, 1)];
+};
+
+constexpr int BATCH = 8;
+static_assert(WARPS == STRIPS);
+
+// By one warp.
+INLINE void read_lesson(Lesson& lesson, const Inputs& from, i64 row, int head) {
+    constexpr int LOADS = ceil_div(16 * STRIPS, 32);
+    Head<QUERY> query;
+    Head<KEY> key;
+    float values[LOADS];
+    query.load(from, row, key_head_of(head));
+    key.load(from, row, key_head_of(head));
+    UNROLL for (int load = 0; load < LOADS; load++) {
+        const int i = load * 32 + lane_index();
+        values[load] = i < VALUE_DIM ? from.load(VALUE, row, head * VALUE_DIM + i) : 0;
+    }
+    const float decay = from.gate<DECAY>(row, head), beta = from.gate<BETA>(row, head);
+    query.finish([&](int i, float value) { lesson.heads[QUERY][i] = value; });
+    key.finish([&](int i, float value) { lesson.heads[KEY][i] = value; });
+    UNROLL for (int load = 0; load < LOADS; load++)
+        if (load * 32 + lane_index() < 16 * STRIPS) lesson.values[load * 32 + lane_index()] = values[load];
+    if (lane_index() == 0) lesson.decay = decay, lesson.beta = beta;
+}
+
+INLINE void recall_lesson(Lesson& lesson, const Log& log, u32 position) {
+    const auto& from = log.ring[position % larger(DRAFTS, 1)];
+    UNROLL for (int i = lane_index(); i < PADDED_KEYS; i += 32) lesson.heads[KEY][i] = i < KEY_DIM ? from.key[i] : 0;
+    UNROLL for (int i = lane_index(); i < 16 * STRIPS; i += 32) lesson.values[i] = i < VALUE_DIM ? from.values[i] : 0;
+    if (lane_index() == 0) lesson.decay = from.decay, lesson.beta = from.beta;
+}
+
+// By the whole block.
+INLINE void log_lesson(const Lesson& lesson, Log& log, u32 position) {
+    auto& to = log.ring[position % larger(DRAFTS, 1)];
+    for (int i = threadIdx.x; i < KEY_DIM; i += THREADS) to.key[i] = lesson.heads[KEY][i];
+    for (int i = threadIdx.x; i < VALUE_DIM; i += THREADS) to.values[i] = lesson.values[i];
+    if (threadIdx.x == 0) to.decay = lesson.decay, to.beta = lesson.beta;
+}
+
+INLINE Vector<float, 2> own_pair(const float* head, int tile) {
+    return load_as<Vector<float, 2>>(head + tile * 8 + lane_index() % 4 * 2);
+}
+
+// A query or a key times the matrix, for this lane's two value dimensions.
+INLINE Vector<float, 2> look_up(const Strip& strip, const float* head) {
+    float sums[4] = {};
+    UNROLL for (int tile = 0; tile < Strip::TILES; tile++) {
+        const auto pair = own_pair(head, tile);
+        UNROLL for (int e = 0; e < 4; e++) sums[e] += strip.at[tile][e] * pair.at[e % 2];
+    }
+    return {reduce_lanes<4>(sums[0] + sums[1], Sum()), reduce_lanes<4>(sums[2] + sums[3], Sum())};
+}
+
+INLINE void learn(Strip& strip, const Lesson& lesson) {
+    const float decay = lesson.decay;
+    Vector<float, 2> change = look_up(strip, lesson.heads[KEY]);
+    UNROLL for (int half = 0; half < 2; half++)
+        change.at[half] = lesson.beta * (lesson.values[Strip::value_of(warp_index(), half)] - decay * change.at[half]);
+    UNROLL for (int tile = 0; tile < Strip::TILES; tile++) {
+        const auto pair = own_pair(lesson.heads[KEY], tile);
+        UNROLL for (int e = 0; e < 4; e++)
+            strip.at[tile][e] = fmaf(pair.at[e % 2], change.at[e / 2], strip.at[tile][e] * decay);
+    }
+}
+
+KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
+    let_next_kernel_start();
+    __shared__ Lesson lessons[BATCH];
+    const Run run = args.runs[blockIdx.y];
+    if (!run.leads()) {
+        if (blockIdx.y == 0) wait_for_inputs();
+        return;
+    }
+    const int head = blockIdx.x, warp = warp_index();
+    float* const matrix = args.state.at(run.table, head);  // which no earlier kernel of the step writes
+    Log& log = *reinterpret_cast<Log*>(matrix + KEY_DIM * VALUE_DIM);
+    Strip strip;
+    if (run.start && run.stepwise) strip.load(matrix, warp);
+    const int taken = DRAFTS && run.start ? smaller(larger(log.taken, larger(run.start - DRAFTS, 0)), run.start) : run.start;
+    const int stop = run.stepwise ? run.end : run.start, certain = run.stepwise ? run.certain : run.start;
+    if (!run.stepwise && taken < stop) strip.load(matrix, warp);
+    wait_for_inputs();
+
+    ROLLED for (int first = taken; first < stop; first += BATCH) {
+        const int count = smaller(stop - first, BATCH);
+        ROLLED for (int i = warp; i < count; i += WARPS) {
+            if (DRAFTS && first + i < run.start) recall_lesson(lessons[i], log, first + i);
+            else read_lesson(lessons[i], args.inputs, run.row_of(first + i), head);
+        }
+        __syncthreads();
+        ROLLED for (int position = first; position < first + count; position++) {
+            const Lesson& lesson = lessons[position - first];
+            learn(strip, lesson);
+            if (position + 1 == certain) strip.store(matrix, warp);
+            if (DRAFTS && position < run.start) continue;
+            if (DRAFTS && position >= certain) log_lesson(lesson, log, position);
+            const auto results = look_up(strip, lesson.heads[QUERY]);
+            const int half = lane_index() % 4, value = Strip::value_of(warp, half);
+            if (half < 2 && value < VALUE_DIM)
+                store_value(Type(OUTPUT), args.output, run.row_of(position) * STRIDE + head * VALUE_DIM + value,
+                            half ? results.at[1] : results.at[0]);
+        }
+        __syncthreads();
+    }
+    if (DRAFTS) __syncthreads();  // all have read it, even if there was nothing to do
+    if (DRAFTS && threadIdx.x == 0) log.taken = larger(run.certain, taken);
+}

@@ -1,0 +1,158 @@
+// Chooses the CHOSEN compressed rows that a token will attend to. Block (x, y) has split x of the rows that row y sees.
+//
+// Scores go through a list in shared memory, which is cut down to its best whenever it is full, so nothing grows with
+// the context. The list stays in the rows' order. The last block of a token takes the splits' lists through it again.
+#include "pages.cuh"
+
+struct alignas(8) Candidate {
+    u32 key;  // ordered as the scores are
+    int row;
+};
+
+struct Args {
+    float* output;
+    const void* inputs[2];  // queries, shares
+    const u8* cache;
+    const int* positions;
+    const int* row_tables;  // -1 for padding
+    const int* tables;
+    Candidate* lists;  // [row, gridDim.x, CHOSEN]
+    u32* arrivals;     // of each row, zero between kernels
+};
+
+constexpr int HEAD_TILES = ceil_div(HEADS, 16), KEY_TILES = CHUNKS <= 4 ? 4 : 1;
+constexpr int EACH = CAPACITY / THREADS, LEAST_ROWS = larger(CHOSEN, 512);
+
+struct Shared {
+    Octet queries[2 * HEAD_TILES][CHUNKS][32];  // [8 heads][32 dimensions][lane]
+    Candidate list[CAPACITY];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES && CAPACITY % THREADS == 0 && CHOSEN < CAPACITY && CAPACITY < 1 << 15);
+static_assert(THREADS == 256);  // one for each value of a byte
+
+// The sum of the values of the threads before this one.
+INLINE int sum_before(int value) {
+    __shared__ int of_warp[WARPS];
+    int sum = sum_up_to_lane(value);
+    __syncthreads();
+    if (lane_index() == 31) of_warp[warp_index()] = sum;
+    __syncthreads();
+    for (int warp = 0; warp < warp_index(); warp++) sum += of_warp[warp];
+    return sum - value;
+}
+
+// Leaves the best CHOSEN of `count` at the start of the list. A tie goes to the earlier.
+INLINE void keep_best(Candidate* list, int count) {
+    __shared__ int histogram[256], found[2];
+    __syncthreads();
+    Candidate own[EACH];
+    const int owned = count - threadIdx.x * EACH;
+    UNROLL for (int i = 0; i < EACH; i++) own[i] = i < owned ? list[threadIdx.x * EACH + i] : Candidate{};
+
+    // The least key that stays, a byte at a time, and how many with just that key do.
+    u32 least = 0;
+    int ties = CHOSEN;
+    ROLLED for (int shift = 24; shift >= 0; shift -= 8) {
+        histogram[threadIdx.x] = 0;
+        __syncthreads();
+        UNROLL for (int i = 0; i < EACH; i++)
+            if (i < owned && (own[i].key ^ least) >> shift < 256) atomicAdd(&histogram[255 - (own[i].key >> shift & 255)], 1);
+        __syncthreads();
+        const int here = histogram[threadIdx.x], above = sum_before(here);
+        if (above < ties && ties <= above + here) found[0] = 255 - threadIdx.x, found[1] = ties - above;
+        __syncthreads();
+        least |= u32(found[0]) << shift, ties = found[1];
+    }
+
+    int counts = 0;  // of better keys, and in the upper half of equal ones
+    UNROLL for (int i = 0; i < EACH; i++) counts += i >= owned ? 0 : own[i].key == least ? 1 << 16 : own[i].key > least;
+    counts = sum_before(counts);
+    int better = counts & 0xffff, equal = counts >> 16;
+    UNROLL for (int i = 0; i < EACH; i++) {
+        if (i >= owned || own[i].key < least) continue;
+        if (own[i].key > least || equal < ties) list[better + smaller(equal, ties)] = own[i];
+        better += own[i].key > least, equal += own[i].key == least;
+    }
+    __syncthreads();
+}
+
+// The best of the candidates from `first` up to `stop`. `fill(to, first, count)` writes some of them.
+template <class Fill> INLINE void choose(Candidate* list, int first, int stop, Fill fill) {
+    ROLLED for (int held = 0; first < stop; held = CHOSEN) {
+        const int count = smaller(CAPACITY - held, stop - first);
+        fill(list + held, first, count);
+        keep_best(list, held + count);
+        first += count;
+    }
+}
+
+KERNEL(2) {
+    let_next_kernel_start();
+    __shared__ float shares[16 * HEAD_TILES];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    const i64 row = blockIdx.y;
+    const int table = args.row_tables[row], finished = table < 0 ? 0 : (args.positions[row] + 1) / ROW_TOKENS;
+    const int splits = smaller(gridDim.x, larger(finished / LEAST_ROWS, 1)), lane = lane_index();
+    if (blockIdx.x >= splits) return;
+    wait_for_inputs();
+    float* const output = args.output + row * STRIDE;
+    if (finished <= CHOSEN) {
+        for (int i = threadIdx.x; i < CHOSEN; i += THREADS) output[i] = i < finished ? i : -1;
+        return;
+    }
+
+    const auto input = [&](int which, int column) {
+        return load_value(Type(INPUTS[which]), args.inputs[which], row * INPUT_STRIDES[which] + column);
+    };
+    for (int head = threadIdx.x; head < 16 * HEAD_TILES; head += THREADS) shares[head] = head < HEADS ? input(1, head) : 0;
+    for (int octet = threadIdx.x; octet < 16 * HEAD_TILES * PADDED_DIM / 8; octet += THREADS) {
+        const int head = octet / (PADDED_DIM / 8), first = octet % (PADDED_DIM / 8) * 8;
+        Vector<float, 8> values;
+        UNROLL for (int i = 0; i < 8; i++) values.at[i] = head < HEADS && first + i < DIM ? input(0, head * DIM + first + i) : 0;
+        store_values(F16, &shared.queries[head / 8][first / 32][head % 8 * 4 + first / 8 % 4], 0, values);
+    }
+    __syncthreads();
+
+    const auto score = [&](Candidate* to, int first, int count) {
+        ROLLED for (int at = warp_index() * 8 * KEY_TILES; at < count; at += WARPS * 8 * KEY_TILES) {
+            Octet keys[KEY_TILES][CHUNKS];
+            UNROLL for (int i = 0; i < KEY_TILES; i++) {
+                const int index = first + smaller(at + i * 8 + lane / 4, count - 1);
+                const u8* key = strided_row<ROW_TOKENS, HEAD_BYTES + GAP>(args.cache, args.tables + table, index);
+                UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
+                    keys[i][chunk] = load_as<Octet>(key + chunk * 64 + lane % 4 * 16);
+            }
+            float sums[KEY_TILES][2] = {};
+            ROLLED for (int tile = 0; tile < HEAD_TILES; tile++) {
+                float products[KEY_TILES][4] = {};
+                UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+                    const Octet upper = shared.queries[2 * tile][chunk][lane], lower = shared.queries[2 * tile + 1][chunk][lane];
+                    UNROLL for (int i = 0; i < KEY_TILES; i++) multiply_octets<F16>(products[i], upper, lower, keys[i][chunk]);
+                }
+                UNROLL for (int i = 0; i < KEY_TILES; i++)
+                    UNROLL for (int e = 0; e < 4; e++)
+                        sums[i][e % 2] += shares[tile * 16 + e / 2 * 8 + lane / 4] * fmaxf(products[i][e], 0);
+            }
+            UNROLL for (int i = 0; i < 2 * KEY_TILES; i++) {
+                float sum = sums[i / 2][i % 2];
+                UNROLL for (int step = 4; step < 32; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
+                const u32 bits = __float_as_uint(sum);
+                const int index = at + i / 2 * 8 + lane * 2 + i % 2;
+                if (lane < 4 && index < count) to[index] = {bits >> 31 ? ~bits : bits | 1u << 31, first + index};
+            }
+        }
+    };
+    choose(shared.list, i64(finished) * blockIdx.x / splits, i64(finished) * (blockIdx.x + 1) / splits, score);
+
+    if (splits > 1) {
+        Candidate* const lists = args.lists + row * gridDim.x * CHOSEN;
+        for (int i = threadIdx.x; i < CHOSEN; i += THREADS) lists[blockIdx.x * CHOSEN + i] = shared.list[i];
+        if (!is_last_block(args.arrivals + row, splits)) return;
+        choose(shared.list, 0, splits * CHOSEN, [&](Candidate* to, int first, int count) {
+            UNROLL for (int j = 0; j < EACH; j++)
+                if (const int i = j * THREADS + threadIdx.x; i < count)
+                    to[i] = {load_fresh(&lists[first + i].key), load_fresh(&lists[first + i].row)};
+        });
+    }
+    for (int i = threadIdx.x; i < CHOSEN; i += THREADS) output[i] = shared.list[i].row;
+}

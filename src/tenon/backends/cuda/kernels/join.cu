@@ -1,0 +1,31 @@
+// Joins the pieces that attend_tile.cu has made of a split history, in their order.
+// Block (x, y) has head x. The blocks of a token's splits share out that token and its drafts.
+#include "attention.cuh"
+
+struct Args {
+    void* output;
+    const Split* splits;
+    const Piece* pieces;
+};
+
+KERNEL(1) {
+    let_next_kernel_start();
+    const Split split = args.splits[blockIdx.y];
+    const Tile tile = split.tile();
+    const bool has_work = split.count > 1 && split.index < tile.tokens;
+    if (has_work || blockIdx.y == 0) wait_for_inputs();
+    if (!has_work || threadIdx.x >= DIM) return;
+    ROLLED for (int token = split.index; token < tile.tokens; token += split.count) {
+        const Piece* const pieces = args.pieces + ((blockIdx.y - split.index) * TILE_TOKENS + token) * HEADS + blockIdx.x;
+        const int count = pieces->splits;
+        Joined all;
+        ROLLED for (int first = 0; first < count; first += 16)
+            all.add<16>([&](int other, float& top, float& total, float& value) {
+                const Piece& piece = pieces[smaller(first + other, count - 1) * TILE_TOKENS * HEADS];
+                top = first + other < count ? piece.top : minus_infinity();
+                total = piece.total, value = piece.mixed[threadIdx.x];
+            });
+        store_value(Type(OUTPUT), args.output, i64(tile.row + token) * STRIDE + blockIdx.x * DIM + threadIdx.x,
+                    __fdividef(all.mixed, all.total));
+    }
+}

@@ -1,0 +1,18 @@
+// Gives each row what its tail holds for BACK positions before it. Block (x, y) has some channels of row y.
+#include "step.cuh"
+
+struct Args {
+    void* output;
+    const int* positions;
+    const int* row_tables;  // -1 for padding
+    Parts tail;
+};
+
+KERNEL(1) {
+    let_next_kernel_start();
+    const i64 row = blockIdx.y;
+    const int table = args.row_tables[row], channel = blockIdx.x * THREADS + threadIdx.x;
+    const float* from = table < 0 ? nullptr : args.tail.at(table, ((args.positions[row] - BACK) % RING + RING) % RING);
+    wait_for_inputs();
+    if (channel < WIDTH) store_value(Type(OUTPUT), args.output, row * STRIDE + channel, from ? from[channel] : 0);
+}

@@ -1,0 +1,51 @@
+// The records with which batch.py describes a step. No kernel writes them, so they may be read before the wait.
+//
+// Each has `table`, which is where its sequence's history starts in the step's `tables`. The words before that are the
+// pages of its slot, and then where each of its window tables would start.
+#pragma once
+#include "common.cuh"
+
+constexpr int PAGE_TOKENS = 32, RUN_TOKENS = 32;
+
+// Consecutive tokens that attend together.
+struct alignas(16) Tile {
+    int row, tokens;  // no tokens: an unused entry
+    int position;     // of the first
+    int table;
+};
+
+// One piece of the history of a token, or of a token and its drafts.
+struct alignas(16) Split {
+    int row, position;  // the upper half of `row` counts the drafts
+    int table;
+    u16 index, count;  // a token's splits are neighbours; a count of 0 is an unused entry
+
+    INLINE Tile tile() const { return {row & 0xffff, count ? 1 + (row >> 16) : 0, position, table}; }
+};
+
+// Up to RUN_TOKENS of a chunk, for the kernels that use its slot. A chunk's runs are neighbours.
+struct alignas(16) Run : Tile {
+    int start, end;  // of the chunk
+    int certain;     // the positions from here on may be taken back
+    int stepwise;    // the delta rule takes this chunk a token at a time
+
+    INLINE bool leads() const { return tokens && position == start; }
+    INLINE i64 row_of(int other_position) const { return row + other_position - position; }
+};
+
+// Finds the parts of one tail or recurrent state.
+struct Parts {
+    struct alignas(8) Place {
+        int entry, offset;  // its page is at `table + entry`
+    };
+
+    u8* pool;
+    i64 page_bytes;
+    const int* tables;
+    const Place* places;
+
+    INLINE float* at(int table, int index) const {
+        const Place place = places[index];
+        return reinterpret_cast<float*>(pool + tables[table + place.entry] * page_bytes + place.offset);
+    }
+};

@@ -1,0 +1,64 @@
+"""From a model to a target for each of its passes, and the buckets that show every kernel a pass can need."""
+
+from tenon.backends import passes
+from tenon.backends.cuda import fusion
+from tenon.backends.cuda.attention import Attention
+from tenon.backends.cuda.batch import Bucket, Geometry
+from tenon.backends.cuda.device import Card
+from tenon.backends.cuda.stages import Program
+from tenon.backends.cuda.target import Target
+from tenon.backends.cuda.tiling import Tuning
+from tenon.backends.cuda.weights import half_type
+from tenon.core import ops
+from tenon.core.graph import Model, Plan, trace
+from tenon.core.layout import Layout
+
+
+def targets_of(model: Model, layout: Layout, card: Card, tuning: Tuning) -> list[Target]:
+    plans = [trace(model, which) for which in range(len(model.passes))]
+    for plan in plans:
+        passes.take_rows_early(plan)
+    programs = [fusion.fuse(plan, tuning.fused) for plan in plans]
+    half = half_type(list({x: None for program in programs for stage in program.stages for x in stage.matrices()}))
+    return [
+        Target(program, card, tuning, _geometry(plan, program, layout, card, tuning), half)
+        for plan, program in zip(plans, programs, strict=True)
+    ]
+
+
+def attentions_of(program: Program) -> list[Attention]:
+    return [stage for stage in program.stages if isinstance(stage, Attention)]
+
+
+def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: Tuning) -> Geometry:
+    attentions = attentions_of(program)
+    far_seeing = [stage for stage in attentions if not stage.cache.window or stage.op.compressed] or attentions
+    blocks = min((stage.blocks_of_a_split for stage in far_seeing), default=1)
+    widths = [node.output.width for node in plan.nodes if isinstance(node.op, ops.Given)]
+    axes = [1 + max(node.op.axes) for node in plan.nodes if isinstance(node.op, ops.Rope) and node.op.axes]
+    return Geometry(
+        tile_tokens=max((stage.share(tuning).tokens for stage in attentions), default=128),
+        spare_splits=max(card.processors // blocks, 1),
+        split_pages=tuning.split_pages,
+        keeps_history=layout.keeps_history,
+        windows=layout.windows,
+        slot_pages=layout.slot_pages,
+        drafts=layout.drafts,
+        sees_blocks=any(stage.op.sight != ops.Sight.CAUSAL for stage in attentions),
+        given_widths=(max(widths, default=0), max(axes, default=0)),
+        gives_logits=program.result.taken,
+    )
+
+
+def edge_buckets(target: Target, most_rows: int, most_outputs: int) -> list[Bucket]:
+    edges = sorted({*(count for count in target.tuning.edges() if count <= most_rows), most_outputs})
+    counts = [count for count in edges if count <= most_outputs]
+    buckets = [Bucket(max(count, 8), 1, True) for count in edges]
+    if target.geometry.gives_logits:
+        buckets += [Bucket(count, count, False) for count in counts]
+        buckets += [Bucket(most_rows, count, True) for count in counts]
+    else:
+        buckets.append(Bucket(most_rows, most_outputs, True))
+    if target.geometry.drafts:
+        buckets += [Bucket(max(count, 2), count, True, drafted=True) for count in counts]
+    return buckets
