@@ -29,14 +29,14 @@ def cases(*values, quick=None):
 everywhere = pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
-def open_device(place):
+def open_device(place, card=None):
     if place == "gpu":
         if not libraries.driver():
             pytest.skip("there is no GPU")
         return Gpu()
     if not COMPILER:
         pytest.skip("the emulator needs a C++ compiler")
-    return Emulator()
+    return Emulator(card) if card else Emulator()
 
 
 def open_llm(place, model, tuning=None, cache_bytes=64 << 20, **arguments):

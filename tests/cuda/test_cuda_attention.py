@@ -1,19 +1,22 @@
-"""The heads' norms, RoPE, the store and attention, against the reference back end."""
+"""The heads' norms, RoPE, the store and attention in all its forms, against the reference back end."""
 
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
-from places import both_backends, cases, error, everywhere, random_f16, random_vector
+from places import cases, error, everywhere, random_f16, random_vector
+from sequences import DRAFTED, LONG, RAGGED, TOKENS, lengths_of, model_of, sequences, worst_error
 
+from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.tiling import Tuning
 from tenon.core import ops
-from tenon.core.state import Paged, pages_for
-from tenon.core.step import Chunk
+from tenon.core.layout import Paged
+from tenon.core.step import Channel
+from tenon.formats.weight import Weight
 
-TOKENS = 200
 F16 = 2**-8  # queries, keys, values and weights are each rounded to 11 bits, and the softmax magnifies the first two
 FP8 = 2**-3  # the same with keys and values of 4 bits
+CARD = Card("emulator", "sm_86", 12, 99 << 10)  # has enough processors for histories to be split
 
 
 @dataclass(frozen=True)
@@ -22,78 +25,198 @@ class Heads:
     kv_heads: int
     dim: int
     window: int | None = None
-    normed: bool = False
-    adjacent: bool = False
+    normed: str = ""  # which of q, k and v
+    rope: dict = field(default_factory=dict)
+    sinks: bool = False
+    extent: int = 0
+    values: bool = True
+    stride: int = 0  # of compressed rows
+    first: int = 0
+    sight: ops.Sight = ops.Sight.CAUSAL
+    shared: bool = False  # a second layer reads the cache
     fp8: bool = False
     tuning: Tuning = field(default_factory=lambda: Tuning(split_pages=1))
 
+    @property
+    def bound(self):
+        return FP8 if self.fp8 else F16
+
 
 SHAPES = {
-    "qwen3": Heads(8, 2, 128, normed=True),
-    "smollm": Heads(9, 3, 64, adjacent=True),
-    "odd-window": Heads(3, 1, 18, window=45),
+    "qwen3": Heads(8, 2, 128, normed="qk"),
+    "smollm": Heads(9, 3, 64, rope={"adjacent": True}),
+    "odd-window": Heads(3, 1, 18, window=45, normed="v", sinks=True, extent=20, rope={"before": 4, "after": 2}),
     "window-of-one": Heads(2, 2, 32, window=1),
     "large-group": Heads(11, 1, 80, window=100),
-    "wide": Heads(4, 2, 256, normed=True),
-    "fp8": Heads(4, 2, 64, fp8=True),
-    "unfused": Heads(4, 2, 32, normed=True, tuning=Tuning(fused=False)),
+    "fp8": Heads(4, 2, 64, fp8=True, extent=50),
+    "unfused": Heads(4, 2, 32, normed="qk", tuning=Tuning(fused=False)),
+    "gpt-oss": Heads(16, 2, 64, window=128, sinks=True),
+    "qwen3.5": Heads(6, 1, 256, normed="qk", rope={"after": 192}, first=1),
+    "shared": Heads(4, 2, 40, window=70, normed="qkv", shared=True, first=37),
+    "gemma4-global": Heads(8, 1, 512, normed="qkv", shared=True),
+    "odd-wide": Heads(2, 2, 264, extent=9, fp8=True),
+    "deepseek": Heads(64, 1, 512, 40, "qk", {"before": 448, "adjacent": True}, sinks=True, values=False, stride=4),
+    "compressed": Heads(3, 1, 24, 20, "k", sinks=True, values=False, stride=2),
+    "far-compressed": Heads(20, 2, 32, 8, values=False, stride=64, extent=5),
 }
 
 
-def attention(place, shape, pages, poisoned=False):
-    cache = Paged(shape.kv_heads, shape.dim, shape.window)
-    tables = [random_f16(TOKENS, n * shape.dim, seed) for seed, n in enumerate([shape.heads, *[shape.kv_heads] * 2])]
-    if poisoned:
-        for table in tables:
-            table.read(0, 1)[:] = 0xFF  # token 0 is NaN
-    norms = [random_vector(shape.dim, seed) for seed in range(2)]
-    frequencies = (1e4 ** -(np.arange(0, shape.dim, 2) / shape.dim)).astype(np.float32)
-    rope = ops.Rope(tuple(frequencies.tolist()), 1.1, shape.adjacent)
+def rotation(dim, before=0, after=0, **fields):
+    turning = dim - before - after
+    frequencies = (1e4 ** -(np.arange(0, turning, 2) / turning)).astype(np.float32)
+    return ops.Rope(tuple(frequencies.tolist()), 1.1, before=before, after=after, **fields)
+
+
+def attention(shape):
+    dim, keys, rope = shape.dim, shape.kv_heads * shape.dim, rotation(shape.dim, **shape.rope)
+    cache = Paged(shape.kv_heads, dim, shape.window, values=shape.values)
+    compressed = Paged(1, dim, stride=shape.stride, values=False) if shape.stride else None
+    widths = {"q": shape.heads * dim, "k": keys, "v": keys, "row": dim, "bias": shape.heads * shape.extent}
+    tables = {name: random_f16(TOKENS, width, seed) for seed, (name, width) in enumerate(widths.items()) if width}
+    norms = {name: random_vector(dim, seed) for seed, name in enumerate(shape.normed)}
+    sinks = Weight.of("sinks", np.linspace(-1, 4, shape.heads)) if shape.sinks else None
 
     def forward(tokens):
-        q, k, v = (ops.embed(tokens, table) for table in tables)
-        if shape.normed:
-            q, k = ops.rms_norm(q, norms[0], 1e-6), ops.rms_norm(k, norms[1], 1e-5)
-        q, k = ops.rope(q, rope), ops.rope(k, rope)
-        ops.store(cache, k, v)
-        return ops.take_rows(ops.attend(q, cache, shape.dim**-0.5))
+        def part(name):
+            x = ops.embed(tokens, tables[name])
+            return ops.rms_norm(x, norms[name], 0.1 * (1 + "qkv".index(name))) if name in norms else x
 
-    return both_backends(place, forward, tables + norms, tables[0].columns, [cache], pages, shape.fp8, shape.tuning)
+        def attend(rope):
+            q, bias = ops.rope(part("q"), rope), part("bias") if shape.extent else None
+            return ops.attend(q, cache, dim**-0.5, sinks, bias, compressed, sight=shape.sight, first=shape.first)
 
+        ops.store(cache, ops.rope(part("k"), rope), part("v") if shape.values else None)
+        if compressed:
+            ops.store(compressed, ops.rope(part("row"), replace(rope, stride=shape.stride)))
+        y = attend(rope)
+        return ops.take_rows(ops.add(y, attend(replace(rope, shift=1))) if shape.shared else y)
 
-def worst_error(backends, steps, seed=0):
-    """`steps` gives, step by step, how many tokens each sequence adds. Their pages are shuffled together."""
-    random, totals = np.random.default_rng(seed), np.sum(steps, axis=0)
-    free = random.permutation(sum(pages_for(total) for total in totals)).tolist()
-    pages = [[free.pop() for _ in range(pages_for(total))] for total in totals]
-    errors = []
-    for counts, starts in zip(steps, np.cumsum(steps, axis=0) - steps, strict=True):
-        chunks = [
-            Chunk(random.integers(1, TOKENS, count).tolist(), int(start), own, min(count, 60), (), windows=[own])
-            for count, start, own in zip(counts, starts, pages, strict=True)
-            if count
-        ]
-        got, expected = (np.concatenate(backend.launch(chunks)()) for backend in backends)
-        errors.append(error(got, expected))
-    return np.max(errors)
+    return model_of(forward, [cache, compressed] if compressed else [cache], widths["q"])
 
 
-@pytest.mark.parametrize(("place", "name"), cases(*SHAPES, quick=["qwen3", "odd-window", "fp8", "unfused"]))
+def error_of(place, shape, steps):
+    return worst_error(place, attention(shape), steps, fp8_cache=shape.fp8, tuning=shape.tuning, card=CARD)
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*SHAPES, quick=["qwen3", "odd-window", "fp8", "compressed"]))
 def test_ragged_steps(place, name):
-    steps = [(1, 0, 0), (70, 31, 1), (1, 1, 1), (1, 1, 0), (90, 3, 12), (1, 0, 0), (5, 1, 40), (1, 1, 1)]
-    with attention(place, SHAPES[name], pages=12) as backends:
-        assert worst_error(backends, steps) < (FP8 if SHAPES[name].fp8 else F16)
+    steps = [(1, 0), (37, 2), (1, 1), (9, 1)] if (place, name) == ("emulator", "deepseek") else RAGGED
+    assert error_of(place, SHAPES[name], steps) < SHAPES[name].bound
 
 
-@pytest.mark.parametrize(("place", "name"), cases("qwen3", "large-group", "fp8", quick=[]))
+@pytest.mark.parametrize(
+    ("place", "name"), cases("odd-window", "qwen3.5", "shared", "compressed", "odd-wide", quick=["odd-window"])
+)
+def test_drafts_that_are_taken_back(place, name):
+    assert error_of(place, SHAPES[name], DRAFTED) < SHAPES[name].bound
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*SHAPES, quick=[]))
 def test_long_histories_are_split(place, name):
-    steps = [(2000, 30, 0), (1500, 0, 500), (2048, 0, 0), (1, 1, 1), (1, 0, 0), (4, 40, 1), (0, 0, 1)]
-    with attention(place, replace(SHAPES[name], tuning=Tuning()), pages=200) as backends:
-        assert worst_error(backends, steps) < (FP8 if SHAPES[name].fp8 else F16)
+    steps = [*LONG, ((5, 2), (1, 0), (3, 3)), ((3, 3), 0, 0)]
+    assert error_of(place, replace(SHAPES[name], tuning=Tuning()), steps) < SHAPES[name].bound
+
+
+@pytest.mark.parametrize(("place", "name"), cases("smollm", "far-compressed", quick=()))
+def test_drafts_share_the_pieces_of_a_long_history(place, name):
+    steps = [(400, 1), ((5, 2), (2, 2)), ((1, 0), 0), (1, 1)]
+    assert error_of(place, replace(SHAPES[name], window=None), steps) < F16
+
+
+@pytest.mark.parametrize(("place", "sight"), cases(ops.Sight.BLOCK, ops.Sight.SHARED, quick=()))
+def test_blocks_attend_both_ways(place, sight):
+    model = replace(attention(Heads(3, 1, 24, window=20, sight=sight, values=sight == ops.Sight.BLOCK)), drafts=5)
+    with sequences(place, model, [130, 40], tuning=Tuning(split_pages=1), card=CARD) as both:
+        for chunks in (
+            {0: both.chunk(0, 110, blocks=[range(3, 9), range(55, 100)]), 1: both.chunk(0, 5, blocks=[range(1, 4)])},
+            {0: both.chunk(110, 5, blocks=[range(110, 115)]), 1: both.chunk(5, 3)},
+            {0: both.chunk(112, 1, blocks=[range(90, 115)]), 1: both.chunk(8, 1)},
+        ):
+            assert error(*both.run(chunks)) < F16
+
+
+@pytest.mark.parametrize(("place", "dim"), cases(64, 72, quick=[72]))
+def test_a_tower_attends_over_what_the_pass_before_stored(place, dim):
+    """Rows and places come with the chunks, and the results are rows."""
+    cache, width, total = Paged(2, dim), 2 * dim, 100 if place == "emulator" else 4100
+    rope = rotation(dim, axes=(0, 2, 1, 2) * (dim // 8))
+
+    def store(tokens):
+        x = ops.given(tokens, 2 * width)
+        ops.store(cache, ops.rope(ops.columns(x, 0, width), rope), ops.columns(x, width, 2 * width))
+        return ops.columns(x, 1, 4)
+
+    def attend(tokens):
+        return ops.attend(ops.rope(ops.given(tokens, width), rope), cache, dim**-0.5, sight=ops.Sight.BLOCK)
+
+    with sequences(place, model_of(store, [cache], 1, more_passes=[attend]), [total, total]) as both:
+        for which, columns in enumerate([2 * width, width]):
+            for start, stop in (0, 1), (1, total // 2), (total // 2, total - 3), (total - 3, total):
+                chunks = {}
+                for sequence in range(2 if stop - start < 1000 else 1):
+                    rows = both.random.normal(size=(stop - start, columns)).astype(np.float32)
+                    given = [(Channel.ROWS, 0, rows), (Channel.PLACES, 1, 20 * rows[1:, :4])]
+                    block = range(total if sequence == 0 or total < 1000 else 1)
+                    chunks[sequence] = both.chunk(start, stop - start, blocks=[block], given=given)
+                if total > 1000 and start:
+                    chunks.pop(1, None)
+                assert error(*both.run(chunks, which)) < F16
+
+
+def indexed(heads, dim, chosen, attends):
+    """Small whole numbers make every score exact, and many of them equal."""
+    random, window = np.random.default_rng(0), Paged(1, dim, 9, values=False)
+    index, compressed = (Paged(1, dim, stride=2, values=False) for _ in range(2))
+    queries, shares, keys = (
+        Weight.of("table", random.integers(-2, 3, (TOKENS, width)).astype(np.float32))
+        for width in (heads * dim, heads, dim)
+    )
+
+    def forward(tokens):
+        q, k = ops.embed(tokens, queries), ops.embed(tokens, keys)
+        for cache in (index, compressed, window) if attends else (index,):
+            ops.store(cache, k)
+        ids = ops.index_topk(q, ops.embed(tokens, shares), index, chosen)
+        return ops.take_rows(
+            ops.attend(q, window, 0.5 / dim**0.5, compressed=compressed, chosen=ids) if attends else ids
+        )
+
+    return model_of(forward, [index, compressed, window], heads * dim if attends else chosen)
+
+
+@pytest.mark.parametrize(("place", "sizes"), cases((3, 24, 5), (64, 128, 40), quick=[(3, 24, 5)]))
+def test_the_indexer_chooses_the_same_rows(place, sizes):
+    steps = RAGGED if place == "gpu" or sizes[0] == 3 else [(80, 1), (9, 2), (1, 1)]
+    with sequences(place, indexed(*sizes, attends=False), lengths_of(steps)) as both:
+        np.testing.assert_array_equal(*both.follow(steps))
+
+
+@pytest.mark.parametrize(("place", "chosen"), cases(5, 512, quick=()))
+def test_the_indexer_splits_and_cuts_long_lists(place, chosen):
+    """The keys are stored by a pass of their own, which spares the emulator a choice for every token."""
+    model = indexed(3, 24, chosen, attends=False)
+    keys = Weight.of("keys", np.random.default_rng(2).integers(-2, 3, (TOKENS, 24)).astype(np.float32))
+
+    def store(tokens):
+        ops.store(model.states[0], x := ops.embed(tokens, keys))
+        return ops.columns(x, 1, 2)
+
+    with sequences(place, replace(model, more_passes=[store]), [6200]) as both:
+        for start in range(0, 6144, 2048):
+            both.run({0: both.chunk(start, 2048)}, which=1)
+        for start, count in (6144, 1), (6145, 8):
+            np.testing.assert_array_equal(*both.run({0: both.chunk(start, count)}))
+
+
+@pytest.mark.parametrize(("place", "sizes"), cases((3, 24, 5), (20, 32, 140), quick=()))
+def test_attention_over_chosen_rows(place, sizes):
+    steps = [*DRAFTED, (200, 0, 0), (1, 1, 0), ((2, 1), 0, 0)] if sizes[2] > 100 else RAGGED
+    assert worst_error(place, indexed(*sizes, attends=True), steps, tuning=Tuning(split_pages=1), card=CARD) < F16
 
 
 @everywhere
-def test_what_an_earlier_sequence_left_in_a_page_is_never_read(place):
-    with attention(place, SHAPES["odd-window"], pages=3, poisoned=True) as backends:
-        assert np.isnan(backends[0].launch([Chunk([0] * 96, 0, [0, 1, 2], 1, ())])()[0]).all()
-        assert worst_error(backends, [(20, 1), (1, 1), (15, 3), (1, 1)]) < F16
+def test_a_window_takes_the_same_few_pages_at_any_position(place):
+    with sequences(place, attention(SHAPES["odd-window"]), [1 << 16]) as both:
+        assert both.cuda.layout.sequence_pages(1 << 16) == both.cuda.layout.sequence_pages(100) == 3
+        both.run({0: both.chunk(64992, 58)})
+        assert error(*both.run({0: both.chunk(65050, 1)})) < F16

@@ -173,20 +173,20 @@ def test_no_step_needs_a_kernel_that_loading_did_not_compile(name, quant):
     buckets = [Bucket(size, size, False) for size in sizes if size <= backend.step_outputs]
     buckets += [Bucket(size, outputs, True) for size in sizes[3:] for outputs in (0, 1, 8, 16, 32, 64, 128, 256)]
     for bucket in buckets:
-        launches = Lowering(backend._target, backend._resident, bucket).launches(0)
+        launches = Lowering(backend._targets[0], backend._resident, bucket).launches(0)
         assert {launch.work for launch in launches if isinstance(launch.work, Kernel)} <= device.loaded
 
 
 def test_a_layer_is_five_kernels_for_one_token():
     backend = CudaBackend(two_layers("q4_k"), Listener(CARDS["sm_90"], memory=1 << 40), 1, fp8_cache=False)
-    launches = Lowering(backend._target, backend._resident, Bucket(1, 1, False)).launches(0)
+    launches = Lowering(backend._targets[0], backend._resident, Bucket(1, 1, False)).launches(0)
     layer = ["product", "attend_token", "product", "product", "product"]
     assert [launch.work.name for launch in launches] == ["embed", *layer, *layer, "product", "score", "cut", "draw"]
 
 
 def test_a_layer_with_experts_is_seven():
     backend = backend_of_shape("sm_90", "gpt-oss-20b", 2)
-    launches = Lowering(backend._target, backend._resident, Bucket(1, 1, False)).launches(0)
+    launches = Lowering(backend._targets[0], backend._resident, Bucket(1, 1, False)).launches(0)
     layer = ["product", "attend_token", "product", "exact", "chain", "experts", "experts"]
     assert [launch.work.name for launch in launches] == ["embed", *layer, *layer, "product", "score", "cut", "draw"]
 

@@ -39,23 +39,16 @@ def machine_with(monkeypatch):
     return pretend
 
 
-def choose(device, kv_dtype=None, shape="qwen3-0.6b"):
+def choose(device, kv_dtype=None):
     from tenon.backends import open_backend
 
-    return open_backend(device, load(f"shape:{shape}", None).model, None, kv_dtype)
+    return open_backend(device, load("shape:qwen3-0.6b", None).model, None, kv_dtype)
 
 
 def test_auto_takes_a_gpu_that_is_ready(machine_with, caplog):
     machine_with()
     assert (choose("auto"), choose("cuda", "fp8"), choose("cpu")) == ("cuda", "cuda", "cpu")
     assert not caplog.text
-
-
-def test_a_model_that_lacks_gpu_kernels_runs_on_the_cpu_and_says_so(machine_with, caplog):
-    machine_with()
-    assert choose("auto", shape="gpt-oss-20b") == "cpu" and "no GPU kernels for" in caplog.text
-    with pytest.raises(tenon.TenonError, match=r"this form of Attend.*device='cpu'"):
-        choose("cuda", shape="gpt-oss-20b")
 
 
 def test_without_a_gpu(machine_with, caplog):

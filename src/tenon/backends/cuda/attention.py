@@ -32,8 +32,8 @@ MAX_SLICES, SLICE_BYTES = 4, 2048
 class Heads:
     """The inputs of a stage before their norms and their rotation. Each triple is queries, keys and values."""
 
-    sources: tuple[Value | None, ...]
-    norms: tuple[ops.RmsNorm | None, ...]
+    sources: Sequence[Value | None]
+    norms: Sequence[ops.RmsNorm | None]
     rope: ops.Rope | None
 
     def values(self) -> list[Value]:
@@ -98,8 +98,8 @@ class Store(Stateful):
     def lower(self, emit: Emitter) -> None:
         self._store(emit, queries=0)
 
-    def _constants(self, emit: Emitter) -> dict[str, Constant]:
-        """Those of kernels/attention.cuh, as far as they do not concern the softmax."""
+    def _head_constants(self, emit: Emitter) -> dict[str, Constant]:
+        """Those of kernels/attention.cuh, but with no softmax."""
         softmax: dict[str, Constant] = {"scale": 1.0, "first": 0, "sinks": False, "extent": 0, "bias_stride": 0}
         heads = {"heads": self.query_heads, **self.heads.constants(emit)}
         return cache_constants(emit.resident.pool, self.cache) | heads | softmax
@@ -111,9 +111,8 @@ class Store(Stateful):
             queries, pool.start(self.cache), *map(emit.section, (at.positions, at.row_tables, at.tables)),
             *self.heads.arguments(emit), pool.window_entry(self.cache),
         ]  # fmt: skip
-        emit.call(
-            specialise("store", ROW_THREADS, **Store._constants(self, emit), spread=spread), (rows, spread), arguments
-        )
+        kernel = specialise("store", ROW_THREADS, **self._head_constants(emit), spread=spread)
+        emit.call(kernel, (rows, spread), arguments)
 
 
 @dataclass(eq=False)
@@ -168,7 +167,7 @@ class Attention(Store):
 
     def _constants(self, emit: Emitter) -> dict[str, Constant]:
         op, output = self.op, emit.place(self.output)
-        return super()._constants(emit) | {
+        return self._head_constants(emit) | {
             "scale": float(op.scale), "first": op.first, "sinks": op.sinks is not None,
             "extent": self.bias.width // self.query_heads if self.bias else 0,
             "bias_stride": emit.place(self.bias).stride if self.bias else 0,
@@ -269,7 +268,5 @@ def _fuse_heads(
         queries, keys = (source and fuser.absorb(source) for source in (queries, keys))
     else:
         rope = None
-    sources, norms = zip(
-        *(fuser.absorb_norm(x, cache.dim) if x else (None, None) for x in (queries, keys, values)), strict=True
-    )
-    return Heads(sources, norms, rope)
+    bare = [fuser.absorb_norm(x, cache.dim) if x else (None, None) for x in (queries, keys, values)]
+    return Heads([source for source, _ in bare], [norm for _, norm in bare], rope)

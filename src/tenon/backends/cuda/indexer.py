@@ -36,6 +36,5 @@ class IndexTopK(Stateful):
         splits = min(max(4 * emit.target.card.processors // rows, 1), MAX_SPLITS)
         lists = emit.buffer(rows * splits, 2 * chosen, Type.F32) if splits > 1 else 0
         sections = map(emit.section, (at.positions, at.row_tables, at.tables))
-        emit.call(
-            kernel, (splits, rows), [output, *inputs, pool.start(self.cache), *sections, lists, emit.resident.arrivals]
-        )
+        arguments = output, *inputs, pool.start(self.cache), *sections, lists, emit.resident.arrivals
+        emit.call(kernel, (splits, rows), arguments)

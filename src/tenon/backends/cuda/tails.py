@@ -81,12 +81,8 @@ class Recall(Stateful):
         return []
 
     def lower(self, emit: Emitter) -> None:
-        at, output, width, (ring, parts) = (
-            emit.sections,
-            emit.place(self.output),
-            self.output.width,
-            _find(emit, self.op.tail),
-        )
+        at, output, width = emit.sections, emit.place(self.output), self.output.width
+        ring, parts = _find(emit, self.op.tail)
         kernel = specialise(
             "recall", THREADS, width=width, back=self.op.back, ring=ring, output=output.type, stride=output.stride
         )

@@ -1,0 +1,132 @@
+"""The ops that keep tails and recurrent state, and copies of pages, against the reference back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from places import cases, error, everywhere, random_f16, random_vector
+from sequences import DRAFTED, LONG, RAGGED, TOKENS, lengths_of, model_of, sequences, worst_error
+
+from tenon.backends.cuda.tiling import Tuning
+from tenon.core import ops
+from tenon.core.formula import exp, sigmoid, silu, softplus
+from tenon.core.layout import Paged, Recurrent, Tail
+from tenon.formats.weight import Weight
+
+F32 = 2**-16
+F16 = 2**-8  # the chunked delta rule rounds its products' inputs to 11 bits, several in a row
+
+
+def convolution(width, taps):
+    table, tail = random_f16(TOKENS, width, 0), Tail(width, taps - 1)
+    weight = Weight.of("taps", np.random.default_rng(1).normal(size=(taps, width)))
+    return model_of(
+        lambda tokens: ops.take_rows(ops.rowwise(silu, ops.short_conv(ops.embed(tokens, table), tail, weight))),
+        [tail],
+        width,
+    )
+
+
+@pytest.mark.parametrize(("place", "sizes"), cases((520, 4), (131, 2), (8, 33), quick=[(520, 4)]))
+def test_short_convolutions(place, sizes):
+    for steps in RAGGED, DRAFTED:
+        assert worst_error(place, convolution(*sizes), steps) < F32
+
+
+@pytest.mark.parametrize(
+    ("place", "sizes"), cases((130, 4, True), (24, 128, False), (8, 2, False), quick=[(130, 4, True)])
+)
+def test_compressors(place, sizes):
+    dim, group, overlap = sizes
+    width = dim * (1 + overlap)
+    tables, tail = [random_f16(TOKENS, width, seed, 2) for seed in range(2)], Tail(2 * width, group * (1 + overlap) - 1)
+    offsets = Weight.of("offsets", np.random.default_rng(2).normal(size=(group, width)))
+
+    def forward(tokens):
+        return ops.take_rows(ops.compress(*(ops.embed(tokens, table) for table in tables), tail, offsets, overlap))
+
+    for steps, drafts in (RAGGED, 0), (DRAFTED, 5):
+        with sequences(place, model_of(forward, [tail], dim, drafts=drafts), lengths_of(steps)) as both:
+            got, expected = both.follow(steps)
+        assert expected.any()
+        np.testing.assert_allclose(got, expected, atol=F32)
+
+
+def delta_net(key_heads, heads, key_dim, value_dim, tiled):
+    """Some heads forget nothing, and some everything."""
+    state, keys = Recurrent(heads, key_dim, value_dim), key_heads * key_dim
+    tables = [
+        random_f16(TOKENS, width, seed) for seed, width in enumerate([keys, keys, heads * value_dim, heads, heads])
+    ]
+    norms = [Weight.of("norm", random_vector(key_dim, seed).values() / key_dim**0.5) for seed in range(2)]
+    rates, bias = Weight.of("rates", np.geomspace(1e-3, 100, heads)), random_vector(heads, 3)
+
+    def forward(tokens):
+        q, k, v, a, b = (ops.embed(tokens, table) for table in tables)
+        q, k = ops.rms_norm(q, norms[0], 0.1), ops.rms_norm(k, norms[1], 0.2)
+        decay = ops.rowwise(lambda a, rate, bias: exp(-rate * softplus(a + bias)), a, rates, bias)
+        return ops.take_rows(ops.delta_rule(q, k, v, decay, ops.rowwise(sigmoid, b), state, tiled))
+
+    return model_of(forward, [state], heads * value_dim)
+
+
+NETS = {"odd": (2, 4, 12, 20, True), "whole": (1, 5, 32, 32, False), "qwen3.5": (1, 3, 128, 128, False)}
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*NETS, quick=["odd"]))
+def test_the_delta_rule_with_drafts_and_long_chunks(place, name):
+    assert worst_error(place, delta_net(*NETS[name]), DRAFTED) < F16
+
+
+@pytest.mark.parametrize(("place", "fused"), cases(True, False, quick=()))
+def test_the_delta_rule_without_a_log(place, fused):
+    assert worst_error(place, delta_net(*NETS["whole"]), RAGGED, tuning=Tuning(fused=fused)) < F16
+
+
+@everywhere
+def test_short_chunks_go_through_the_delta_rule_in_f32(place):
+    steps = [tuple(min(x, 16) if type(x) is int else x for x in step) for step in DRAFTED]
+    assert worst_error(place, delta_net(*NETS["odd"]), steps) < F32
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*NETS, quick=[]))
+def test_the_delta_rule_does_not_drift(place, name):
+    assert worst_error(place, delta_net(*NETS[name]), LONG) < F16
+
+
+@everywhere
+def test_a_later_pass_recalls_a_tail_and_the_host_peeks(place):
+    table, tail = random_f16(TOKENS, 130, 0), Tail(130, 2)
+    model = model_of(
+        lambda tokens: ops.take_rows(ops.delay(ops.embed(tokens, table), tail)), [tail], 130, drafts=3,
+        more_passes=[lambda tokens: ops.take_rows(ops.recall(tokens, tail, back=2))],
+    )  # fmt: skip
+    with sequences(place, model, [50, 50, 50]) as both:
+        np.testing.assert_array_equal(*both.run({0: both.chunk(0, 40), 1: both.chunk(0, 3), 2: both.chunk(0, 9)}))
+        for counts in (1, 1, 1), (2, 1, 2):
+            chunks = {i: both.chunk(start, counts[i]) for i, start in enumerate([40, 3, 8])}
+            np.testing.assert_array_equal(*both.run(chunks, which=1))
+        np.testing.assert_array_equal(*(x.backend.peek(tail, x.tables[0][0], 38) for x in both.holders))
+
+
+@pytest.mark.parametrize(("place", "kind"), cases("slot", "history"))
+def test_copies_are_made_in_order_before_the_step(place, kind):
+    """Sequence 2 goes on from sequence 0's state, which reaches it by way of sequence 1's pages."""
+    table, caches = random_f16(TOKENS, 32, 0), [Paged(1, 32), Paged(1, 32)]
+
+    def attend(tokens):
+        x = ops.embed(tokens, table)
+        for cache in caches:
+            ops.store(cache, x, x)
+            x = ops.attend(x, cache, 0.1)
+        return ops.take_rows(x)
+
+    model = replace(convolution(520, 4), drafts=5) if kind == "slot" else model_of(attend, caches, 32)
+    with sequences(place, model, [64] * 3) as both:
+        both.run({0: both.chunk(0, 40)})
+        chunk, results = both.chunk(40, 9), []
+        for holder in both.holders:
+            first, second, third = (tables[kind == "history"] for tables in holder.tables)
+            copies = [*zip(first, second, strict=True), *zip(second, third, strict=True)]
+            results += holder.backend.launch([holder.place(2, replace(chunk, copies=copies))])()
+        assert error(*results) < F16
