@@ -63,24 +63,26 @@ class CudaBackend(Backend):
         splits = max(batch.sections_of(self._largest, target.geometry).split_count for target in targets)
         heads = [stage.query_heads for program in programs for stage in planning.attentions_of(program)]
         given = max(sum(target.geometry.given_widths) for target in targets)
-        made = [padded(program.result.width) for program in programs if not program.result.taken]
+        made = [self._most_rows(i) * padded(x.result.width) for i, x in enumerate(programs) if not x.result.taken]
         resident = Resident(
             DeviceSampler(device, self._model.vocab, self.step_outputs),
             pool,
             matrices,
             arrivals=device.allocate(4 * max(splits * max(heads, default=0), rows)),
             given=device.allocate(4 * rows * given) if given else 0,
-            rows=device.allocate(4 * rows * max(made)) if made else 0,
+            rows=device.allocate(4 * max(made)) if made else 0,
         )
         resident.upload_small_weights(device, programs)
         return resident
+
+    def _most_rows(self, which: int) -> int:
+        return self.step_outputs if which and self._model.head else self.step_tokens
 
     def _prepare_kernels(self) -> None:
         """Compiles what any step could need, so that no request waits for it, and sizes the arena for the largest."""
         kernels, self._arena_bytes = [self._resident.pool.copying] * bool(self.layout.slot_pages), 1
         for which, target in enumerate(self._targets):
-            most_rows = self.step_outputs if which and self._model.head else self.step_tokens
-            for bucket in planning.edge_buckets(target, most_rows, self.step_outputs):
+            for bucket in planning.edge_buckets(target, self._most_rows(which), self.step_outputs):
                 lowering = Lowering(target, self._resident, bucket)
                 kernels += [launch.work for launch in lowering.launches(0) if isinstance(launch.work, Kernel)]
                 self._arena_bytes = max(self._arena_bytes, lowering.arena_bytes)
@@ -140,6 +142,7 @@ class CudaBackend(Backend):
 
     def _graph(self, which: int, bucket: Bucket) -> Recording:
         if (key := (which, bucket)) not in self._graphs:
+            assert bucket.rows <= self._most_rows(which)
             target = self._targets[which]
             lowering = Lowering(target, self._resident, bucket)
             if lowering.arena_bytes > self._arena_bytes:  # a smaller step's buffers can happen to pack worse

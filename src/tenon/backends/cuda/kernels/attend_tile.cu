@@ -24,7 +24,9 @@ struct Args {
 };
 
 constexpr int HEAD_SHARES = GROUP / OWN_HEADS, SHARES = HEAD_SHARES * ceil_div(TILE_TOKENS, OWN_TOKENS);
-constexpr int OWN_CHUNKS = CHUNKS / SLICES, SHARED_SIGHT = 2, LEAST_STEPS = 4;
+constexpr int OWN_CHUNKS = CHUNKS / SLICES, ROW_SPAN = larger(COMPRESSED_TOKENS, 1);
+constexpr int SHARED_SIGHT = 2;
+constexpr int LEAST_STEPS = 4;  // that are worth a split
 using Products = Vector<float, 4>[4][32];
 static_assert(SHARED_BYTES == STAGES * Stage::BYTES + (SLICES > 1) * WARPS * sizeof(Products));
 static_assert(OWN_TOKENS * OWN_HEADS <= 16 * WARPS / SLICES && (!CHOSEN || OWN_TOKENS == 1));
@@ -37,7 +39,7 @@ INLINE Span seen_by(const Args& args, const Tile& tile, int token) {
 }
 
 INLINE int compressed_rows(int position) {
-    const int finished = COMPRESSED_TOKENS ? (position + 1) / larger(COMPRESSED_TOKENS, 1) : 0;
+    const int finished = COMPRESSED_TOKENS ? (position + 1) / ROW_SPAN : 0;
     return CHOSEN ? smaller(finished, CHOSEN) : finished;
 }
 
@@ -82,21 +84,17 @@ KERNEL(1) {
     }
 
     const auto stage_of = [&](u32 step) { return shared_memory() + step % STAGES * Stage::BYTES; };
+    const auto own_row = [&](int step) -> const u8* {
+        const int position = step * PAGE_TOKENS + lane, index = position - stop_page * PAGE_TOKENS;
+        if (all.first <= position && position < all.stop)
+            return args.cache + page_offset(args.tables[table + step], kv_head) + lane * ROW_BYTES;
+        if (index < 0 || index >= more_rows) return nullptr;
+        const int chosen = CHOSEN ? args.chosen[i64(tile.row) * CHOSEN_STRIDE + index] : index;
+        return strided_row<ROW_SPAN, COMPRESSED_PAGE_BYTES>(args.compressed, args.tables + tile.table, chosen);
+    };
     const auto source_of = [&](int step) {
-        if constexpr (!PLAIN_ROWS) {
-            return step < stop_step ? args.tables[table + step] : -1;
-        } else {
-            const int position = step * PAGE_TOKENS + lane, index = position - stop_page * PAGE_TOKENS;
-            const u8* row = nullptr;
-            if (step < stop_step && all.first <= position && position < all.stop) {
-                row = args.cache + page_offset(args.tables[table + step], kv_head) + lane * ROW_BYTES;
-            } else if (step < stop_step && 0 <= index && index < more_rows) {
-                const int chosen = CHOSEN ? args.chosen[i64(tile.row) * CHOSEN_STRIDE + index] : index;
-                row = strided_row<larger(COMPRESSED_TOKENS, 1), COMPRESSED_PAGE_BYTES>(
-                    args.compressed, args.tables + tile.table, chosen);
-            }
-            return row;
-        }
+        if constexpr (PLAIN_ROWS) return step < stop_step ? own_row(step) : nullptr;
+        else return step < stop_step ? args.tables[table + step] : -1;
     };
     const auto fetch = [&](int step, auto source) {
         if constexpr (sizeof source == sizeof(int)) PageStage::fetch(stage_of(step), args.cache, kv_head, source);
