@@ -75,10 +75,10 @@ def kernels_of(architecture, format, fp8_cache=False, tuning=None, **changes):
     return sorted(device.loaded, key=lambda kernel: kernel.source)
 
 
-def backend_of_shape(architecture, name, layers, quant=None):
+def backend_of_shape(architecture, name, layers, quant=None, with_head=False):
     config, tensors = models.random_sources(name, quant)
     layers = min(layers, config.count("num_hidden_layers"))
-    model = models.build(Config(config.settings | {"num_hidden_layers": layers}), tensors)
+    model = models.build(Config(config.settings | {"num_hidden_layers": layers}), tensors, with_head)
     return CudaBackend(model, Listener(CARDS[architecture], memory=1 << 40), 1, False)
 
 
@@ -111,6 +111,8 @@ def assert_they_fit(kernels, architecture):
 def test_every_source_file(architecture):
     kernels = one_of_each(
         [
+            *kernels_of_shape(architecture, "deepseek-v4-flash-6-layers", 3),
+            *kernels_of_shape(architecture, "qwen3.5-0.8b", 1, None, True),
             *kernels_of_shape(architecture, "qwen3-30b-a3b", 1),
             *kernels_of(architecture, "q4_k"),
             specialise("read", 256),
@@ -192,8 +194,8 @@ def test_a_layer_with_experts_is_seven():
 
 
 def test_heads_that_are_too_large_are_refused():
-    with pytest.raises(TenonError, match="heads of 512"):
-        kernels_of("sm_90", "bf16", head_dim=512)
+    with pytest.raises(TenonError, match="heads of 640"):
+        kernels_of("sm_90", "bf16", head_dim=640)
 
 
 def test_binaries_are_cached_and_damage_is_mended(tmp_path, monkeypatch):
