@@ -111,8 +111,8 @@ def assert_they_fit(kernels, architecture):
 def test_every_source_file(architecture):
     kernels = one_of_each(
         [
-            *kernels_of_shape(architecture, "deepseek-v4-flash-6-layers", 3),
-            *kernels_of_shape(architecture, "qwen3.5-0.8b", 1, None, True),
+            *kernels_of_shape(architecture, "deepseek-v4-flash-6-layers", 3, None, True),
+            *kernels_of_shape(architecture, "qwen3.5-0.8b", 1),
             *kernels_of_shape(architecture, "qwen3-30b-a3b", 1),
             *kernels_of(architecture, "q4_k"),
             specialise("read", 256),
