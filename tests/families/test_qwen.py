@@ -9,8 +9,10 @@ from drafter_suite import DrafterSuite
 from family_suite import Suite, gguf_names, gguf_sizes, randomise, read_folder, write_folder, write_gguf
 
 import tenon
+from tenon.core.graph import trace
 from tenon.drafting import Drafting
 from tenon.loading import load
+from tenon.models import qwen3_5
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 HYBRID = {
@@ -264,3 +266,9 @@ class TestQwen35Moe(TestQwen35):
         assert not Drafting(tmp_path, None, "auto", None).target.model.head
         with pytest.raises(tenon.TenonError, match="draft=None"):
             Drafting(tmp_path, None, "mtp", None)
+
+
+@pytest.mark.parametrize("shape", qwen3_5.SHAPES)
+def test_every_shape_has_its_drafter(shape):
+    model = Drafting(f"shape:{shape}", None, "mtp", None).target.model
+    assert trace(model, 1).nodes[-1].output.width == model.vocab

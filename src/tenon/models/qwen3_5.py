@@ -21,7 +21,7 @@ from tenon.models.source import Config, Tensors, Weights, put
 HEAD_DIM = 256
 L2_EPS = 1e-6
 USUAL_DRAFTS = 4
-UNREADABLE = "mtp.unreadable."
+UNREADABLE = "mtp.unreadable"  # stands for all the tensors of a drafter that could not be respelled
 
 
 def qwen3_5(config: Config, tensors: Tensors) -> Model:
@@ -48,7 +48,7 @@ def _fit_mtp(config: Config, tensors: Tensors, model: Model, drafts: int | None)
     """
     decoder, hidden, name = model.forward, config.count("hidden_size"), "mtp.layers.0"
     assert isinstance(decoder, layers.Decoder)
-    if tensors.has_any(UNREADABLE):
+    if UNREADABLE in tensors:
         raise TenonError("The checkpoint's drafter lacks an expert or a scale, or has a misshapen tensor.")
     for later in range(1, config.count("mtp_num_hidden_layers", 1, low=0, high=64)):  # the first serves every draft
         tensors.ignore_all(f"mtp.layers.{later}.")
@@ -187,7 +187,7 @@ def _respell(config: Config, weights: Weights) -> Weights:
     with contextlib.suppress(TenonError):
         return _as_built(config, weights) | _as_built(config, drafter)
     # If the fault was the drafter's, it troubles only those who draft with it.
-    return _as_built(config, weights) | {UNREADABLE + name: weight for name, weight in drafter.items()}
+    return _as_built(config, weights) | {UNREADABLE: next(iter(drafter.values()))}
 
 
 def _as_built(config: Config, weights: Weights) -> Weights:
