@@ -99,9 +99,7 @@ def main() -> None:
     print(
         f"| Decode, tokens/s | {own['decode']:.1f} | {other['decode']:.1f} | {own['decode'] / other['decode']:.2f}x |"
     )
-    print(
-        f"| A follow-up's first token, s | {own['follow-up']:.2f} | | {own['follow-up'] / own['first']:.1%} of the first |"
-    )
+    print(f"| Follow-up, s | {own['follow-up']:.2f} | | {own['follow-up'] / own['first']:.1%} of the first |")
 
 
 if __name__ == "__main__":

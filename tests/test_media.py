@@ -193,6 +193,14 @@ def test_a_template_that_loses_count_is_refused(folder, template):
         llm.chat([drawn.user(CAT)])
 
 
+def test_the_space_before_a_reply_is_the_templates_unless_the_reply_is_continued(folder):
+    with load(folder, chat_template=seer.TEMPLATE.replace("{{ m.role }}:", "{{ m.role }}: ")) as llm:
+        spaces, asked = {"max_tokens": 2, "logit_bias": {llm.tokenizer.encode(" ")[0]: 100}}, [drawn.user("Hello")]
+        assert llm.chat(asked, **spaces).text == " "
+        begun = [*asked, {"role": "assistant", "content": "I"}]
+        assert llm.chat(begun, continue_final_message=True, **spaces).text == "  "
+
+
 def test_tiles_have_their_own_markers(tmp_path):
     with load(seer.write(tmp_path, size={"longest_edge": 64})) as llm:
         tiles = "".join(f"<fake_token_around_image><row_1_col_{n}>{'<image>' * seer.TOKENS}" for n in (1, 2))

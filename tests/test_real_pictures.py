@@ -90,4 +90,5 @@ def test_mean_kl_from_transformers_and_a_follow_up(folder, truth, quant, bound):
         assert quant or out.token_ids == reply
         later = llm.chat([*messages, {"role": "assistant", "content": out.text}, drawn.user("What does the text say?")])
         assert "for sale" in later.text.lower() and later.finish_reason == "stop"
-        assert later.cached_tokens > 3 * 64 == llm._engine.figures().encoded_tokens
+        assert later.cached_tokens == (out.prompt_tokens + len(out.token_ids) - 1) // 32 * 32
+        assert llm._engine.figures().encoded_tokens == 3 * 64

@@ -161,7 +161,8 @@ class Preparer:
                 own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
                 request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)
             if make_parser and self._template:  # a reply begins a text, whereas a raw prompt's continues one
-                strip_space = self.tokenizer.strips_first_space and not matcher
+                is_spaced = self.tokenizer.strips_first_space or self._template.spaces_replies
+                strip_space = is_spaced and not matcher and not given.get("continue_final_message")
                 request.text = TextStream(self._template.dialect.token_bytes, stops, strip_space)
             elif loaded.tokenizer or stops:
                 request.text = TextStream(self.tokenizer.token_bytes, stops)

@@ -34,6 +34,17 @@ class ChatTemplate:
         """How this model writes reasoning and calls."""
         return detect(self._tokenizer, "\n".join(self._sources.values()))
 
+    @cached_property
+    def spaces_replies(self) -> bool:
+        """Whether a reply's first space is the template's, as in "Assistant: Hello". If that were sent back as part of
+        the reply, it would be doubled, and the prefix cache would end there."""
+        asked = [{"role": "user", "content": "?"}]
+        try:
+            answered = self.render([*asked, {"role": "assistant", "content": "probe"}, *asked])
+            return answered.startswith(self.render(asked) + " probe")
+        except TenonError:
+            return False
+
     def render(self, messages: object, tools: object = None, **options: object) -> str:
         """The prompt as text, up to where the reply begins. For the model use `encode`: text cannot tell a control
         token from a quotation of one."""

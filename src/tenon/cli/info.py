@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tenon.cli import terminal
+from tenon.cli import split, terminal
 from tenon.cli.options import MODEL_HELP, AsJson, ModelFlags
 from tenon.errors import TenonError
 from tenon.report import size_text
@@ -26,7 +26,9 @@ def info(
     if model is None and flags != ModelFlags():
         raise TenonError("These flags say how to load a model. Name a MODEL, or leave them out.")
     sections = {"machine": _machine()}
-    if model is not None:
+    if model is not None and flags.tp != 1:
+        sections["ranks"] = split.describe_ranks(model, flags)
+    elif model is not None:
         with flags.open(model) as llm:
             sections |= {"model": _model(llm), "kernels": llm._engine.backend.describe(), "memory": _memory(llm)}
     if as_json:

@@ -53,7 +53,7 @@ class ModelFlags:
     prefix_cache: Annotated[bool, _flag("Reuse the work on a prompt's start.")] = True
     chat_template: Annotated[str | None, _flag("A Jinja chat template: its file, or its text.", "FILE|TEXT")] = None
     draft: Annotated[str, _flag("Speculative decoding: auto, none, mtp, ngram or a MODEL.", "NAME")] = "auto"
-    tp: Annotated[int, _flag("Devices to split the model over. Only 1 is supported.", "N")] = 1
+    tp: Annotated[int, _flag("CPU processes to split the model between.", "N")] = 1
     kv_dtype: Annotated[str | None, _flag("fp8 halves the memory for keys and values, on a GPU.", "TYPE")] = None
     draft_tokens: Annotated[int | None, _flag("The most tokens that a drafter may guess in a step.", "N")] = None
 

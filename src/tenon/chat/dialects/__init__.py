@@ -39,6 +39,7 @@ def templates_of(tokenizer: Tokenizer, given: str | None) -> dict[str, str]:
     sources = tokenizer.chat_templates if given is None else {"default": given}
     if not sources and deepseek.has_vocabulary(tokenizer):
         return {"default": deepseek.TEMPLATE}
-    if inkling.XML_ALIAS in tokenizer.controls and inkling.XML not in tokenizer.controls:
-        return {name: source.replace(inkling.XML, inkling.XML_ALIAS) for name, source in sources.items()}
+    for name, alias in inkling.ALIASES.items():
+        if alias in tokenizer.controls and name not in tokenizer.controls:
+            sources = {key: source.replace(name, alias) for key, source in sources.items()}
     return sources

@@ -16,7 +16,8 @@ from tenon.chat.dialects.tools import Tools
 
 _MODEL, _END = "<|message_model|>", "<|end_message|>"
 _THINKING, _TEXT, _INVOKE = "<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"
-XML, XML_ALIAS = "<|content_xml|>", "<|unused_200024|>"  # some tokenizers have only the second name for it
+# Names that some templates use, for tokens that the release's tokenizer knows only by number
+ALIASES = {"<|content_xml|>": "<|unused_200024|>", "<|image|>": "<|unused_200054|>", "<|audio|>": "<|unused_200053|>"}
 
 
 class Inkling(FramedDialect):
