@@ -1,11 +1,13 @@
 """`tenon info`, `tenon bench` and `tenon cache`."""
 
 import json
+import time
 from types import SimpleNamespace
 
 import pytest
 from command import assert_refused, run, write_model
 from safetensors.numpy import load_file
+from speculating import always_draft
 
 from tenon import LLM, benchmark, cache, machine
 
@@ -88,3 +90,23 @@ def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):
     assert rows[:3] == [str(tmp_path / "cache"), "kernels 2 entries, 3.00 kB", "other 1 entry, 5 bytes"]
     assert run(capsys, "cache", "clear").out.startswith("Removed 3 entries")
     assert cache.entries() == [] and (tmp_path / "cache" / "notes.txt").exists()
+
+
+def test_bench_with_a_drafter_counts_the_steps_that_ran(model, monkeypatch, capsys):
+    """A model that drafts for itself is always right. With a clock that ticks once a step, a second reads one step."""
+    monkeypatch.setattr("tenon.backends.cpu.backend.read_ceiling", lambda *arguments: 1e9)
+    steps = []
+    with LLM(model, device="cpu", draft=model) as llm:
+        always_draft(llm._engine)
+        backend = llm._engine.backend
+        launch = backend.launch
+        monkeypatch.setattr(backend, "launch", lambda chunks: steps.append(1) or launch(chunks))
+        monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
+        result = benchmark.measure(llm, prompt=0, gen=64, runs=1)
+        one_step = benchmark.weight_bytes(llm._loaded.model) + benchmark.state_bytes(llm._loaded.model, backend, 0, 64)
+    assert result.accepted_tokens > 0 and result.decode_tok_s == pytest.approx(64 / (64 - result.accepted_tokens))
+    assert result.decode_gb_s * 1e9 == pytest.approx(one_step)
+    monkeypatch.setattr(benchmark, "time", time)
+    arguments = "bench", model, "--prompt", 0, "--gen", 4, "--runs", 1
+    assert "anything about real text" in run(capsys, *arguments, "--draft", "ngram").out
+    assert json.loads(run(capsys, *arguments, "--json").out)["accepted_tokens"] is None

@@ -43,9 +43,10 @@ def export(file: File) -> None:
 def take(file: File) -> None:
     """Add another machine's parameters. They are used where the hardware, the kernel and the shape are the same."""
     from tenon.backends.cpu import spaces as cpu
+    from tenon.backends.cuda import spaces as cuda
     from tenon.tune import wisdom
 
-    taken, refused = wisdom.import_from(file, {"cpu": cpu.SPACES})
+    taken, refused = wisdom.import_from(file, {"cpu": cpu.SPACES, "cuda": cuda.SPACES})
     terminal.out(
         f"Entries taken: {taken}.{f' Left out, as no kernel takes their values: {refused}.' * bool(refused)}\n"
     )

@@ -107,10 +107,15 @@ class Subject:
 
     def rig(self, model: Model) -> Rig:
         from tenon.backends.cpu.backend import CpuBackend
-        from tenon.tune.cpu import CpuRig
 
         backend = open_backend(self.device, model, self.threads, self.kv_dtype)
         if isinstance(backend, CpuBackend):
+            from tenon.tune.cpu import CpuRig
+
             return CpuRig(backend, model)
-        backend.close()
-        raise TenonError("Only the CPU's kernels can be tuned. Use --device cpu.")
+        from tenon.backends.cuda.backend import CudaBackend
+        from tenon.backends.cuda.driver import Gpu
+        from tenon.tune.cuda import CudaRig
+
+        assert isinstance(backend, CudaBackend)
+        return CudaRig(backend, model, Gpu)

@@ -57,10 +57,9 @@ def try_edits(judge: Judge, workshop: Workshop, seconds: float) -> Verdict:
 
 def run_agent(subject: Subject, workshop: Workshop, command: str, budget: float) -> Iterator[Verdict]:
     """Lets `command` edit, and tries what it leaves, until the budget is spent or it changes nothing."""
-    end = time.monotonic() + budget
     with Worker(subject) as worker:
         sites = workshop.sites(Judge(worker))
-    best = workshop.files(sites)
+    best, end = workshop.files(sites), time.monotonic() + budget
     while time.monotonic() < end:
         if not _edit(command, workshop, end - time.monotonic()):
             notice(

@@ -18,7 +18,7 @@ from typing import Any
 from tenon import cache
 from tenon.errors import TenonError
 from tenon.report import notice
-from tenon.tune.sites import Choice, Selection, Site, Space, allows
+from tenon.tune.sites import EVERY_STEP, Choice, Selection, Site, Space, allows
 
 VERSION = 1
 MOST_BYTES = 16 << 20
@@ -169,6 +169,15 @@ def select(entries: list[Entry], hardware: str, sites: Iterable[Site]) -> Select
             else:
                 _notice_once(f"Part of {store.path} has values that no kernel takes, and is ignored. {store.remedy}")
     return selection
+
+
+def give_up(selection: Selection, error: TenonError) -> Selection:
+    """What is left of a selection whose kernels cannot be built. Raises `error` if it chose no kernel."""
+    placement = {slot: choice for slot, choice in selection.items() if slot[1] == EVERY_STEP}
+    if placement == selection:
+        raise error
+    notice(f"The tuned kernels are ignored; `tenon wisdom forget` drops them. {str(error).splitlines()[0]}")
+    return placement
 
 
 def adopt(device: str, hardware: str, selection: Selection) -> None:

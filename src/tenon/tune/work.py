@@ -24,6 +24,8 @@ class Ceilings:
 
     def limit(self, work: Work) -> tuple[float, str]:
         """The seconds, and what takes them."""
+        if not work.bytes:
+            return 0, ""
         computing = work.operations / self.operations_a_second[work.arithmetic]
         return max((work.bytes / self.bytes_a_second, "memory"), (computing, work.arithmetic))
 

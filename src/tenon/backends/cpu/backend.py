@@ -76,8 +76,7 @@ class CpuBackend(Backend):
         try:
             kernels = self.kernels(self.selection)
         except TenonError as error:
-            notice(f"The tuned kernels are ignored; `tenon wisdom forget` drops them. {str(error).splitlines()[0]}")
-            self.selection, kernels = {}, self.kernels({})
+            self.selection, kernels = wisdom.give_up(self.selection, error), self.kernels({})
         self._tables: dict[str, list[pool.Table]] = {}
         for bucket, own in kernels.items():
             alike = next((tables for other, tables in self._tables.items() if kernels[other] == own), None)

@@ -10,10 +10,10 @@ import numpy as np
 from tenon import machine
 from tenon.backends.cuda import batch, planning
 from tenon.backends.cuda.batch import Bucket
+from tenon.backends.cuda.choices import Choices, TunedLowering, graph_site, hardware, site_of, tuned
 from tenon.backends.cuda.device import Device, Launch, Recording
 from tenon.backends.cuda.kernel import Kernel, specialise
 from tenon.backends.cuda.layouts import padded
-from tenon.backends.cuda.lowering import Lowering
 from tenon.backends.cuda.pool import Pool
 from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.sampler import DeviceSampler
@@ -23,7 +23,10 @@ from tenon.backends.cuda.weights import stack_bytes, upload_matrices
 from tenon.core.graph import Model
 from tenon.core.layout import Paged, Tail
 from tenon.core.step import Backend, Chunk, Result, Rows
+from tenon.errors import TenonError
 from tenon.report import notice, size_text
+from tenon.tune import wisdom
+from tenon.tune.sites import Selection, placement_of, summary
 
 MAX_GRAPHS, GRAPHS_OF_A_PASS = 96, 16  # the second is for each further one
 # Left free beside the state: for graphs, cuBLAS's own kernels and other programs.
@@ -34,25 +37,41 @@ class CudaBackend(Backend):
     step_tokens, step_outputs, overlaps = 2048, 256, True
 
     def __init__(
-        self, model: Model, device: Device, threads: int | None, fp8_cache: bool, tuning: Tuning | None = None
+        self,
+        model: Model,
+        device: Device,
+        threads: int | None,
+        fp8_cache: bool,
+        tuning: Tuning | None = None,
+        selection: Selection | None = None,
     ) -> None:
-        """Takes over `device`, and closes it even if loading fails."""
-        self._model, self._device = model, device
+        """Takes over `device`, and closes it even if loading fails. With no `tuning` or `selection`, wisdom rules."""
+        self._model, self._device, self.fp8_cache = model, device, fp8_cache
+        self.hardware, self.choices = hardware(device.card, fp8_cache), Choices(dict(selection or {}))
         self.usual_tokens = self.step_outputs * model.context  # the most that running requests could hold
         self.step_tokens = batch.round_up(max(self.step_tokens, model.block_tokens + self.step_outputs))
         self._largest = Bucket(self.step_tokens, self.step_outputs, mixed=True)
         try:
             pool = Pool(model, device, fp8_cache)
             self.layout, self.page_bytes = pool.layout, pool.page_bytes
-            self._targets = planning.targets_of(model, pool.layout, device.card, tuning or Tuning())
+            if entries := wisdom.stored() if tuning is None and selection is None else []:
+                self.choices.selection = wisdom.select(entries, self.hardware, [graph_site(model)])
+            tuning = tuned(tuning or Tuning(), placement_of(self.choices.selection))
+            self._targets = planning.targets_of(model, pool.layout, device.card, tuning)
+            stages = (stage for target in self._targets for stage in target.program.stages)
+            self.choices.selection |= wisdom.select(entries, self.hardware, map(site_of, stages)) if entries else {}
             self._resident = self._load(pool, threads or machine.cores())
-            self._prepare_kernels()
+            try:
+                self._prepare_kernels()
+            except TenonError as error:
+                self.choices = Choices(wisdom.give_up(self.choices.selection, error))
+                self._prepare_kernels()
         except BaseException:
             device.close()
             raise
         if fp8_cache and "f16" in self._cache_types():
             notice("Keys that are their own values stay in 16 bits, whatever kv_dtype says.")
-        self._graphs: OrderedDict[tuple[int, Bucket], Recording] = OrderedDict()  # least recently used first
+        self._graphs: OrderedDict[tuple[int, Bucket, Choices], Recording] = OrderedDict()  # least recently used first
         self._turns = itertools.cycle(range(2))
         self._earlier_outputs: list[int] = []
 
@@ -83,7 +102,7 @@ class CudaBackend(Backend):
         kernels, self._arena_bytes = [self._resident.pool.copying] * bool(self.layout.slot_pages), 1
         for which, target in enumerate(self._targets):
             for bucket in planning.edge_buckets(target, self._most_rows(which), self.step_outputs):
-                lowering = Lowering(target, self._resident, bucket)
+                lowering = TunedLowering(target, self._resident, bucket, self.choices)
                 kernels += [launch.work for launch in lowering.launches(0) if isinstance(launch.work, Kernel)]
                 self._arena_bytes = max(self._arena_bytes, lowering.arena_bytes)
         self._device.load(kernels)
@@ -140,11 +159,24 @@ class CudaBackend(Backend):
         self._device.enter()
         return self._resident.pool.peek(tail, slot, position)
 
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    def lowering(self, chunks: list[Chunk], choices: Choices) -> TunedLowering:
+        target = self._targets[0]
+        return TunedLowering(target, self._resident, batch.bucket_of(chunks, target.geometry), choices)
+
+    def record(self, chunks: list[Chunk]) -> None:
+        """Makes a step's graph ahead of its launch."""
+        self._device.enter()
+        self._graph(0, batch.bucket_of(chunks, self._targets[0].geometry))
+
     def _graph(self, which: int, bucket: Bucket) -> Recording:
-        if (key := (which, bucket)) not in self._graphs:
+        if (key := (which, bucket, self.choices)) not in self._graphs:
             assert bucket.rows <= self._most_rows(which)
             target = self._targets[which]
-            lowering = Lowering(target, self._resident, bucket)
+            lowering = TunedLowering(target, self._resident, bucket, self.choices)
             if lowering.arena_bytes > self._arena_bytes:  # a smaller step's buffers can happen to pack worse
                 self._discard_graphs(keep=0)
                 smaller, self._arena = self._arena, self._device.allocate(lowering.arena_bytes)
@@ -179,6 +211,7 @@ class CudaBackend(Backend):
             "kernels": f"NVRTC and cuBLAS; {self._targets[0].half.name.lower()} products, f32 sums",
             "weights": size_text(sum(map(stack_bytes, self._resident.matrices))),
             "keys and values": " and ".join(self._cache_types()) or "none",
+            **summary(self.choices.selection),
         }
 
     def read_ceiling(self) -> float:

@@ -1,0 +1,59 @@
+"""Does the tuner adopt noise? It races kernels against second copies of themselves, which can never be faster.
+
+    python bench/tune_noise.py MODEL [--seconds 120] [--threads N]
+
+Nothing is written to wisdom. It is most telling on a busy machine.
+"""
+
+import argparse
+import itertools
+import statistics
+
+from tenon.tune import sources
+from tenon.tune.judge import KERNEL_BAR, Judge
+from tenon.tune.ratio import Ratio
+from tenon.tune.rig import Subject
+from tenon.tune.sites import Choice
+from tenon.tune.worker import Worker
+
+KERNEL_SECONDS, STEP_SECONDS = 2.4, 6  # a kernel's race is as long as in a search with the default budget
+
+
+def summary(name: str, ratios: list[Ratio], bar: float) -> str:
+    medians = [ratio.median for ratio in ratios]
+    return (
+        f"{name}: {len(ratios)} races of {sum(ratio.pairs for ratio in ratios)} pairs. Medians from {min(medians):.3f} "
+        f"to {max(medians):.3f}, about {statistics.median(medians):.3f}. {sum(x > bar for x in medians)} medians are "
+        f"over {bar}, and {sum(ratio.is_above(bar) for ratio in ratios)} races are won."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
+    with Worker(Subject(arguments.model, threads=arguments.threads)) as worker:
+        judge = Judge(worker)
+        incumbent, twins = judge.survey.selection, {}
+        for bucket, profile in judge.profiles.items():
+            for site in [site for site, share in profile.shares().items() if share > 0.05 and site.files]:
+                own, name = incumbent.get((site, bucket), Choice()), site.files[0]
+                text = own.files.get(name) or sources.shipped(judge.survey.folder, name)
+                twins[site, bucket] = Choice(own.parameters, {**own.files, name: f"{text}\n// a twin\n"})
+        for bucket in judge.profiles:
+            judge.examine(incumbent | twins, bucket)
+
+        kernels, steps, end = [], [], judge.clock() + arguments.seconds * 0.6
+        for slot, twin in itertools.takewhile(lambda _: judge.clock() < end, itertools.cycle(twins.items())):
+            rivals = incumbent, incumbent | {slot: twin}
+            kernels.append(judge.race_kernel(rivals, *slot, judge.clock() + KERNEL_SECONDS))
+        end = judge.clock() + arguments.seconds * 0.4
+        for bucket in itertools.takewhile(lambda _: judge.clock() < end, itertools.cycle(judge.profiles)):
+            steps.append(judge.race_steps((incumbent, incumbent | twins), bucket, judge.clock() + STEP_SECONDS))
+    print(summary("Kernels", kernels, KERNEL_BAR), summary("Whole steps", steps, 1), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""The stages as the tuner names them, and a lowering that follows its choices."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from tenon.backends.cuda.attention import Attention
+from tenon.backends.cuda.batch import Bucket
+from tenon.backends.cuda.device import Card, Launch
+from tenon.backends.cuda.kernel import SOURCES, Kernel
+from tenon.backends.cuda.layouts import layout_of
+from tenon.backends.cuda.lowering import Lowering
+from tenon.backends.cuda.resident import Resident
+from tenon.backends.cuda.row_stages import Experts, Product
+from tenon.backends.cuda.spaces import DENSE_ONLY, FILES, QUANTISED_ONLY, SPACES
+from tenon.backends.cuda.stages import Stage
+from tenon.backends.cuda.target import Target
+from tenon.backends.cuda.tiling import Tuning
+from tenon.core.graph import Model
+from tenon.tune import sources
+from tenon.tune.sites import Parameters, Selection, Site, bucket_of
+
+
+@dataclass(eq=False)
+class Choices:
+    """A graph is recorded for one of these. For timing a part of a step, it can stop after so many launches."""
+
+    selection: Selection
+    launches: int | None = None
+
+
+def hardware(card: Card, fp8_cache: bool) -> str:
+    return f"{card.name}, {card.architecture}, {card.processors} multiprocessors{', fp8 cache' * fp8_cache}"
+
+
+def tuned(tuning: Tuning, parameters: Parameters) -> Tuning:
+    return replace(tuning, **cast(dict[str, Any], parameters))
+
+
+def graph_site(model: Model) -> Site:
+    matrices = [(weight.format, weight.shape) for weight in model.weights]
+    return _site("graph", f"{sum(weight.nbytes for weight in model.weights)} bytes", repr(matrices))
+
+
+def site_of(stage: Stage) -> Site:
+    family = type(stage).__name__.lower()
+    match stage:
+        case Product() | Experts():
+            first, columns = stage.weights[0], stage.weights[0].columns
+            rows = sum(weight.shape[-2] for weight in stage.weights)
+            shape = f"{first.format} {'x'.join(map(str, [*first.shape[:-2], rows, columns]))}"
+            more = stage.parts if isinstance(stage, Product) else (stage.ids.width, stage.mixing is None)
+            baked = stage.norm is None, stage.formula, stage.source.width, stage.output.taken, more
+            return _site(family, shape, repr(baked), layout_of(first.format).dense)
+        case Attention(cache=cache, op=op, heads=heads):
+            shape = f"{stage.query_heads}/{cache.heads}x{cache.dim}{f' window {cache.window}' * bool(cache.window)}"
+            parts = *heads.sources, *heads.norms, heads.rope, op.sinks, op.compressed, stage.bias, stage.chosen
+            return _site(family, shape, repr([cache.values, int(op.sight), *(part is None for part in parts)]))
+    return _site(family, str(stage.output.width), "")
+
+
+class TunedLowering(Lowering):
+    def __init__(self, target: Target, resident: Resident, bucket: Bucket, choices: Choices) -> None:
+        self._choices = choices
+        self.calls_of: dict[Stage, range] = {}
+        super().__init__(target, resident, bucket)
+
+    def launches(self, arena: int) -> list[Launch]:
+        return super().launches(arena)[: self._choices.launches]
+
+    def _lower(self, stage: Stage) -> None:
+        selection, usual, first = self._choices.selection, self.target, len(self._calls)
+        choice = selection.get((site_of(stage), bucket_of(self.bucket.rows))) if selection else None
+        if choice:
+            self.target = replace(usual, tuning=tuned(usual.tuning, choice.parameters))
+        super()._lower(stage)
+        self.target, self.calls_of[stage] = usual, range(first, len(self._calls))
+        for index in self.calls_of[stage] if choice and choice.files else ():
+            work, grid, arguments = self._calls[index]
+            if choice and isinstance(work, Kernel):
+                self._calls[index] = _edited(work, tuple(choice.files.items())), grid, arguments
+
+
+@functools.cache
+def _edited(kernel: Kernel, files: tuple[tuple[str, str], ...]) -> Kernel:
+    """Cached, as equal kernels must have one identity."""
+    source = sources.with_edits(SOURCES, kernel.source, dict(files))
+    return kernel if source == kernel.source else replace(kernel, source=source)
+
+
+@functools.cache
+def _site(family: str, shape: str, baked: str, dense: bool = True) -> Site:
+    own = FILES.get(family, ())
+    files = sources.included(SOURCES, "".join(f'#include "{name}"\n' for name in own))
+    space = {
+        x: knob for x, knob in SPACES.get(family, {}).items() if x not in (QUANTISED_ONLY if dense else DENSE_ONLY)
+    }
+    defaults = {name: int(getattr(Tuning(), name)) for name in space}
+    digests = sources.short_digest(f"{baked} {defaults}"), sources.digest(SOURCES, files)
+    return Site(family, shape, *digests, tuple(name for name in files if name != "ptx.cuh"), space, defaults)

@@ -1,0 +1,41 @@
+"""What the tuner may choose for each kind of stage. A parameter is a field of `Tuning`, set for that stage alone."""
+
+from tenon.tune.sites import BATCH, DECODE, EVERY_STEP, PREFILL, Knob, Space
+
+RING_BYTES = 32 << 10, 64 << 10, 96 << 10, 128 << 10
+LONE_WEIGHTS = 0, 64 << 10, 1 << 40  # always, by size, never
+FEW_ROWS, MANY_ROWS = (DECODE, BATCH), (BATCH, PREFILL)
+
+SPACES: dict[str, Space] = {
+    "product": {
+        "single_warps": Knob((4, 8, 16), (DECODE,)),
+        "batch_warps": Knob((4, 8, 16), (BATCH,)),
+        "dense_ring_bytes": Knob(RING_BYTES, FEW_ROWS),
+        "quantised_ring_bytes": Knob(RING_BYTES, FEW_ROWS),
+        "lone_weights": Knob(LONE_WEIGHTS, FEW_ROWS),
+        "own_dense_tokens": Knob((8, 32), (BATCH,)),
+        "unpacked_bytes": Knob((16 << 20, 64 << 20, 256 << 20), (PREFILL,)),
+    },
+    "experts": {
+        "expert_ring_bytes": Knob(RING_BYTES, (DECODE,)),
+        "lone_weights": Knob(LONE_WEIGHTS, (DECODE,)),
+        "group_slack": Knob((1, 2, 4), MANY_ROWS),
+        "narrow_group_tokens": Knob((32, 64, 128), (PREFILL,)),
+        "wide_group_tokens": Knob((32, 64, 128), (PREFILL,)),
+    },
+    "attention": {
+        "few_token_warps": Knob((2, 4, 8), (DECODE,)),
+        "token_warps": Knob((2, 4, 8), (BATCH,)),
+        "tile_stages": Knob((2, 3, 4), (PREFILL,)),
+    },
+    # Not a stage, but what all of them must agree on.
+    "graph": {"overlapped": Knob((0, 1), (EVERY_STEP,)), "split_pages": Knob((4, 8, 16), (EVERY_STEP,))},
+}
+# Those that mean nothing for the other kind of weights.
+DENSE_ONLY, QUANTISED_ONLY = {"dense_ring_bytes", "own_dense_tokens"}, {"quantised_ring_bytes", "unpacked_bytes"}
+# A kind's own kernels, which an editor may change.
+FILES = {
+    "product": ("product.cu",),
+    "experts": ("experts.cu", "grouped.cu"),
+    "attention": ("attend_token.cu", "attend_tile.cu"),
+}

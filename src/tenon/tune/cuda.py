@@ -1,0 +1,142 @@
+"""The CUDA back end, as the harness sees it. It times whole graphs only: a timer between kernels would part them."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+
+from tenon.backends.cuda import choices
+from tenon.backends.cuda.attention import Attention
+from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.choices import Choices
+from tenon.backends.cuda.device import Device, Gemm, Launch, Type
+from tenon.backends.cuda.kernel import SOURCES, Kernel
+from tenon.backends.cuda.row_stages import Experts, Product
+from tenon.backends.cuda.stages import Stage
+from tenon.core.graph import Model
+from tenon.core.step import Chunk, Result
+from tenon.tune import work
+from tenon.tune.ratio import Pair
+from tenon.tune.rig import Rig, Span, timed_pair
+from tenon.tune.sites import Choice, Selection, Site, bucket_of
+from tenon.tune.work import Ceilings, Work
+
+SAMPLING = Site("sample", "", "", "")
+SPAN_SECONDS, PEAK_RUNS, PEAK_REPEATS = 0.3, 4, 10
+TENSOR = "16-bit"
+
+CONTRACT = """\
+A kernel is CUDA C++17 for NVRTC, with no system headers. Its grid, its threads, its shared memory and the fields of its
+`Args` are set in Python, so keep to them. Do not change how the weights or the pages lie in memory: other kernels write
+those. A kernel may start before the one ahead of it has ended, so keep its wait ahead of its first read of an input.
+
+Sums may be reordered, but the logits must stay about as near the reference's as they are."""
+
+
+class CudaRig(Rig):
+    device, exact, folder, contract = "cuda", False, SOURCES, CONTRACT
+    backend: CudaBackend
+
+    def __init__(self, backend: CudaBackend, model: Model, open_device: Callable[[], Device]) -> None:
+        self.backend, self._model, self._open_device = backend, model, open_device
+        self.hardware = backend.hardware
+        self.selection, self.weights = backend.choices.selection, choices.graph_site(model)
+        self._known: list[Choices] = []
+        self._shares: dict[str, dict[Site, float]] = {}
+
+    def reopened(self, selection: Selection) -> Rig:
+        backend = type(self.backend)(self._model, self._open_device(), None, self.backend.fp8_cache, None, selection)
+        return CudaRig(backend, self._model, self._open_device)
+
+    def compile(self, selections: Sequence[Selection], chunks: list[Chunk]) -> None:
+        launches = [x for one in selections for x in self.backend.lowering(chunks, Choices(one)).launches(0)]
+        self.backend.device.enter()
+        self.backend.device.load([launch.work for launch in launches if isinstance(launch.work, Kernel)])
+
+    def runner(self, selection: Selection, chunks: list[Chunk], stop: int | None = None) -> Callable[[], list[Result]]:
+        chosen = next((x for x in self._known if (x.selection, x.launches) == (selection, stop)), None)
+        if not chosen:
+            self._known.append(chosen := Choices(selection, stop))
+        self.backend.choices = chosen
+        self.backend.record(chunks)
+
+        def run() -> list[Result]:
+            self.backend.choices = chosen
+            return self.backend.launch(chunks)()
+
+        return run
+
+    def spans(self, selection: Selection, chunks: list[Chunk]) -> list[Span]:
+        """A stage takes what a graph that ends after it takes longer than one that ends before it.
+
+        Of stages that are alike, only the second is timed: that keeps the graphs short, and so their noise small.
+        """
+        lowering = self.backend.lowering(chunks, Choices(selection))
+        stages = {stage: calls for stage, calls in lowering.calls_of.items() if calls}
+        alike: dict[Site, list[range]] = {}
+        for stage, calls in stages.items():
+            alike.setdefault(choices.site_of(stage), []).append(calls)
+        timed = {site: runs[:2][-1] for site, runs in alike.items()}
+        timed[SAMPLING] = range(max(calls.stop for calls in stages.values()), len(lowering.launches(0)))
+        cuts = {max(cut, 1) for calls in timed.values() for cut in (calls.start, calls.stop)}  # a graph has a launch
+        whole, parts = self.runner(selection, chunks), {cut: self.runner(selection, chunks, cut) for cut in cuts}
+        least, end = dict.fromkeys(cuts, math.inf), time.monotonic() + SPAN_SECONDS
+        while math.inf in least.values() or time.monotonic() < end:
+            for cut, run in parts.items():
+                whole()  # pushes the first layers' weights out of the cache
+                started = time.perf_counter()
+                run()
+                least[cut] = min(least[cut], time.perf_counter() - started)
+        seconds = {site: max(least[calls.stop] - least[max(calls.start, 1)], 1e-7) for site, calls in timed.items()}
+        spans = [Span(site := choices.site_of(stage), seconds[site], self._work(stage, chunks)) for stage in stages]
+        spans.append(Span(SAMPLING, seconds[SAMPLING], Work()))
+        step_seconds = sum(span.seconds for span in spans)
+        shares = {site: len(runs) * seconds[site] / step_seconds for site, runs in alike.items()}
+        self._shares[bucket_of(work.rows_of(chunks))] = shares
+        return spans
+
+    def kernel_pairs(
+        self, rivals: tuple[Selection, Selection], site: Site, chunks: list[Chunk], dice: random.Random
+    ) -> list[Pair]:
+        """Whole steps, less the share that the other kernels had in the profile."""
+        if (bucket := bucket_of(work.rows_of(chunks))) not in self._shares:
+            self.spans(rivals[0], chunks)
+        pair = timed_pair([self.runner(rival, chunks) for rival in rivals], dice)
+        others = min(pair) * (1 - self._shares[bucket][site])
+        return [(pair[0] - others, pair[1] - others)]
+
+    def stubs(self, site: Site, choice: Choice, chunks: list[Chunk]) -> list[str]:
+        selection = {(site, bucket_of(work.rows_of(chunks))): Choice(choice.parameters)}
+        lowering = self.backend.lowering(chunks, Choices(selection))
+        launches = lowering.launches(0)
+        own = [launches[at] for x, calls in lowering.calls_of.items() if choices.site_of(x) == site for at in calls]
+        texts = [f"// A grid of {x.grid}\n{x.work.source}" for x in own if isinstance(x.work, Kernel)]
+        return list(dict.fromkeys(texts))
+
+    def ceilings(self) -> Ceilings:
+        """The arithmetic's is what cuBLAS reaches on a large square product."""
+        device, seconds = self.backend.device, []
+        device.enter()
+        size = 32 * device.card.processors
+        matrices, done = [device.allocate(2 * size * size) for _ in range(3)], device.fence()
+        product = Launch(Gemm(size, size, size, Type.F16, Type.F16, size, size, size), (1, 1), matrices)
+        for _ in range(PEAK_RUNS):
+            started = time.perf_counter()
+            for _ in range(PEAK_REPEATS):
+                device.run(product)
+            done.place()
+            done.wait()
+            seconds.append(time.perf_counter() - started)
+        for matrix in matrices:
+            device.free(matrix)
+        return Ceilings(self.backend.read_ceiling(), {TENSOR: 2 * size**3 * PEAK_REPEATS / min(seconds)})
+
+    def _work(self, stage: Stage, chunks: list[Chunk]) -> Work:
+        match stage:
+            case Product() | Experts():
+                chosen = stage.ids.width if isinstance(stage, Experts) else 0
+                return work.product(stage.weights, work.rows_of(chunks, stage.output.taken), TENSOR, chosen)
+            case Attention(cache=cache) if not stage.op.compressed:
+                value_bytes = 1 if self.backend.fp8_cache and cache.values else 2
+                return work.attention(cache, stage.query_heads, chunks, value_bytes, TENSOR)
+        return Work()

@@ -1,0 +1,59 @@
+"""Wisdom from elsewhere is used unchecked, so every value that a space declares must give the default's bits."""
+
+import numpy as np
+import pytest
+from probe import random, random_weight
+
+from tenon.backends.cpu import choices, target
+from tenon.backends.cpu.backend import CpuBackend
+from tenon.core import ops
+from tenon.core.graph import Model
+from tenon.core.layout import Paged
+from tenon.formats.weight import Weight
+from tenon.tune.cpu import CpuRig
+from tenon.tune.sites import BUCKETS, EVERY_STEP, Choice
+from tenon.tune.steps import Steps
+
+pytestmark = pytest.mark.slow
+
+
+def mixture():
+    """A product of each kind, experts, and attention."""
+    table, cache = Weight.of("table", random(50, 256)), Paged(2, 64)
+    weights = [random_weight("q8_0", 256, 256), random_weight("q4_k", 6, 72, 256), Weight.of("f", random(50, 144))]
+
+    def forward(tokens):
+        x = ops.embed(tokens, table)
+        ops.store(cache, ops.columns(x, 0, 128), ops.columns(x, 128, 256))
+        x = ops.linear(ops.attend(x, cache, 0.125), weights[0])
+        return ops.linear(ops.take_rows(ops.experts(x, ops.topk(ops.columns(x, 0, 6), 2), weights[1])), weights[2])
+
+    return Model(forward, [cache], [table, *weights], 50, 8192)
+
+
+def logits(rig, steps, selection):
+    runs = [rig.runner(selection, chunks) for bucket in BUCKETS for chunks in steps.checked(bucket, thorough=True)]
+    return np.concatenate([rows for run in runs for rows in run()])
+
+
+@pytest.mark.parametrize("name", [one.name for one in target.supported()])
+def test_every_declared_value_gives_the_same_bits(name, monkeypatch):
+    monkeypatch.setenv("TENON_CPU", name)
+    model = mixture()
+    rig = CpuRig(CpuBackend(model, 3, {}), model)
+    steps = Steps(rig.backend, model, [], 0)
+    expected = logits(rig, steps, {})
+    assert np.isfinite(expected).all() and expected.std() > 0
+    sites = [x for x in choices.sites_of(rig.backend.programs[0].phases).values() if x.space and "merge" not in x.shape]
+    assert len(sites) == 4
+
+    def nth(site, turn):
+        return Choice({name: knob.values[turn % len(knob.values)] for name, knob in site.space.items()})
+
+    for turn in range(max(len(knob.values) for site in sites for knob in site.space.values())):
+        selection = {(site, bucket): nth(site, turn) for site in sites for bucket in BUCKETS}
+        np.testing.assert_array_equal(logits(rig, steps, selection), expected)
+    for turn in range(max(len(knob.values) for knob in rig.weights.space.values())):
+        other = rig.reopened({(rig.weights, EVERY_STEP): nth(rig.weights, turn)})
+        assert other.backend.target.float_tile[0] == nth(rig.weights, turn).parameters["FLOAT_WIDE"]
+        np.testing.assert_array_equal(logits(other, Steps(other.backend, model, [], 0), {}), expected)

@@ -1,0 +1,98 @@
+"""The tuner's CUDA adapter. The emulator shows that it chooses and checks rightly, but nothing about its timing."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from command import run, write_model
+from places import open_device, open_llm
+
+from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.kernel import SOURCES
+from tenon.backends.cuda.spaces import FILES, SPACES
+from tenon.backends.cuda.tiling import Tuning
+from tenon.core.step import Chunk
+from tenon.tune import cuda, picture, sources, station, wisdom
+from tenon.tune.cuda import CudaRig
+from tenon.tune.rig import Subject
+from tenon.tune.sites import EVERY_STEP, Choice
+from tenon.tune.station import Station
+from tenon.tune.steps import Workload
+
+
+class SmallSteps(CudaBackend):
+    step_tokens, step_outputs = 64, 16
+
+
+@dataclass(frozen=True)
+class Placed(Subject):
+    def rig(self, model):
+        return CudaRig(SmallSteps(model, open_device(self.device), 2, False), model, lambda: open_device(self.device))
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENON_CACHE", str(tmp_path / "cache"))
+    return write_model(tmp_path / "model")
+
+
+def test_the_spaces_name_real_fields_and_files_and_hold_the_defaults():
+    for space in SPACES.values():
+        assert all(getattr(Tuning(), name) in knob.values for name, knob in space.items())
+    assert all((SOURCES / name).exists() for names in FILES.values() for name in names)
+
+
+@pytest.mark.parametrize(
+    "place", [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_choices_are_profiled_checked_raced_and_recalled(place, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(station, "PROFILE_STEPS", 1)
+    monkeypatch.setattr(cuda, "SPAN_SECONDS", 0)
+    monkeypatch.setattr(CudaBackend, "read_ceiling", lambda self: 1e9)
+    one = Station(Placed(str(model), place), 0, lambda backend: [Workload(1, 1, 40)])
+    survey, [[profile]] = one.survey(), one.profiles([{}])
+    lines = {line.site.title: line for line in profile.lines}
+    assert sum(line.work.bytes for x, line in lines.items() if "product" in x) == 4 * (1504 * 64 + 7 * 64 * 64)
+    assert {"attention 2/2x32", "sample"} <= lines.keys() and "16-bit" in picture.report([[profile]], one.ceilings())
+
+    one.learn_reference(tmp_path / "reference.npy")
+    assert one.learn_defaults("decode", False).matches_reference
+    head, attention = lines["product f32 1504x64"].site, lines["attention 2/2x32"].site
+    text = sources.shipped(SOURCES, "product.cu")
+    right = {
+        (attention, "decode"): Choice({"few_token_warps": 2}),
+        (head, "decode"): Choice({"dense_ring_bytes": 32 << 10}, {"product.cu": f"// mine\n{text}"}),
+    }
+    wrong = {(head, "decode"): Choice({}, {"product.cu": f'#include "common.cuh"\n#define formula -formula\n{text}'})}
+    assert one.check(right, "decode", False).matches_reference
+    assert not one.check(wrong, "decode", False).matches_reference
+    assert one.check({(survey.weights, EVERY_STEP): Choice({"split_pages": 4})}, "decode", False).matches_reference
+    pairs = one.kernel_pairs(({}, right), head, "decode") + one.step_pairs(({}, right), "decode")
+    assert np.min(pairs) > 0
+    one.close()
+
+    wisdom.adopt("cuda", survey.hardware, right | {(survey.weights, EVERY_STEP): Choice({"overlapped": 0})})
+    with open_llm(place, model) as llm:
+        backend = llm._engine.backend
+        assert backend.describe()["tuned choices"] == "3 from wisdom, 1 of them with edited source"
+        assert not backend._targets[0].tuning.overlapped
+        for tokens, is_tuned in (1, True), (2, False):
+            chunks = [Chunk([0], 0, [0], 1, ())] * tokens
+            kernels = [launch.work for launch in backend.lowering(chunks, backend.choices).launches(0)]
+            assert sum("// mine" in kernel.source for kernel in kernels) == is_tuned
+            assert [kernel.threads == 64 for kernel in kernels if kernel.name == "attend_token"] == [is_tuned]
+
+
+@pytest.mark.gpu
+def test_the_commands_on_a_card(model, tmp_path, capsys):
+    open_device("gpu").close()
+    arguments = "tune", "shape:qwen3-0.6b", "--device", "cuda"
+    result = json.loads(run(capsys, *arguments, "--budget", 60, "--json").out)
+    assert result["tried"] and not result["failures"]
+    assert run(capsys, *arguments, "--export", tmp_path / "kernels").status == 0
+    path = tmp_path / "kernels/kernels/product.cu"
+    text = path.read_text()
+    for edit, verdicts in ("// the same", ["no gain", "slower"]), ("nonsense", ["does not build"]):
+        path.write_text(f"{edit}\n{text}")
+        assert json.loads(run(capsys, "tune", "--try", tmp_path / "kernels", "--budget", 20).out)["verdict"] in verdicts

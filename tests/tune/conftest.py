@@ -1,0 +1,20 @@
+import pytest
+from command import write_model
+
+from tenon import cache
+
+
+@pytest.fixture(autouse=True)
+def own_wisdom(tmp_path, monkeypatch):
+    """A cache with no wisdom in it, which still has the compiled kernels of the usual one."""
+    kernels, root = cache.root() / cache.VERSION, tmp_path / "cache"
+    kernels.mkdir(parents=True, exist_ok=True)
+    root.mkdir()
+    (root / cache.VERSION).symlink_to(kernels)
+    monkeypatch.setenv("TENON_CACHE", str(root))
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Its name would do something in a shell."""
+    return write_model(tmp_path_factory.mktemp("tuned") / "$(touch made-by-a-name)")

@@ -1,0 +1,194 @@
+"""The statistic and the search, on a pretended machine whose clock and noise are the test's own."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from tenon import TenonError
+from tenon.tune import wisdom
+from tenon.tune.accuracy import Accuracy
+from tenon.tune.judge import Judge
+from tenon.tune.profile import Profile
+from tenon.tune.ratio import ratio_of
+from tenon.tune.rig import Span
+from tenon.tune.search import Search
+from tenon.tune.sites import EVERY_STEP, Choice, Knob, Site, placement_of
+from tenon.tune.station import Survey
+from tenon.tune.steps import Workload
+from tenon.tune.work import Work
+from tenon.tune.worker import CRASHED, HUNG, Failure
+
+SPACE, DEFAULTS = {"TILE": Knob((2, 4, 6, 8)), "AHEAD": Knob((0, 1, 2))}, {"TILE": 4, "AHEAD": 0}
+HOT, WARM, COLD = (Site(name, "", "", "", space=SPACE, defaults=DEFAULTS) for name in ("hot", "warm", "cold"))
+SECONDS = {HOT: 0.008, WARM: 0.002, COLD: 0.00001}
+WEIGHTS = Site("weights", "", "", "", space={"HUGE": Knob((0, 1), (EVERY_STEP,))}, defaults={"HUGE": 1})
+WORKLOADS = Workload(1, 1, 0), Workload(16, 1, 0), Workload(1, 256, 0)
+
+
+class Noise:
+    """As on a shared machine: the speed drifts, timings are interrupted, and the second of a pair is the warmer."""
+
+    def __init__(self, seed):
+        self.dice, self.drift = random.Random(seed), 1.0
+
+    def pair(self, incumbent, candidate):
+        dice, seconds = self.dice, [incumbent, candidate]
+        for place, turn in enumerate(dice.sample((0, 1), 2)):
+            self.drift = min(max(self.drift * dice.lognormvariate(0, 0.02), 0.5), 3)
+            seconds[turn] *= self.drift * dice.lognormvariate(0, 0.04) * (1 - 0.05 * place)
+            seconds[turn] *= dice.uniform(1, 6) if dice.random() < 0.1 else 1
+        return tuple(seconds)
+
+
+class Pretended:
+    """A worker. `speed(site, bucket, parameters)` is how many times faster than the default a kernel is."""
+
+    def __init__(self, speed, seed=0, in_steps=None, examined=lambda parameters, thorough: True):
+        self.speed, self.in_steps, self.examined = speed, in_steps or speed, examined
+        self.noise, self.now, self.timed, self.stops = Noise(seed), 0.0, [], 0
+
+    def call(self, patience, method, *arguments):
+        return getattr(self, method.__name__)(*arguments)
+
+    def stop(self):
+        self.stops += 1
+
+    def survey(self):
+        selection = wisdom.select(wisdom.stored(), "pretended", [WEIGHTS, *SECONDS])
+        return Survey("", "cpu", "pretended", True, Path(), "", selection, WEIGHTS)
+
+    def profiles(self, selections):
+        return [[Profile(work, [[Span(site, x, Work()) for site, x in SECONDS.items()]])] for work in WORKLOADS]
+
+    def learn_defaults(self, bucket, thorough):
+        return Accuracy(True, True, 0, 0)
+
+    def compile(self, selections, bucket):
+        self.now += 0.5 * len(selections)
+
+    def build(self, selection, bucket, thorough):
+        pass
+
+    def check(self, selection, bucket, thorough):
+        return Accuracy(all(self.examined(x.parameters, thorough) for x in selection.values()), True, 0, 0)
+
+    def kernel_pairs(self, rivals, site, bucket):
+        self.timed.append((site, rivals[1][site, bucket].parameters))
+        self.now += 0.1
+        return [self.noise.pair(*(self._seconds(self.speed, x, site, bucket) for x in rivals)) for _ in range(30)]
+
+    def step_pairs(self, rivals, bucket):
+        self.now += 0.1
+        seconds = [
+            sum(self._seconds(self.in_steps, rival, site, bucket) for site in SECONDS)
+            / self.speed(WEIGHTS, bucket, WEIGHTS.defaults | placement_of(rival))
+            for rival in rivals
+        ]
+        return [self.noise.pair(*seconds) for _ in range(5)]
+
+    def _seconds(self, speed, selection, site, bucket):
+        return SECONDS[site] / speed(site, bucket, DEFAULTS | selection.get((site, bucket), Choice()).parameters)
+
+
+def search(worker, budget=300, tell=lambda news: None):
+    one = Search(Judge(worker, lambda: worker.now), budget, tell, lambda: None)
+    one.run()
+    return one.findings
+
+
+def kept():
+    return {(entry.family, entry.rows): entry.parameters for entry in wisdom.stored()}
+
+
+def hot_prefill(site, bucket, parameters):
+    is_it = site is HOT and bucket == "prefill"
+    return {2: 0.7, 4: 1, 6: 1.2, 8: 1.5}[parameters["TILE"]] * (1, 0.9, 1.2)[parameters["AHEAD"]] if is_it else 1
+
+
+def test_bounds_worked_by_hand():
+    """Eight heads in eight tosses have odds of 2^8 / 9, which is over 20 to 1; seven in seven have 16."""
+    pairs = [(n, 1) for n in range(2, 10)]
+    assert ratio_of(pairs[:7], 0.95).low is None
+    ratio = ratio_of(pairs, 0.95)
+    assert (ratio.low, ratio.median, ratio.high) == (2, 5.5, 9)
+
+
+def test_the_bounds_hold_however_often_one_looks():
+    noise, misses = Noise(1), 0
+    for _ in range(200):
+        pairs = [noise.pair(1.1, 1) for _ in range(100)]
+        looks = (ratio_of(pairs[:count], 0.95) for count in range(4, 101, 4))
+        misses += any(ratio.is_above(1.1) or ratio.is_below(1.1) for ratio in looks)
+    assert misses <= 10
+    assert ratio_of([noise.pair(1.1, 1) for _ in range(200)], 0.99).is_above(1.01)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_is_not_adopted(seed):
+    findings = search(Pretended(lambda *_: 1, seed))
+    assert findings.tried >= 31 and findings.exhausted and not kept()
+
+
+def test_it_finds_the_best_for_one_kernel_and_bucket_and_starts_there_next_time():
+    findings = search(worker := Pretended(hot_prefill))
+    assert kept() == {("hot", "prefill"): {"TILE": 8, "AHEAD": 2}} and len(findings.adopted) == 1
+    assert COLD not in {site for site, _ in worker.timed}
+    assert not search(Pretended(hot_prefill)).adopted
+    search(Pretended(lambda site, bucket, parameters: 1.5 ** len(parameters.items() & DEFAULTS.items())))
+    assert not kept()
+
+
+def test_a_small_budget_goes_to_the_hottest_kernel_and_is_kept_to():
+    findings = search(worker := Pretended(lambda *_: 1), budget=5)
+    assert {site for site, _ in worker.timed} == {HOT} and not findings.exhausted
+    assert worker.now < 5 + 1.5 + 0.2  # one batch of compilations may run over
+
+
+@pytest.mark.parametrize("power", [0, -1])
+def test_a_win_that_does_not_hold_in_whole_steps_is_not_kept(power):
+    findings = search(Pretended(hot_prefill, in_steps=lambda *arguments: hot_prefill(*arguments) ** power))
+    assert findings.unproven and not kept()
+
+
+def test_a_candidate_that_fails_costs_only_itself_and_is_never_timed():
+    def examined(parameters, thorough):
+        if parameters.get("AHEAD"):
+            raise Failure(CRASHED if parameters["AHEAD"] == 1 else HUNG, "So it did.")
+        return parameters.get("TILE") != 8
+
+    findings = search(worker := Pretended(hot_prefill, examined=examined))
+    assert kept() == {("hot", "prefill"): {"TILE": 6}}
+    assert findings.failures.keys() == {"crashed", "hung", "wrong"} and worker.stops == findings.failures["wrong"]
+    assert {tuple(parameters.items()) for _, parameters in worker.timed} == {(("TILE", 2),), (("TILE", 6),)}
+
+
+def test_winners_must_also_pass_the_thorough_check():
+    findings = search(Pretended(hot_prefill, examined=lambda parameters, thorough: not thorough))
+    assert findings.failures["wrong"] and not kept()
+
+
+def test_nothing_is_judged_if_the_defaults_are_wrong():
+    worker = Pretended(hot_prefill)
+    worker.learn_defaults = lambda *_: Accuracy(True, False, 9, 9)
+    with pytest.raises(TenonError, match="do not agree with the reference"):
+        search(worker)
+
+
+def test_an_interrupted_search_keeps_what_it_found():
+    def tell(news):
+        if news.endswith("adopted"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search(Pretended(hot_prefill), tell=tell)
+    assert kept() == {("hot", "prefill"): {"TILE": 8}}
+
+
+@pytest.mark.parametrize(("in_prefill", "expected"), [(1.05, {("weights", "all"): {"HUGE": 0}}), (0.7, {})])
+def test_a_placement_must_lose_in_no_bucket(in_prefill, expected):
+    def speed(site, bucket, parameters):
+        return {"prefill": in_prefill}.get(bucket, 1.5) if site is WEIGHTS and not parameters["HUGE"] else 1
+
+    search(Pretended(speed))
+    assert kept() == expected

@@ -1,0 +1,204 @@
+"""Wisdom as a stored format, and as loaded models use it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command import assert_refused, run
+
+from tenon import LLM, TenonError, cache
+from tenon.backends.cpu import choices, compiler
+from tenon.backends.cpu.spaces import SPACES
+from tenon.tune import sources, wisdom
+from tenon.tune.sites import BUCKETS, Choice, Knob, Site
+from tenon.tune.wisdom import EDITS, WISDOM
+
+HERE = Path(__file__).parent
+HARDWARE = "Some Processor, avx2, 8 threads, zig"
+SPACE = {"TILE": Knob((4, 8), ("prefill",)), "STREAMS": Knob((2, 8))}
+SITE = Site("linear_avx2", "q8_0 3072x576", "00112233445566ff", "8899aabbccddeeff", space=SPACE)
+
+
+@pytest.fixture
+def version_1():
+    for store in WISDOM, EDITS:
+        shutil.copy(HERE / f"{store.kind}-v1.json", store.path)
+
+
+def selected(site=SITE, hardware=HARDWARE):
+    return wisdom.select(wisdom.stored(), hardware, [site])
+
+
+def with_first_entry(path, **changes):
+    content = json.loads((HERE / "wisdom-v1.json").read_text())
+    content["entries"] = [content["entries"][0] | changes]
+    path.write_text(json.dumps(content))
+    return path
+
+
+def head_of(llm):
+    """The last product's hardware, site and default source."""
+    backend = llm._engine.backend
+    phases = backend.programs[0].phases
+    text = next(phase.source for phase in reversed(phases) if phase.streams)
+    return choices.hardware(backend.target, backend.threads), choices.sites_of(phases)[text], text
+
+
+def test_files_of_version_1_still_open(version_1, caplog):
+    assert [entry.parameters for entry in WISDOM.read()][1:] == [{"HUGE_PAGES": 0}, {"single_warps": 8}]
+    assert selected() == {
+        (SITE, "prefill"): Choice({"TILE": 4, "STREAMS": 2}),
+        (SITE, "decode"): Choice({"STREAMS": 8}, {"linear.h": "// mine\n"}),
+    }
+    assert not selected(hardware=HARDWARE.replace("8", "4")) and not selected(replace(SITE, constants="0" * 16))
+    assert not caplog.messages
+
+
+def test_a_changed_kernel_makes_wisdom_and_edits_stale(version_1, caplog):
+    changed = replace(SITE, source="0" * 16)
+    assert selected(changed) == selected(changed) == {}
+    assert len(caplog.messages) == 2 and all("kernels that have changed" in message for message in caplog.messages)
+    wisdom.drop_unusable("cpu", HARDWARE, [changed])
+    assert [entry.family for entry in wisdom.stored()] == ["weights", "product", "linear_avx2"]
+    wisdom.adopt("cpu", HARDWARE, {(changed, "batch"): Choice({}, {"linear.h": ""})})
+    assert [entry.rows for entry in EDITS.read()] == ["batch"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"parameters": {"TILE": 5}}, {"parameters": {"COLUMNS": 4}}, {"rows": "decode"}, {"rows": "sometimes"}],
+)
+def test_only_declared_values_are_selected_or_imported(changes, tmp_path, caplog):
+    with_first_entry(WISDOM.path, **changes)
+    assert selected() == {} and "no kernel takes" in caplog.text
+    WISDOM.forget()
+    spaces = {"cpu": {"linear_avx2": SPACE}}
+    assert wisdom.import_from(with_first_entry(tmp_path / "theirs", **changes), spaces) == (0, 1)
+    assert wisdom.import_from(with_first_entry(tmp_path / "theirs"), spaces) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"parameters": {"TILE": "4\n#error"}}, "malformed"),
+        ({"parameters": {"TILE": 4.0}}, "malformed"),
+        ({"parameters": {"STREAMS": True}}, "malformed"),
+        ({"parameters": [4]}, "malformed"),
+        ({"shape": "\x1b[2J"}, "malformed"),
+        ({"hardware": None}, "malformed"),
+        ({"files": {"linear.h": "#error"}}, "parameters only"),
+    ],
+)
+def test_a_malformed_import_is_refused_whole(changes, message, tmp_path, capsys):
+    assert_refused(run(capsys, "wisdom", "import", with_first_entry(tmp_path / "theirs", **changes)), message)
+    assert not WISDOM.path.exists()
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff\xfe{", b"[]", b"[" * 100_000, b'{"format": "tenon-wisdom"}'], ids=len)
+def test_damaged_wisdom_is_ignored_with_a_notice_and_then_set_aside(content, caplog):
+    WISDOM.path.write_bytes(content)
+    assert wisdom.stored() == [] and "is ignored" in caplog.text
+    wisdom.adopt("cpu", HARDWARE, {(SITE, "decode"): Choice({"STREAMS": 2})})
+    assert len(selected()) == 1 and WISDOM.path.with_suffix(".damaged").read_bytes() == content
+
+
+def test_a_later_version_is_neither_read_nor_overwritten(caplog):
+    WISDOM.path.write_text(text := '{"format": "tenon-wisdom", "version": 2}')
+    assert wisdom.stored() == [] and "later Tenon" in caplog.text
+    with pytest.raises(TenonError, match="later Tenon"):
+        wisdom.adopt("cpu", HARDWARE, {(SITE, "decode"): Choice({"STREAMS": 2})})
+    assert WISDOM.path.read_text() == text
+
+
+def test_export_import_list_and_forget(version_1, tmp_path, capsys):
+    assert "edited linear.h" in run(capsys, "wisdom", "list").out
+    assert_refused(run(capsys, "wisdom", "import", EDITS.path), "not a file of Tenon's wisdom")
+    assert run(capsys, "wisdom", "export", tmp_path / "mine").status == 0
+    assert (tmp_path / "mine").read_text() == (HERE / "wisdom-v1.json").read_text()
+    run(capsys, "wisdom", "forget", "--edits")
+    assert len(wisdom.stored()) == 3
+    run(capsys, "wisdom", "forget")
+    assert "no wisdom yet" in run(capsys, "wisdom", "list").out
+    assert_refused(run(capsys, "wisdom", "export", tmp_path / "other"), "no wisdom to export")
+    assert_refused(run(capsys, "wisdom", "import", tmp_path / "other"), "Cannot read")
+    assert run(capsys, "wisdom", "import", tmp_path / "mine").out == "Entries taken: 3.\n"
+
+
+def test_going_back_to_the_defaults_removes_the_entry(version_1):
+    wisdom.adopt("cpu", HARDWARE, {(SITE, "prefill"): Choice()})
+    assert [entry.family for entry in WISDOM.read()] == ["weights", "product"]
+
+
+def test_clearing_the_kernels_keeps_wisdom(version_1, capsys):
+    (cache.root() / cache.VERSION).unlink()
+    cache.store("kernels", cache.digest(b"x"), b"x")
+    assert run(capsys, "cache", "clear").out.startswith("Removed 1 entry")
+    assert len(wisdom.stored()) == 4
+
+
+def test_processes_that_write_at_once_lose_nothing(caplog):
+    script = (
+        "import sys; from tenon.tune import wisdom; from tenon.tune.sites import Choice, Site\n"
+        "print(flush=True); sys.stdin.read()\n"
+        "for n in range(40): wisdom.adopt('cpu', sys.argv[1], {(Site('f', str(n), '', ''), 'all'): Choice({'X': n})})"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", script, name], **pipes) for name in "abc"]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.close()
+    while any(writer.poll() is None for writer in writers):
+        WISDOM.read()
+    assert len(WISDOM.read()) == 120 and not caplog.messages
+
+
+def test_a_model_uses_wisdom_by_itself_in_the_right_bucket(model, caplog, monkeypatch):
+    ids = list(range(40))
+    with LLM(model, device="cpu", prefix_cache=False) as llm:
+        expected, (hardware, site, text) = {n: llm.logits(ids[:n]) for n in (1, 2, 32, 33)}, head_of(llm)
+    assert not caplog.messages and list(cache.root().iterdir()) == [cache.root() / cache.VERSION]
+
+    # The edit leaves out the first task, so that its use shows in the logits.
+    name, tile = site.files[0], next(x for x in SPACES[site.family]["TILE"].values if x != site.defaults["TILE"])
+    skipping = (
+        f"#define run_task inner\n{sources.shipped(compiler.KERNELS, name)}\n#undef run_task\n"
+        "void run_task(const Step *s, char *const *a, int task, void *m) { if (task) inner(s, a, task, m); }"
+    )
+    chosen = {(site, "prefill"): Choice({"TILE": tile}), (site, "batch"): Choice({}, {name: skipping})}
+    wisdom.adopt("cpu", hardware, chosen)
+    asked, load = [], compiler.load
+    monkeypatch.setattr(compiler, "load", lambda texts, target: asked.extend(texts) or load(texts, target))
+    with LLM(model, device="cpu", prefix_cache=False) as llm:
+        assert llm._engine.backend.describe()["tuned choices"] == "2 from wisdom, 1 of them with edited source"
+        assert [np.array_equal(llm.logits(ids[:n]), expected[n]) for n in (2, 1, 32, 33)] == [False, True, False, True]
+    assert text.replace(f"#define TILE {site.defaults['TILE']}\n", f"#define TILE {tile}\n") in asked
+    with LLM(model, device="cpu", threads=llm._engine.backend.threads + 1) as llm:
+        assert "tuned choices" not in llm._engine.backend.describe()
+    assert not caplog.messages
+
+    wisdom.adopt("cpu", hardware, {(site, bucket): Choice({}, {name: "#error"}) for bucket in BUCKETS})
+    with LLM(model, device="cpu") as llm:
+        assert np.array_equal(llm.logits(ids[:2]), expected[2]) and "tuned kernels are ignored" in caplog.text
+
+
+def test_edited_files_are_pasted_where_they_are_included(tmp_path):
+    files = {
+        "top.c": '#include "middle.h"\n#include "same.h"\n#include "inner.h"\nint top = __LINE__;\n',
+        "middle.h": '#pragma once\n#if 0\n#include "inner.h"\n#endif\n#include "top.h"\n',
+        "top.h": '#pragma once\n#include "middle.h"\nint circle;\n',
+        "same.h": "int same;\n",
+        "inner.h": "#pragma once\nint old;\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    text = sources.with_edits(tmp_path, '#include "top.c"\n#include "inner.h"\n', {"inner.h": "#pragma once\nint new;"})
+    assert '#include "same.h"' in text
+    command = [*compiler.find_compiler().command, "-E", "-P", "-x", "c", "-I", tmp_path, "-"]
+    result = subprocess.run(command, input=text, text=True, capture_output=True, check=True)
+    assert " ".join(result.stdout.split()) == "int circle; int same; int new; int top = 4;"
