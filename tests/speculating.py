@@ -43,7 +43,8 @@ def script_guesses(engine, texts, vocab, rights=(99, 0, 1, 99, 2, 0, 0, 3)):
             if not count:
                 right[draft] = next(turns)
             true = text[len(tokens) + count] if len(tokens) + count < len(text) else 0
-            guesses.append((true if count < right[draft] else (true + 1) % vocab, 0.5))
+            is_ready = own or drafter.name == "ngram"  # a draft model that is behind must not be asked to go on
+            guesses.append((true if count < right[draft] else (true + 1) % vocab, 0.5) if is_ready else None)
         return guesses
 
     drafter.guess = scripted

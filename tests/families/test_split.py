@@ -6,15 +6,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import test_deepseek_v4
 import test_deepseek_v4_drafters
-import test_gemma
 import test_gemma_assistant
-import test_gpt_oss
-import test_inkling
 import test_inkling_drafter
 import test_qwen
 import tiny
+from every_family import KEY_HEADS, MODELS, suite_model
 from speculating import script_guesses
 
 import tenon
@@ -26,7 +23,6 @@ from tenon.parallel.plans import require_divisible, share_of
 from tenon.parallel.sharding import shard
 
 SMALL = {"cache_bytes": 1 << 25, "threads": 1}
-KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 
 
 def split(path, device, ranks, **arguments):
@@ -61,27 +57,6 @@ def split(path, device, ranks, **arguments):
 
     with mock.patch("tenon.llm.open_backend", open_all):
         return tenon.LLM(path, device, **SMALL | arguments)
-
-
-def suite_model(suite, **changes):
-    suite.settings = suite.settings | changes
-    return suite.make()
-
-
-MODELS = {
-    "llama": lambda: tiny.oracle("llama"),
-    "mistral": lambda: tiny.oracle("mistral"),
-    "qwen2": lambda: tiny.oracle("qwen2"),
-    "qwen3": lambda: tiny.make("qwen3", head_dim=32, num_attention_heads=8, num_key_value_heads=4),
-    "qwen3-moe": lambda: test_qwen.TestQwen3Moe().make(),
-    "qwen3.5": lambda: suite_model(test_qwen.TestQwen35Moe(), **KEY_HEADS),
-    "gpt-oss": lambda: test_gpt_oss.TestGptOss().make(),
-    "gemma-3": lambda: test_gemma.TestGemma3().make(),
-    "gemma-4": lambda: test_gemma.TestGemma4Moe().make(),
-    "gemma-4-small": lambda: test_gemma.TestGemma4Small().make(),
-    "deepseek-v4": lambda: test_deepseek_v4.make(o_groups=4),
-    "inkling": lambda: test_inkling.make(),
-}
 
 
 def check(path, device, ranks):

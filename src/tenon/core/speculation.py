@@ -42,7 +42,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
-        """One more token for each draft, if it has an idea. They all have the same number so far."""
+        """One more token for each draft, if it has an idea. They have the same number so far: it gave them all."""
 
     def forget(self, request: Request) -> None:  # noqa: B027
         """It has ended."""

@@ -1,0 +1,31 @@
+"""A tiny random model of each family, for checks that are the same for all. Their heads divide by 4."""
+
+import test_deepseek_v4
+import test_gemma
+import test_gpt_oss
+import test_inkling
+import test_qwen
+import tiny
+
+KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+
+
+def suite_model(suite, **changes):
+    suite.settings = suite.settings | changes
+    return suite.make()
+
+
+MODELS = {
+    "llama": lambda: tiny.oracle("llama"),
+    "mistral": lambda: tiny.oracle("mistral"),
+    "qwen2": lambda: tiny.oracle("qwen2"),
+    "qwen3": lambda: tiny.make("qwen3", head_dim=32, num_attention_heads=8, num_key_value_heads=4),
+    "qwen3-moe": lambda: test_qwen.TestQwen3Moe().make(),
+    "qwen3.5": lambda: suite_model(test_qwen.TestQwen35Moe(), **KEY_HEADS),
+    "gpt-oss": lambda: test_gpt_oss.TestGptOss().make(),
+    "gemma-3": lambda: test_gemma.TestGemma3().make(),
+    "gemma-4": lambda: test_gemma.TestGemma4Moe().make(),
+    "gemma-4-small": lambda: test_gemma.TestGemma4Small().make(),
+    "deepseek-v4": lambda: test_deepseek_v4.make(o_groups=4),
+    "inkling": lambda: test_inkling.make(),
+}
