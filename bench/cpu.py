@@ -1,6 +1,7 @@
 """The CPU figures of docs/performance.md. Run it on an idle machine: python bench/cpu.py PART [MODEL ...]
 
-Needs `pip install llama-cpp-python==0.3.36`. A MODEL is like 135M-Q8_0 or 1.7B-safetensors, and is made on first use.
+A MODEL is like 135M-Q8_0 or 1.7B-safetensors for SmolLM2, or qwen3-0.6b-Q4_K for a shape with random weights, and is
+made on first use. All parts but `xeon` need `pip install llama-cpp-python==0.3.36`.
 """
 
 import argparse
@@ -16,9 +17,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import cpu_steps
 import numpy as np
-import smol_files
-from llama_peer import Peer
+import shape_files
 
 import tenon
 from tenon import benchmark, machine
@@ -30,12 +31,18 @@ Row = dict[str, str]
 QUESTION = "What is the capital of France?"
 WINDOW, WINDOWS = 512, 4
 SHORT_REPLY = 6
+ROUTED_TOKENS = 64
+# Tokens/s on a Xeon with 16 cores and AMX: the aims, and llama.cpp's in a separate run.
+XEON = {
+    "qwen3-8b-Q4_K": {"decode": (17.5, 12.5), "prefill": (300, 139)},
+    "gpt-oss-20b-Q8_0": {"decode": (31, 22.2), "prefill": (250, 64)},
+}
 
 
 def speed(model: str, options: argparse.Namespace) -> Row:
     """Both engines in turn, several times. llama.cpp gets the better of flash attention on and off, for each phase."""
     prompt, gen, depth, batch = options.prompt, options.gen, options.depth, options.batch
-    peer = Peer(Path(model), options.threads, depth + max(prompt, gen), batch)
+    peer = _peer(model, options.threads, depth + max(prompt, gen), batch)
     ours, theirs = [], defaultdict(list)
     with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
         peer.warm_up(depth)
@@ -46,6 +53,47 @@ def speed(model: str, options: argparse.Namespace) -> Row:
                     theirs[phase].append(peer.best_rate(phase, depth, count))
     peer.close()
     return _compared(ours, theirs)
+
+
+def large(model: str, options: argparse.Namespace) -> Row:
+    """`speed` for a mixture of experts that fits the memory only once: all of Tenon's rounds, then llama.cpp's."""
+    with tenon.LLM(model, device="cpu", threads=options.threads, context=4096) as llm:
+        ours = [benchmark.measure(llm, options.prompt, options.gen, runs=options.rounds)]
+        routing = cpu_steps.routing(llm, ROUTED_TOKENS)
+    peer = _peer(model, options.threads, max(options.prompt, options.gen))
+    peer.warm_up(0)
+    counts = {"decode": options.gen, "prefill": options.prompt}
+    theirs = {phase: [peer.best_rate(phase, 0, n) for _ in range(options.rounds)] for phase, n in counts.items()}
+    peer.close()
+    return _compared(ours, theirs) | {f"experts in a step of {ROUTED_TOKENS}": routing}
+
+
+def xeon(model: str, options: argparse.Namespace) -> Row:
+    """Needs no peer, file or network. TENON_CPU=amx times AMX."""
+    shape, _, quant = model.rpartition("-")
+    with tenon.LLM(f"shape:{shape}", device="cpu", quant=quant.lower(), threads=options.threads, context=4096) as llm:
+        ours = benchmark.measure(llm, options.prompt, options.gen, runs=options.rounds)
+        routing = cpu_steps.routing(llm, ROUTED_TOKENS) if shape.startswith("gpt-oss") else ""
+    row = {}
+    for phase in "decode", "prefill":
+        aim, theirs = XEON.get(model, {}).get(phase, ("", ""))
+        row[phase] = f"{getattr(ours, f'{phase}_tok_s'):,.1f}"
+        row |= {f"{phase} aim": str(aim), f"llama.cpp {phase}, separate run": str(theirs)}
+    return row | {"of the read ceiling": f"{ours.ceiling_share:.0%}", f"experts in a step of {ROUTED_TOKENS}": routing}
+
+
+def _peer(model: str, *settings: int):
+    from llama_peer import Peer
+
+    return Peer(Path(model), *settings)
+
+
+def _file(name: str, options: argparse.Namespace) -> str:
+    if name.rpartition("-")[0] in shape_files.SHAPES:
+        return shape_files.model(options.files, name, options.layers)
+    import smol_files
+
+    return smol_files.model(options.files, name)
 
 
 def _compared(ours: list[benchmark.Benchmark], theirs: dict[str, list[float]]) -> Row:
@@ -83,7 +131,9 @@ def formats(model: str, options: argparse.Namespace) -> Row:
 
 @functools.cache
 def exact_logprobs(size: str) -> tuple[list[list[int]], list[np.ndarray]]:
-    with tenon.LLM(smol_files.hub_id(size), device="reference", context=WINDOW) as exact:
+    from smol_files import hub_id
+
+    with tenon.LLM(hub_id(size), device="reference", context=WINDOW) as exact:
         ids = exact.tokenizer.encode("\n".join(topics[name][:1500] for name in sorted(topics)))
         windows = [ids[start : start + WINDOW] for start in range(0, WINDOWS * WINDOW, WINDOW)]
         return windows, [log_softmax(exact.logits(window)) for window in windows]
@@ -99,7 +149,7 @@ def accuracy(model: str, options: argparse.Namespace) -> Row:
 
     with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
         ours = mean_kl(map(llm.logits, windows))
-    peer = Peer(Path(model), options.threads, WINDOW)
+    peer = _peer(model, options.threads, WINDOW)
     theirs = min(mean_kl(peer.logits(flash, window) for window in windows) for flash in (False, True))
     peer.close()
     return {"KL": f"{ours:.5f}", "llama.cpp KL": f"{theirs:.5f}", "ratio": f"{ours / theirs:.2f}"}
@@ -173,7 +223,11 @@ def busy(model: str, options: argparse.Namespace) -> Row:
 
 KINDS = "safetensors F16 BF16 Q8_0 Q6_K Q5_K_M Q5_1 Q5_0 Q4_K_M Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K_M Q2_K"
 PARTS = {
-    speed: ["135M-Q8_0", "1.7B-Q8_0", "1.7B-Q4_K_M"],
+    speed: ["135M-Q8_0", "qwen3-0.6b-Q4_K", "1.7B-Q8_0", "1.7B-Q4_K_M"],
+    large: ["gpt-oss-20b-Q8_0"],
+    xeon: list(XEON),
+    cpu_steps.rows: ["1.7B-Q8_0", "1.7B-Q4_K_M"],
+    cpu_steps.baked: ["135M-Q8_0", "qwen3-0.6b-Q4_K"],
     formats: [f"1.7B-{kind}" for kind in KINDS.split()],
     accuracy: ["135M-Q8_0", "135M-Q4_K_M", "135M-Q4_0", "1.7B-Q8_0", "1.7B-Q4_K_M"],
     start: ["135M-safetensors", "135M-Q8_0", "1.7B-Q4_K_M", "1.7B-safetensors"],
@@ -188,15 +242,16 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument("--files", type=Path, default=Path("bench/files"), help="where the GGUF files are kept")
+    parser.add_argument("--layers", type=int, help="for a quick trial: a shape's file with only this many")
     defaults = {"threads": machine.cores(), "rounds": 3, "prompt": 512, "gen": 128, "depth": 0, "batch": 1}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_intermixed_args()
     part = parts[options.part]
-    models = {name: smol_files.model(options.files, name) for name in options.models or PARTS[part]}
+    models = {name: name if part is xeon else _file(name, options) for name in options.models or PARTS[part]}
     print(*target.describe().values(), f"{options.threads} threads\n", sep="; ")
     for index, (name, model) in enumerate(models.items()):
-        row = {"SmolLM2": name.replace("-", " "), **part(model, options)}
+        row = {"model": " ".join(name.rsplit("-", 1)), **part(model, options)}
         for cells in [row, ["---"] * len(row)] * (index == 0) + [row.values()]:
             print(f"| {' | '.join(cells)} |", flush=True)
 
