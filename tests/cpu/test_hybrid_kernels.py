@@ -32,7 +32,8 @@ def in_f16(x):
 
 
 @pytest.mark.parametrize(
-    "format, outputs, each", [("mxfp4", 128, False), ("q4_k", 75, True), ("bf16", 75, False), ("fp8", 64, True)]
+    "format, outputs, each",
+    [("mxfp4", 128, False), ("q4_k", 75, True), ("bf16", 75, False), ("fp8", 64, True), ("q8_0", 64, True)],
 )
 def test_experts(format, outputs, each):
     weight, width, layout = random_weight(format, 7, outputs, 256), 768 if each else 256, LAYOUTS[format]

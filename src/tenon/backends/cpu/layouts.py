@@ -7,6 +7,8 @@ from tenon.formats import blocks
 
 Constants = dict[str, int | float | tuple[int, ...]]
 ROW_MULTIPLE = 64  # a matrix is padded to this many rows, which is whole panels on every target
+FLIPPED_ROWS = 16  # the fewest that repay the work of kernels/flipped.h
+SLAB_SPANS = 4  # how many it takes at a time
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Integers:
     table: tuple[int, ...] = ()  # if given, a code stands for its entry here
     power_scale: bool = False  # the span's scale is a power of two, in one byte
     centred: bool = False  # see kernels/linear_avx2.c
+    flipped: bool = False  # see kernels/flipped.h
     kind = "int"
 
     def row_bytes(self, columns: int) -> int:
@@ -60,7 +63,8 @@ class Integers:
     def input_bytes(self, columns: int) -> int:
         """Of a row that was rounded for this layout: `Input` in kernels/input_int.h."""
         group_bytes = 4 if self.centred else 2
-        return columns // self.span * (self.span + 4 + max(4, self.span // self.group * group_bytes))
+        sums_bytes = max(4, self.span // self.group * group_bytes)
+        return columns // self.span * (self.span + 4 + sums_bytes + 40 * self.flipped)
 
     def tile(self, target: Target) -> tuple[int, int]:
         return target.int_tile
@@ -84,6 +88,7 @@ class Integers:
             "SCALE_ZERO": self.scale_zero,
             "POWER_SCALE": self.power_scale,
             **({"TABLE": table} if table else {}),
+            **({"FLIPPED_ROWS": FLIPPED_ROWS, "SLAB_SPANS": SLAB_SPANS} if self.flipped else {}),
         }
 
 
@@ -120,7 +125,7 @@ def layout_of(format: str, target: Target) -> Layout:
     """A format with no kernel of its own is decoded at loading."""
     layout = LAYOUTS.get(format, LAYOUTS["f32" if format in blocks.PLAIN else "f16"])
     if isinstance(layout, Integers) and layout.zero == 128 and target.signed_bytes:
-        return replace(layout, zero=0)
+        return replace(layout, zero=0, flipped=target.name == "avx2" and layout.span == layout.group)
     if isinstance(layout, Integers) and layout.zero and target.name == "avx2":
         return replace(layout, centred=True)
     return layout

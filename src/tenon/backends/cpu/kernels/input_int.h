@@ -1,9 +1,13 @@
 // What the products with quantised weights share: their input, which `quantize` in rows.h has rounded to 8 bits.
 #pragma once
 #include "panel_int.h"
-#include "linear.h"
 
-#define CENTRED (TARGET_AVX2 && ZERO)
+#define CENTRED (TARGET_AVX2 && ZERO)  // see linear_avx2.c
+#define FLIPPED (TARGET_AVX2 && SIGNED && GROUPS == 1)  // see flipped.h
+#if FLIPPED
+#define MOST_ROWS MAX_ROWS
+#endif
+#include "linear.h"
 
 // A span of an input row. `layouts.py` must agree on the size.
 typedef struct {
@@ -11,6 +15,10 @@ typedef struct {
   float scale;
 #if CENTRED
   i16 starts[GROUPS][2];  // -ZERO times the sum of a group's values: of the first two in each four, and of the others
+#elif FLIPPED
+  i32 start;
+  i8 flipped[SPAN];
+  u8 variants[SPAN / 4];  // for each quad: how far its variant of the codes is from the first, in 8 bytes
 #elif GROUPS > 1
   i16 sums[GROUPS];  // of each group's values; each four in the order 0, 2, 1, 3
 #elif MINIMUM

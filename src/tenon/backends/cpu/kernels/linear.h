@@ -9,7 +9,7 @@
 
 // Where rows are, in bytes from the input and the output. A dense product has no Places, as it has strides.
 typedef struct { i64 x[MOST_ROWS], y[MOST_ROWS]; } Places;
-typedef struct { i64 x[TILE], y[TILE]; } Offsets;
+typedef struct { i64 x[8], y[8]; } Offsets;  // of a tile's rows
 #define X_OFFSET(at, r) (EXPERTS ? (at)->x[r] : (i64)(r) * X_STRIDE)
 #define Y_OFFSET(at, r) (EXPERTS ? (at)->y[r] : (i64)(r) * Y_STRIDE)
 

@@ -107,17 +107,10 @@ static void multiply_panel(const Span *span, const Input *x, char *y, const Plac
   }
 }
 
-INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 all) {
-  if (all >= BLOCK_ROWS) {
-    CONFIGURE_TILES(tile_settings);
-    for (int stream = 0; stream < STREAMS; stream++)
-      multiply_panel((const Span *)(panel + stream * STREAM_BYTES), (const Input *)x, y + stream * STREAM_OUTPUT_BYTES, at, all);
-    RELEASE_TILES();
-    return;
-  }
-  FOR_SHARES(first, rows, all, TILE) {
-    Places own;
-    for (int r = 0; EXPERTS && r < rows; r++) own.x[r] = at->x[first + r], own.y[r] = at->y[first + r];
-    multiply_tile(panel, EXPERTS ? x : x + first * X_STRIDE, EXPERTS ? y : y + first * Y_STRIDE, &own, rows);
-  }
+INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows) {
+  if (rows < BLOCK_ROWS) return multiply_tiles(panel, x, y, at, rows);
+  CONFIGURE_TILES(tile_settings);
+  for (int stream = 0; stream < STREAMS; stream++)
+    multiply_panel((const Span *)(panel + stream * STREAM_BYTES), (const Input *)x, y + stream * STREAM_OUTPUT_BYTES, at, rows);
+  RELEASE_TILES();
 }

@@ -14,6 +14,7 @@
     vi products; \
     __asm__ volatile(multiply " %3, %2, %1\n" add " %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b)); \
   } while (0)
+#define IN_ORDER(mnemonic, result, a, b) __asm__ volatile(mnemonic " %2, %1, %0" : "=x"(result) : "x"(a), "x"(b))
 #define LEAVE_IN_MEMORY(sum) \
   if (rows * WIDE > 4) __asm__ volatile("" : "+m"(sum))
 
@@ -87,3 +88,12 @@ INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets a
       add_span(sum[stream], (const Span *)(panel + stream * STREAM_BYTES) + s, (const Input *)inputs + s, at, rows);
   ROLLED for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = sum[stream][r][w];
 }
+
+#if FLIPPED
+#include "flipped.h"
+
+INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows) {
+  if (rows < FLIPPED_ROWS) multiply_tiles(panel, x, y, at, rows);
+  else multiply_flipped(panel, x, y, at, rows);
+}
+#endif

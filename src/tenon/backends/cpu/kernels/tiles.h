@@ -20,6 +20,15 @@ INLINE void multiply_tile(const char *panel, const char *x, char *y, const Place
   tiles[rows - 1](panel, x, y, at);
 }
 
+// For a kernel that takes more rows than a tile.
+INLINE void multiply_tiles(const char *panel, const char *x, char *y, const Places *at, i64 all) {
+  FOR_SHARES(first, rows, all, TILE) {
+    Places own;
+    for (int r = 0; EXPERTS && r < rows; r++) own.x[r] = at->x[first + r], own.y[r] = at->y[first + r];
+    multiply_tile(panel, EXPERTS ? x : x + first * X_STRIDE, EXPERTS ? y : y + first * Y_STRIDE, &own, rows);
+  }
+}
+
 #if MOST_ROWS == TILE
 INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows) { multiply_tile(panel, x, y, at, rows); }
 #endif
