@@ -89,7 +89,7 @@ INLINE void add_rows(vf sum[][WIDE], int queries, int wide, const float *factors
   _Pragma("GCC unroll 2") for (i64 i = from; i < to; i++) {
     prefetch(soon + i * stride, wide * sizeof(vhalf));
     vf row[WIDE];
-    UNROLLED for (int w = 0; w < wide; w++) row[w] = from_f16(((const vhalf *)(matrix + i * stride))[w]);
+    UNROLLED for (int w = 0; w < wide; w++) row[w] = load_f16((const vhalf *)(matrix + i * stride) + w);
     EACH(q, w, wide) sum[q][w] = fused(row[w], splat(factors[q * factor_stride + i]), sum[q][w]);
   }
 }

@@ -58,7 +58,7 @@ INLINE void add_span(vf sum[][WIDE], const Span *span, const Input *x, const Off
       scales[group][w] = (vi)((vpairs)byte_in_both_halves(scale_quad(span, w, group / 4), group % 4) - SCALE_ZERO);
 #endif
 #if MINIMUM
-  UNROLLED for (int w = 0; w < WIDE; w++) factor[w] = from_f16(span->minimum[w]);
+  UNROLLED for (int w = 0; w < WIDE; w++) factor[w] = load_f16(span->minimum + w);
 #if GROUPS == 1
   EACH(r, w) sum[r][w] = fused(factor[w], splat(INPUT(r)->sum), sum[r][w]);
 #else

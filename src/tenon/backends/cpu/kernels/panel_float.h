@@ -58,7 +58,7 @@ INLINE vf column_vector(const Block *column, u64 k, int w) {
   if (w % 2) return (vf)(both & 0xffff0000);
   return (vf)(both << 16);
 #elif FORMAT_F16
-  return from_f16(((const vhalf *)column)[w]);
+  return load_f16((const vhalf *)column + w);
 #else
   return ((const vf *)column)[w];
 #endif

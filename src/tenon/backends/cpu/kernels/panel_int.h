@@ -71,7 +71,7 @@ INLINE vf span_scale(const Span *span, int w) {
   vu power = __builtin_convertvector(span->scale[w], vu) & 255;
   return choose(power < 2, (vf)((power + 1) << 21), (vf)((power - 1) << 23));
 #else
-  return from_f16(span->scale[w]);
+  return load_f16(span->scale + w);
 #endif
 }
 

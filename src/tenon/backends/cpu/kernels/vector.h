@@ -68,6 +68,16 @@ INLINE vi splat_word(const void *address) {
 #include "vector_x86.h"
 #endif
 
+INLINE vf load_f16(const vhalf *address) {
+#if TARGET_AVX2 || TARGET_AVX_VNNI  // Zen 3 converts from memory without delaying multiplications, but not from a register
+  vf result;
+  __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*address));
+  return result;
+#else
+  return from_f16(*address);
+#endif
+}
+
 // Combines all lanes in a fixed order, and leaves the result in every lane.
 #define ACROSS_LANES(type, name, combine) \
   INLINE type name(type v) { \
