@@ -62,8 +62,8 @@ def large(model: str, options: argparse.Namespace) -> Row:
         routing = cpu_steps.routing(llm, ROUTED_TOKENS)
     peer = _peer(model, options.threads, max(options.prompt, options.gen))
     peer.warm_up(0)
-    counts = {"decode": options.gen, "prefill": options.prompt}
-    theirs = {phase: [peer.best_rate(phase, 0, n) for _ in range(options.rounds)] for phase, n in counts.items()}
+    theirs = {"decode": [peer.best_rate("decode", 0, options.gen) for _ in range(options.rounds)]}
+    theirs["prefill"] = [peer.best_rate("prefill", 0, options.prompt)]  # it takes a minute
     peer.close()
     return _compared(ours, theirs) | {f"experts in a step of {ROUTED_TOKENS}": routing}
 
