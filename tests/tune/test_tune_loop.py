@@ -103,6 +103,12 @@ def test_a_bad_edit_is_named_and_never_timed(loaded, shop, monkeypatch, body, ex
         assert verdict["kl"] > 0.1 > 1e-4 > verdict["default_kl"]
 
 
+def test_an_edit_that_defines_nothing_does_not_build(loaded, shop):
+    (shop.folder / "kernels/linear_float.c").write_text("")
+    verdict = trial.try_edits(loaded[0], shop, 60)
+    assert verdict["verdict"] == "does not build" and "scratch_bytes" in verdict["detail"]
+
+
 def test_an_unchanged_folder_and_a_slower_edit_go_into_the_ledger(loaded, shop):
     verdicts = [trial.try_edits(loaded[0], shop, 600)]
     edit(shop, SLOW)

@@ -15,6 +15,7 @@ from tenon.backends.cpu.packing import Matrix
 from tenon.core import ops
 from tenon.core.graph import Model
 from tenon.core.step import Chunk, Result
+from tenon.errors import TenonError
 from tenon.tune import work
 from tenon.tune.ratio import Pair
 from tenon.tune.rig import Rig, Span
@@ -26,7 +27,8 @@ PEAK_TASKS, PEAK_ROUNDS, PEAK_SUMS, PEAK_RUNS = 16, 50_000, 12, 5  # the tasks a
 
 CONTRACT = """\
 A kernel is freestanding C (gnu11), with no system headers. It defines `count_tasks`, `run_task` and `scratch_bytes`, as
-`step.h` declares them. Any threads run its tasks, in any order. The comment at the top of its files names its operands.
+`step.h` declares them, and a product also `streams`. Any threads run its tasks, in any order. The comment at the top of
+its files names its operands.
 
 Its results must keep their very bits, at every row count. So do not reorder or fuse float arithmetic, and do not
 change how the weights, the inputs or the state lie in memory: other kernels write those. Integer sums may be regrouped.
@@ -58,7 +60,10 @@ class CpuRig(Rig):
         compiler.load(texts, self.backend.target)
 
     def runner(self, selection: Selection, chunks: list[Chunk]) -> Callable[[], list[Result]]:
-        table = self.backend.table(zip(self._phases, self._libraries(selection, chunks), strict=True))
+        try:
+            table = self.backend.table(zip(self._phases, self._libraries(selection, chunks), strict=True))
+        except (AttributeError, ValueError) as error:  # how ctypes says that a name is missing
+            raise TenonError(f"A kernel does not define all that it must: {error}. Put that back.") from None
         return lambda: self.backend.run(table, chunks)
 
     def spans(self, selection: Selection, chunks: list[Chunk]) -> list[Span]:
