@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import places
 import pytest
+from emulated import Emulator
 from places import both_backends, cases, error, everywhere, random_f16, random_vector
 from test_cuda_products import BF16, F16, FORMATS, logits, matrix
 
+from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.tiling import Tuning
 from tenon.core import ops
 from tenon.core.formula import clip, minimum, sigmoid, silu
@@ -87,6 +90,12 @@ def test_each_tuning(place, variant):
 def test_the_tilings_of_a_large_model(place, shape):
     format, *sizes = shape.split()
     check(place, mixture(format, *map(int, sizes)), [1, 2, 8, 30, 64, 256], BF16 if format == "bf16" else F16)
+
+
+@pytest.mark.slow
+def test_the_tilings_of_a_large_card(monkeypatch):
+    monkeypatch.setattr(places, "Emulator", lambda: Emulator(Card("H100", "sm_90", 132, 227 << 10)))
+    check("emulator", mixture("mxfp4", 448, 448, count=4, k=2), [1, 70])
 
 
 @pytest.mark.parametrize(("place", "count"), cases(1, 9, quick=()))

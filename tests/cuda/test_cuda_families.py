@@ -1,0 +1,140 @@
+"""Every sparse or hybrid family's tiny model against the reference, in ragged prefills and in decoding."""
+
+import dataclasses
+from unittest import mock
+
+import choices
+import numpy as np
+import pytest
+import tiny
+from families import test_deepseek_v4, test_gemma, test_gpt_oss, test_inkling, test_qwen
+from places import cases, open_device, open_llm
+from test_cuda_models import F16
+
+import tenon
+from tenon.backends.cuda import precision
+from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.reference import log_softmax
+from tenon.core.request import Request
+from tenon.job import Job
+
+BF16 = 8 * F16  # as for the dense families
+FAMILIES = {
+    "gpt-oss": test_gpt_oss.TestGptOss,
+    "qwen3-moe": test_qwen.TestQwen3Moe,
+    "qwen3.5": test_qwen.TestQwen35,
+    "qwen3.5-moe": test_qwen.TestQwen35Moe,
+    "gemma-3": test_gemma.TestGemma3,
+    "gemma-4-moe": test_gemma.TestGemma4Moe,
+    "gemma-4-small": test_gemma.TestGemma4Small,
+    "deepseek-v4": test_deepseek_v4.TestDeepSeekV4,
+    "inkling": test_inkling.TestInkling,
+}
+
+
+class Decoding(CudaBackend):
+    """Runs the last two tokens of every chunk as steps of a batch, and the last three of the first, one by itself."""
+
+    def launch(self, chunks, which=0):
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        tails = [min(2 + (index == 0), length) for index, length in enumerate(lengths)]
+        spans = [
+            [(0, length - tail), *((at, at + 1) for at in range(length - tail, length))]
+            for length, tail in zip(lengths, tails, strict=True)
+        ]
+        rows = [[] for _ in chunks]
+        for step in range(max(tails) + 1):
+            pieces = {
+                index: self._piece(chunk, *own[step])
+                for index, (chunk, own) in enumerate(zip(chunks, spans, strict=True))
+                if step < len(own) and own[step][1]
+            }
+            for index, result in zip(pieces, super().launch([*pieces.values()])() if pieces else [], strict=True):
+                rows[index].append(result)
+        return lambda: [np.concatenate(own) for own in rows]
+
+    @staticmethod
+    def _piece(chunk, first, stop):
+        changes = {"tokens": chunk.tokens[first:stop], "start": chunk.start + first, "outputs": stop - first}
+        return dataclasses.replace(chunk, **changes, copies=() if first else chunk.copies)
+
+
+def logits_and_choices(place, path, prompts):
+    """For each prompt, all of which run together."""
+
+    def open_backend(device, model, threads, kv_dtype):
+        return Decoding(model, open_device(place), threads, False)
+
+    def logits(llm, _):
+        rows = [[] for _ in prompts]
+        requests = [
+            Request(ids, len(ids), rows_to_score=len(ids), score=lambda first, more, own=own: own.append(more))
+            for ids, own in zip(prompts, rows, strict=True)
+        ]
+        llm._complete([Job(llm._engine, request) for request in requests])
+        return np.concatenate([part for own in rows for part in own])
+
+    with mock.patch("tenon.llm.open_backend", open_backend), mock.patch.object(tenon.LLM, "logits", logits):
+        together, chosen = choices.logits_and_choices(path, None, "cuda")
+    ends = np.cumsum([len(ids) for ids in prompts])
+    spans = [slice(end - len(ids), end) for end, ids in zip(ends, prompts, strict=True)]
+    return [(together[span], [one[span] for one in chosen]) for span in spans]
+
+
+def assert_follows_reference(place, path, prompts, bound=F16):
+    """The reference takes the device's choices, as in choices.py, and each of those must have been all but the best."""
+    with tenon.LLM(path, "reference", **choices.SMALL) as reference:
+        for ids, (logits, chosen) in zip(prompts, logits_and_choices(place, path, prompts), strict=True):
+            truth, scores = choices._following(reference, ids, chosen, rounds=False)
+            for place_ids, place_scores in zip(chosen, scores, strict=True):
+                for row_ids, row in zip(place_ids, place_scores, strict=True):
+                    taken = row_ids[row_ids >= 0]
+                    assert len(set(taken)) == len(taken) == min(len(row_ids), len(row))
+                    regret = np.delete(row, taken).max(initial=-np.inf) - row[taken].min(initial=np.inf)
+                    assert regret < bound * np.abs(row).max(initial=1), "a choice was no near-tie"
+            error = np.abs(log_softmax(logits) - log_softmax(truth)).max()
+            print(f"largest error {error:.2g}")
+            assert error < bound
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*FAMILIES, quick=()))
+def test_each_family(place, name, tmp_path, monkeypatch):
+    FAMILIES[name]().make().save_pretrained(tmp_path)
+    lengths = [52, 1, 7] if place == "emulator" else [400, 1, 3, 33, 64, 150, 7, 2, 31, 32]
+    prompts = [tiny.ids(length, seed=length) for length in lengths]
+    if name.startswith("gemma"):  # its down projections are bf16; in f16 it has to meet the same bound as the others
+        assert_follows_reference(place, tmp_path, prompts, BF16)
+        monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
+    assert_follows_reference(place, tmp_path, prompts)
+
+
+@pytest.mark.parametrize(("place", "name"), cases("gpt-oss", "deepseek-v4", "inkling", quick=[]))
+def test_each_family_that_is_published_in_4_bits(place, name, tmp_path):
+    suite = FAMILIES[name]()
+    suite.publish(suite.make(), tmp_path)
+    assert_follows_reference(place, tmp_path, [tiny.ids(length, seed=length) for length in (300, 5, 20)])
+
+
+@pytest.mark.parametrize(("place", "part"), cases("mlp", "norm", quick=["mlp"]))
+def test_quantised_gemma_with_activations_beyond_f16(place, part, tmp_path, monkeypatch):
+    """The norm after each sublayer hides their size from the rest of the model, as it does in training."""
+    suite = test_gemma.TestGemma3()
+    suite.settings = suite.settings | {"num_hidden_layers": 1}
+    model, ids = suite.make(), tiny.ids(3)
+    layer = model.model.layers[0]
+    if part == "mlp":
+        layer.mlp.gate_proj.weight.data *= 400
+        layer.mlp.up_proj.weight.data *= 400
+    else:
+        layer.pre_feedforward_layernorm.weight.data[:8] *= 1e5
+    model.save_pretrained(tmp_path)
+
+    def error():
+        with open_llm(place, tmp_path, quant="q8_0") as llm:
+            return np.abs(llm.logits(ids) - truth).max()
+
+    with tenon.LLM(tmp_path, "reference", quant="q8_0", cache_bytes=1 << 24) as reference:
+        truth = reference.logits(ids)
+    assert error() < F16
+    monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
+    assert np.isnan(error())
