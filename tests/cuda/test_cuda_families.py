@@ -1,6 +1,7 @@
 """Every sparse or hybrid family's tiny model against the reference, in ragged prefills and in decoding."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import choices
@@ -14,7 +15,8 @@ from test_cuda_models import F16
 import tenon
 from tenon.backends.cuda import precision
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.reference import log_softmax
+from tenon.backends.reference import Eager, log_softmax
+from tenon.core import ops
 from tenon.core.request import Request
 from tenon.job import Job
 
@@ -81,38 +83,79 @@ def logits_and_choices(place, path, prompts):
     return [(together[span], [one[span] for one in chosen]) for span in spans]
 
 
-def assert_follows_reference(place, path, prompts, bound=F16):
-    """The reference takes the device's choices, as in choices.py, and each of those must have been all but the best."""
-    with tenon.LLM(path, "reference", **choices.SMALL) as reference:
-        for ids, (logits, chosen) in zip(prompts, logits_and_choices(place, path, prompts), strict=True):
-            truth, scores = choices._following(reference, ids, chosen, rounds=False)
-            for place_ids, place_scores in zip(chosen, scores, strict=True):
-                for row_ids, row in zip(place_ids, place_scores, strict=True):
-                    taken = row_ids[row_ids >= 0]
-                    assert len(set(taken)) == len(taken) == min(len(row_ids), len(row))
-                    regret = np.delete(row, taken).max(initial=-np.inf) - row[taken].min(initial=np.inf)
-                    assert regret < bound * np.abs(row).max(initial=1), "a choice was no near-tie"
-            error = np.abs(log_softmax(logits) - log_softmax(truth)).max()
-            print(f"largest error {error:.2g}")
-            assert error < bound
+def in_f16(add):
+    """Makes the reference round its products' inputs and weights."""
+
+    def rounding(graph, node):
+        if isinstance(node.op, ops.Linear | ops.Experts):
+            (weight,), (x, *others) = node.op.weights, node.inputs
+            graph.weights[weight] = graph.weights[weight].astype(np.float16).astype(np.float32)
+            x = dataclasses.replace(x, data=x.data.astype(np.float16).astype(np.float32))
+            node = dataclasses.replace(node, inputs=(x, *others))
+        add(graph, node)
+
+    return rounding
 
 
-@pytest.mark.parametrize(("place", "name"), cases(*FAMILIES, quick=()))
-def test_each_family(place, name, tmp_path, monkeypatch):
-    FAMILIES[name]().make().save_pretrained(tmp_path)
+def errors(place, path, prompts, near_tie=F16):
+    """Each token's largest error in a log-probability, and the same for the reference in f16.
+
+    The reference takes the device's choices, as in choices.py, and each of those must have been all but the best.
+    """
+    results = logits_and_choices(place, path, prompts)
+    with tenon.LLM(path, "reference", **choices.SMALL) as llm:
+        followed = [choices._following(llm, ids, x[1], rounds=False) for ids, x in zip(prompts, results, strict=True)]
+        with mock.patch.object(Eager, "add", in_f16(Eager.add)):
+            rounded = [
+                choices._following(llm, ids, x[1], rounds=True)[0] for ids, x in zip(prompts, results, strict=True)
+            ]
+    for (_, chosen), (_, scores) in zip(results, followed, strict=True):
+        for ids, row in zip(itertools.chain(*chosen), itertools.chain(*scores), strict=True):
+            taken = ids[ids >= 0]
+            assert len(set(taken)) == len(taken) == min(len(ids), len(row))
+            regret = np.delete(row, taken).max(initial=-np.inf) - row[taken].min(initial=np.inf)
+            assert regret < near_tie * np.abs(row).max(initial=1), "a choice was no near-tie"
+    truth = log_softmax(np.concatenate([logits for logits, _ in followed]))
+    ours, plain = (
+        np.abs(log_softmax(np.concatenate(x)) - truth).max(axis=1) for x in ([x[0] for x in results], rounded)
+    )
+    print(f"errors: largest {ours.max():.2g}, mean {ours.mean():.2g}; in f16 {plain.max():.2g}, {plain.mean():.2g}")
+    return ours, plain
+
+
+def prompts_for(place):
     lengths = [52, 1, 7] if place == "emulator" else [400, 1, 3, 33, 64, 150, 7, 2, 31, 32]
-    prompts = [tiny.ids(length, seed=length) for length in lengths]
-    if name.startswith("gemma"):  # its down projections are bf16; in f16 it has to meet the same bound as the others
-        assert_follows_reference(place, tmp_path, prompts, BF16)
-        monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
-    assert_follows_reference(place, tmp_path, prompts)
+    return [tiny.ids(length, seed=length) for length in lengths]
+
+
+@pytest.mark.parametrize(("place", "name"), cases("gpt-oss", "qwen3-moe", "deepseek-v4", "inkling", quick=()))
+def test_each_family(place, name, tmp_path):
+    FAMILIES[name]().make().save_pretrained(tmp_path)
+    assert errors(place, tmp_path, prompts_for(place))[0].max() < F16
+
+
+@pytest.mark.parametrize(("place", "name"), cases("gemma-3", "gemma-4-moe", "gemma-4-small", quick=()))
+def test_each_gemma(place, name, tmp_path, monkeypatch):
+    """Its down projections are bf16. With those in f16, it has to meet the same bound as the others."""
+    FAMILIES[name]().make().save_pretrained(tmp_path)
+    assert errors(place, tmp_path, prompts_for(place), BF16)[0].max() < BF16
+    monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
+    assert errors(place, tmp_path, prompts_for(place))[0].max() < F16
+
+
+@pytest.mark.parametrize(("place", "name"), cases("qwen3.5", "qwen3.5-moe", quick=()))
+def test_each_delta_net(place, name, tmp_path):
+    """These magnify rounding so much that the reference itself, in f16, misses the bound of the others."""
+    FAMILIES[name]().make().save_pretrained(tmp_path)
+    ours, plain = errors(place, tmp_path, prompts_for(place), BF16)
+    assert plain.max() > F16 and ours.mean() < 2 * plain.mean() and ours.max() < 4 * plain.max()
 
 
 @pytest.mark.parametrize(("place", "name"), cases("gpt-oss", "deepseek-v4", "inkling", quick=[]))
 def test_each_family_that_is_published_in_4_bits(place, name, tmp_path):
     suite = FAMILIES[name]()
     suite.publish(suite.make(), tmp_path)
-    assert_follows_reference(place, tmp_path, [tiny.ids(length, seed=length) for length in (300, 5, 20)])
+    assert errors(place, tmp_path, prompts_for(place))[0].max() < F16
 
 
 @pytest.mark.parametrize(("place", "part"), cases("mlp", "norm", quick=["mlp"]))

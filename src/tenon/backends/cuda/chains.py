@@ -13,8 +13,8 @@ def arrange(program: Program, join: bool) -> None:
     """Also drops the ops whose results nothing needs, and tells each chain which of its values others read."""
     _drop_unread(program)
     if join:
+        _move_down(program)  # first, so that no value is written out long before it is needed
         _move_up(program)
-        _move_down(program)
     maker = {value: stage for stage in program.stages if isinstance(stage, Chain) for value in stage.writes()}
     readers = [(stage, value) for stage in program.stages for value in _reads(program, stage)]
     for reader, value in [*readers, (None, program.result)]:
@@ -36,7 +36,7 @@ def _drop_unread(program: Program) -> None:
 
 
 def _move_up(program: Program) -> None:
-    """Each op joins the chain before it, if its inputs are ready by then."""
+    """Each chain joins the one before it, if its inputs are ready by then."""
     stages: list[Stage] = []
     last: Chain | None = None
     later: set[Value] = set()  # made since that chain
@@ -50,7 +50,7 @@ def _move_up(program: Program) -> None:
 
 
 def _move_down(program: Program) -> None:
-    """Each chain joins the one after it, if nothing needs its values before then."""
+    """Each op joins the chain after it, if nothing needs its value before then."""
     stages: list[Stage] = []
     following: Chain | None = None
     needed: set[Value] = set()

@@ -127,8 +127,12 @@ class _Fuser(Fuser):
         parts = _alike([x for x in self._makers(whole, ops.Linear) if x is last or x.output not in self.exact])
         if not parts:
             return None
-        self.absorbed.update(whole.nodes, parts)
         formula, operands = whole.starting_with([part.output for part in parts])
+        # A gate on attention's output had better be stacked with the projections before it than wait for that output.
+        siblings = [x for x in self.users[parts[0].inputs[0]] if isinstance(x.op, ops.Linear) and x not in parts]
+        if siblings and any(isinstance(x, Value) for x in operands):
+            return None
+        self.absorbed.update(whole.nodes, parts)
         source, norm = self._normed(parts[0].inputs[0])
         kind = ExactProduct if parts[0].output in self.exact else Product
         return kind(last.output, source, norm, _weights(parts), len(parts), formula, operands)
