@@ -39,47 +39,73 @@ XEON = {
 }
 
 
+class Ours:
+    """Times Tenon as `tenon bench` does, a round at a time. The read ceiling is measured after each decode."""
+
+    def __init__(self, llm: tenon.LLM, options: argparse.Namespace) -> None:
+        loaded, backend, batch = llm._loaded.model, llm._engine.backend, options.batch
+        self._sequences, self._batch = benchmark._Sequences(llm, options.depth, batch, temperature=1), batch
+        self._ceilings, self.shares = ceiling.readings(backend.target, options.threads), []
+        self._token_bytes = benchmark.weight_bytes(loaded, batch) / batch
+        self._token_bytes += benchmark.state_bytes(loaded, backend, options.depth, options.gen)
+        self._sequences.seconds(32, 4)
+
+    def rate(self, phase: str, count: int) -> float:
+        rate = self._batch * count / self._sequences.seconds(*((1, count) if phase == "decode" else (count, 1)))
+        if phase == "decode":
+            self.shares.append(rate * self._token_bytes / next(self._ceilings))
+        return rate
+
+
 def speed(model: str, options: argparse.Namespace) -> Row:
     """Both engines in turn, several times. llama.cpp gets the better of flash attention on and off, for each phase."""
-    prompt, gen, depth, batch = options.prompt, options.gen, options.depth, options.batch
-    peer = _peer(model, options.threads, depth + max(prompt, gen), batch)
-    ours, theirs = [], defaultdict(list)
+    peer = _peer(model, options.threads, options.depth + max(options.prompt, options.gen), options.batch)
+    peer.warm_up(options.depth)
+    rates = defaultdict(list)
     with tenon.LLM(model, device="cpu", threads=options.threads) as llm:
-        peer.warm_up(depth)
-        for _ in range(options.rounds):
-            ours.append(benchmark.measure(llm, prompt, gen, depth, batch, runs=1))
-            for phase, count in ("decode", gen), ("prefill", prompt):
-                if count:
-                    theirs[phase].append(peer.best_rate(phase, depth, count))
+        ours = Ours(llm, options)
+        for phase, count in ("decode", options.gen), ("prefill", options.prompt):
+            for _ in range(options.rounds if count else 0):
+                rates[phase].append((ours.rate(phase, count), peer.best_rate(phase, options.depth, count)))
+                print(phase, *(f"{rate:.1f}" for rate in rates[phase][-1]), file=sys.stderr)
     peer.close()
-    return _compared(ours, theirs)
+    return _compared({phase: np.median(pairs, axis=0) for phase, pairs in rates.items()}, ours.shares)
 
 
 def large(model: str, options: argparse.Namespace) -> Row:
     """`speed` for a mixture of experts that fits the memory only once: all of Tenon's rounds, then llama.cpp's."""
     with tenon.LLM(model, device="cpu", threads=options.threads, context=4096) as llm:
-        ours = [benchmark.measure(llm, options.prompt, options.gen, runs=options.rounds)]
+        rates, shares = _alone(llm, options)
         routing = cpu_steps.routing(llm, ROUTED_TOKENS)
+    print(rates, routing, file=sys.stderr)
     peer = _peer(model, options.threads, max(options.prompt, options.gen))
     peer.warm_up(0)
-    theirs = {"decode": [peer.best_rate("decode", 0, options.gen) for _ in range(options.rounds)]}
-    theirs["prefill"] = [peer.best_rate("prefill", 0, options.prompt)]  # it takes a minute
+    decode = statistics.median(peer.best_rate("decode", 0, options.gen) for _ in range(options.rounds))
+    print("llama.cpp decode", decode, file=sys.stderr)
+    prefill = peer.best_rate("prefill", 0, options.prompt)  # only once, as it takes a minute
     peer.close()
-    return _compared(ours, theirs) | {f"experts in a step of {ROUTED_TOKENS}": routing}
+    pairs = {"decode": (rates["decode"], decode), "prefill": (rates["prefill"], prefill)}
+    return _compared(pairs, shares) | {f"experts in a step of {ROUTED_TOKENS}": routing}
 
 
 def xeon(model: str, options: argparse.Namespace) -> Row:
     """Needs no peer, file or network. TENON_CPU=amx times AMX."""
     shape, _, quant = model.rpartition("-")
     with tenon.LLM(f"shape:{shape}", device="cpu", quant=quant.lower(), threads=options.threads, context=4096) as llm:
-        ours = benchmark.measure(llm, options.prompt, options.gen, runs=options.rounds)
+        rates, shares = _alone(llm, options)
         routing = cpu_steps.routing(llm, ROUTED_TOKENS) if shape.startswith("gpt-oss") else ""
     row = {}
-    for phase in "decode", "prefill":
+    for phase, rate in rates.items():
         aim, theirs = XEON.get(model, {}).get(phase, ("", ""))
-        row[phase] = f"{getattr(ours, f'{phase}_tok_s'):,.1f}"
-        row |= {f"{phase} aim": str(aim), f"llama.cpp {phase}, separate run": str(theirs)}
-    return row | {"of the read ceiling": f"{ours.ceiling_share:.0%}", f"experts in a step of {ROUTED_TOKENS}": routing}
+        row |= {phase: f"{rate:,.1f}", f"{phase} aim": str(aim), f"llama.cpp {phase}, separate run": str(theirs)}
+    share = f"{statistics.median(shares):.0%}"
+    return row | {"of the read ceiling": share, f"experts in a step of {ROUTED_TOKENS}": routing}
+
+
+def _alone(llm: tenon.LLM, options: argparse.Namespace) -> tuple[dict[str, float], list[float]]:
+    ours, counts = Ours(llm, options), {"decode": options.gen, "prefill": options.prompt}
+    rates = {phase: [ours.rate(phase, count) for _ in range(options.rounds)] for phase, count in counts.items()}
+    return {phase: statistics.median(values) for phase, values in rates.items()}, ours.shares
 
 
 def _peer(model: str, *settings: int):
@@ -96,14 +122,16 @@ def _file(name: str, options: argparse.Namespace) -> str:
     return smol_files.model(options.files, name)
 
 
-def _compared(ours: list[benchmark.Benchmark], theirs: dict[str, list[float]]) -> Row:
+def _compared(pairs: dict[str, tuple[float, float]], shares: list[float]) -> Row:
     row = {}
-    for phase, rates in theirs.items():
-        rate, peer_rate = statistics.median(getattr(run, f"{phase}_tok_s") for run in ours), statistics.median(rates)
-        row[phase], row[f"llama.cpp {phase}"] = f"{rate:,.1f}", f"{peer_rate:,.1f}"
-        row[f"{phase} ratio"] = f"{rate / peer_rate:.2f}x"
+    for phase, (ours, theirs) in pairs.items():
+        row |= {
+            phase: f"{ours:,.1f}",
+            f"llama.cpp {phase}": f"{theirs:,.1f}",
+            f"{phase} ratio": f"{ours / theirs:.2f}x",
+        }
         if phase == "decode":
-            row["of the read ceiling"] = f"{statistics.median(run.ceiling_share for run in ours):.0%}"
+            row["of the read ceiling"] = f"{statistics.median(shares):.0%}"
     return row
 
 
