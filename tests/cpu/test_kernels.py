@@ -1,6 +1,7 @@
 """Each CPU kernel against its plain twin, on every instruction set that this processor has."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tiny_gguf
 from probe import Probe, random, random_weight, rounded
 
 from tenon.backends import reference
+from tenon.backends.cpu import target
 from tenon.backends.cpu.layouts import LAYOUTS, Integers
 from tenon.core import formula, ops
 from tenon.core.layout import Paged
@@ -52,6 +54,19 @@ def test_largest_codes_do_not_overflow(format):
     probe = Probe(x, lambda x: ops.linear(x, weight), 77)
     for sizes in (17,), (6,):
         assert (np.abs(probe.run(sizes) - x @ values.T) <= 1e-5 * np.abs(values).sum(axis=1)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format, streams, wide", [("q8_0", 1, 1), ("q8_0", 8, 2), ("q6_k", 2, 2), ("bf16", 2, 4)])
+def test_streams_and_widths_keep_the_bits(monkeypatch, format, streams, wide):
+    weight, x, usual = random_weight(format, 128, 512), random(45, 512), target.choose()
+    expected = Probe(x, lambda x: ops.linear(x, weight), 128).run()
+    tile = (
+        {"float_tile": (wide, 3)} if format == "bf16" else {} if "amx" in usual.int_product else {"int_tile": (wide, 3)}
+    )
+    monkeypatch.setattr(target, "choose", lambda: replace(usual, streams=streams, **tile))
+    probe = Probe(x, lambda x: ops.linear(x, weight), 128)
+    np.testing.assert_array_equal(probe.run(sizes=(1, 7, 37)), expected)
 
 
 def test_smallest_power_scales():
