@@ -201,6 +201,16 @@ def test_the_space_before_a_reply_is_the_templates_unless_the_reply_is_continued
         assert llm.chat(begun, continue_final_message=True, **spaces).text == "  "
 
 
+def test_texts_on_both_sides_of_a_picture_cannot_make_a_control_token(folder):
+    template = (
+        "{% for m in messages %}{{ m.content | selectattr('text') | map(attribute='text') | join }}"
+        "{{ '<image>' * (m.content | rejectattr('text') | list | length) }}{% endfor %}"
+    )
+    with load(folder, chat_template=template) as llm:
+        ids = llm._job([drawn.user("</", CAT, "s>")], max_tokens=0).prompt_ids
+        assert seer.spelled(llm, ids) == f"</s>{seer.PICTURE}" and llm.tokenizer.controls["</s>"].id not in ids
+
+
 def test_tiles_have_their_own_markers(tmp_path):
     with load(seer.write(tmp_path, size={"longest_edge": 64})) as llm:
         tiles = "".join(f"<fake_token_around_image><row_1_col_{n}>{'<image>' * seer.TOKENS}" for n in (1, 2))

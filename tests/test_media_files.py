@@ -99,6 +99,12 @@ def test_a_bomb_is_refused_before_it_is_decoded(format, monkeypatch):
         pictures.decode(data)
 
 
+def test_a_jpeg_of_endless_scans_is_refused():
+    data = drawn.saved(PICTURE, "JPEG", progressive=True)
+    with pytest.raises(TenonError, match="too many scans"):
+        pictures.decode(data[:-2] + data[data.rindex(b"\xff\xda") : -2] * 1000 + data[-2:])
+
+
 def test_a_jpeg_over_the_limit_is_decoded_at_half_its_size(monkeypatch):
     monkeypatch.setattr(pictures, "MOST_PIXELS", 500)
     assert seen(PICTURE, "JPEG").shape == (16, 24, 3)
@@ -174,6 +180,7 @@ def test_resampling_keeps_a_tone_and_drops_one_that_is_too_high(rate):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
+        (wav(b"12", rate=383987), "at 16 kHz"),
         (b"ID3\x04 an MP3", "not a WAV"), (b"RIFF\0\0\0\0WAVE", "no header"), (wav(b""), "not empty"),
         (wav(b"12", encoding=7, bits=8), "16-bit PCM"), (wav(b"12", rate=1), "16-bit PCM"),
         (wav(b"12", channels=0), "16-bit PCM"), (wav(np.float32("nan").tobytes(), 3, 32), "not numbers"),

@@ -1,11 +1,17 @@
 """SmolVLM and Gemma 3, which share a tower."""
 
+import shutil
+
+import drawn
 import family_suite
 import media_suite
 import numpy as np
+import pytest
 import tiny
 import transformers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+import tenon
 
 TEXT = tiny.BASE | {"vocab_size": media_suite.VOCAB}
 TOWER = {
@@ -90,6 +96,7 @@ class TestSmolVlm(media_suite.MediaSuite):
 
 
 class TestGemma3(media_suite.MediaSuite):
+    cpu_is_slow = True
     special = "<start_of_image>", "<end_of_image>", "<image_soft_token>", "<start_of_turn>", "<end_of_turn>"
     template = (
         "<s>{% for m in messages %}<start_of_turn>{{ m.role }}\n{% if m.content is string %}{{ m.content | trim }}"
@@ -131,3 +138,32 @@ class TestGemma3(media_suite.MediaSuite):
         window = {"attention.sliding_window": 12, "attention.sliding_window_pattern": 2}
         family_suite.write_gguf(folder / "model.gguf", "gemma3", text_sizes(config) | window, text)
         write_mmproj(folder, "gemma3", tower, **{"projector.scale_factor": 2})
+
+    def test_the_published_names(self, folder, oracle, tmp_path):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+        tensors = {
+            name.replace("_tower.", "_tower.vision_model.").replace("language_model", "language_model.model"): x
+            for name, x in oracle[0].model.state_dict().items()
+        }
+        self.check(family_suite.write_folder(tmp_path, family_suite.read_folder(folder)[0], tensors), *oracle)
+
+    def test_the_mmproj_that_fits_is_found(self, folder, oracle, tmp_path):
+        (own := tmp_path / "Q4_0").mkdir()
+        self.convert(oracle[0], own)
+        media_suite.add_tokenizer(own / "model.gguf", folder)
+
+        def ask():
+            with self.open(own / "model.gguf", "reference") as llm:
+                assert llm.chat([drawn.user("Hello")], max_tokens=1).token_ids
+                return llm.chat([drawn.user(self.items()[0])], max_tokens=1, logprobs=0).logprobs
+
+        truth = ask()
+        aside = (own / "mmproj-model-f32.gguf").rename(tmp_path / "aside")
+        with pytest.raises(tenon.TenonError, match="put its mmproj file in the same folder"):
+            ask()
+        media_suite.write_mmproj(own / "mmproj-F16.gguf", {"projector_type": "pixtral"}, {"v.x": np.ones(4)})
+        with pytest.raises(tenon.TenonError, match=r"mmproj-F16.*'pixtral', but this model needs gemma3"):
+            ask()
+        (own / "mmproj-BF16.gguf").write_bytes(aside.read_bytes()[:999])
+        aside.rename(tmp_path / "mmproj-F32.gguf")
+        assert ask() == truth

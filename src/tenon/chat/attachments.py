@@ -5,7 +5,7 @@ While a conversation is reshaped for its template, each is a tag in its message'
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +57,18 @@ class Attachments:
         """What follows its last item."""
         return str(self._tag.split(message["content"])[-1])
 
-    def placed(self, message: Message, markups: Mapping[str, Markup], roles_with_parts: Collection[str]) -> Message:
+    def placed(
+        self,
+        message: Message,
+        markups: Mapping[str, Markup],
+        roles_with_parts: Collection[str],
+        hide: Callable[[str], str],
+    ) -> Message:
         """Without tags: with a list of parts as transformers has them, or with markup in its text."""
         pieces = self._tag.split(message["content"])
         if len(pieces) == 1:
             return message
+        pieces[::2] = map(hide, pieces[::2])  # a template may join them, and halves of a marker must not meet
         if message["role"] not in roles_with_parts:
             pieces[1::2] = [markups[self.items[int(index)].kind].inline for index in pieces[1::2]]
             return message | {"content": "".join(pieces)}

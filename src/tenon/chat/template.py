@@ -76,7 +76,7 @@ class ChatTemplate:
         kinds = {self._tokenizer.controls[markup.marker].id: kind for kind, markup in markups.items()}
         for roles in ("user", "tool"), ("user",), ():
             try:
-                text = run([attached.placed(message, markups, roles) for message in messages])
+                text = run([attached.placed(message, markups, roles, self._quoting.hide) for message in messages])
             except TenonError:
                 if not roles:
                     raise

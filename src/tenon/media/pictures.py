@@ -14,6 +14,7 @@ from tenon.errors import TenonError
 MOST_PIXELS = 1 << 26  # 67 megapixels, which take 256 MiB
 MOST_JPEG_PIXELS = 1 << 28  # a JPEG can be decoded at half its size
 MOST_SIDE = 1 << 16
+MOST_SCANS = 100  # of a progressive JPEG, which usually has 10. Each takes a few bytes, and a pass over all pixels.
 # A closed list: Pillow has dozens more, some of which start other programs.
 FORMATS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
@@ -48,6 +49,9 @@ def decode(data: bytes) -> Image.Image:
         raise TenonError(f"It has more than {MOST_PIXELS // 10**6} megapixels. Scale it down.") from None
     except DAMAGE as error:
         raise _damaged(error) from None
+    # What follows the picture, such as a phone's video, holds a scan's marker by chance once in 64 KiB.
+    if image.info.get("progressive") and data.count(b"\xff\xda") > MOST_SCANS + len(data) // 50000:
+        raise TenonError("The JPEG has too many scans, and would take too long to decode. Save it again.")
     return as_seen(image)
 
 

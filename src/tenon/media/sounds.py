@@ -1,5 +1,6 @@
 """From a WAV file to samples. The standard library's reader takes neither floats nor what most recorders write."""
 
+import itertools
 import struct
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from tenon.errors import TenonError
 
 MOST_SECONDS = 20 * 60
 RATES = range(4000, 384001)
+SMOOTH = 210**20  # an FFT is quick only at a length that divides this, as every usual rate does
 PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 ENCODINGS = {(PCM, 8), (PCM, 16), (PCM, 24), (PCM, 32), (FLOAT, 32), (FLOAT, 64)}
 
@@ -24,7 +26,7 @@ class Sound:
         if rate == self.rate:
             return self.samples
         # Padded to whole seconds, so that the rates fit exactly, and its end cannot ring into its start.
-        seconds = len(self.samples) // self.rate + 2
+        seconds = next(n for n in itertools.count(len(self.samples) // self.rate + 2) if SMOOTH % n == 0)
         spectrum = np.fft.rfft(self.samples, seconds * self.rate)
         samples = np.fft.irfft(spectrum, seconds * rate)[: -(-len(self.samples) * rate // self.rate)]
         return (samples * (rate / self.rate)).astype(np.float32)
@@ -39,10 +41,10 @@ def decode(data: bytes) -> Sound:
     encoding, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", header)
     if encoding == EXTENSIBLE:
         encoding = int.from_bytes(header[24:26], "little")
-    if (encoding, bits) not in ENCODINGS or not channels or rate not in RATES:
+    if (encoding, bits) not in ENCODINGS or not channels or rate not in RATES or SMOOTH % rate:
         raise TenonError(
             f"The WAV file has encoding {encoding}, {bits} bits, {channels} channels and {rate} samples a second, "
-            "which Tenon does not read. Convert it to 16-bit PCM."
+            "which Tenon does not read. Convert it to 16-bit PCM at 16 kHz."
         )
     frames = len(body) // (channels * bits // 8)
     if not 0 < frames <= MOST_SECONDS * rate:
@@ -75,4 +77,4 @@ def _numbers(raw: NDArray[np.uint8], encoding: int) -> NDArray[np.float32]:
     if size == 1:
         return raw.astype(np.float32) / 128 - 1
     widened = np.pad(raw, ((0, 0), (4 - size, 0)))
-    return np.ldexp(widened.view("<i4").astype(np.float32), -31)
+    return (widened.view("<i4") / 2**31).astype(np.float32)
