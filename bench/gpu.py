@@ -23,8 +23,9 @@ ALONE = "test_cuda_device.py"  # it fills the GPU's memory
 WORKERS = {"test_cuda_families.py": 4, "test_cuda_experts.py": 3}  # these have the most to compile
 # Between them these launch every kernel, in each of its ways of working.
 SANITISED = {
-    "test_cuda_attention.py": "(ragged and (qwen3 or odd-window or fp8 or unfused)) or left_in_a_page",
+    "test_cuda_attention.py": "(ragged and (qwen3 or odd-window or fp8 or compressed)) or chosen_rows",
     "test_cuda_products.py": "(gated and (bf16 or q4_k or q6_k)) or (comes_back and (q3_k or fp8)) or 54x75",
+    "test_cuda_state.py": "convolutions or compressors or (long_chunks and odd) or recalls or copies",
     "test_cuda_rows.py": "each_op and not own or ties",
     "test_cuda_experts.py": "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own",
     "test_cuda_sampling.py": "323 or candidates or not_finite",

@@ -77,7 +77,8 @@ def kernels_of(architecture, format, fp8_cache=False, tuning=None, **changes):
 
 def backend_of_shape(architecture, name, layers, quant=None, with_head=False):
     config, tensors = models.random_sources(name, quant)
-    layers = min(layers, config.count("num_hidden_layers"))
+    every = config.count("num_hidden_layers")
+    layers = every if config.count("num_kv_shared_layers", 0, low=0) else min(layers, every)
     model = models.build(Config(config.settings | {"num_hidden_layers": layers}), tensors, with_head)
     return CudaBackend(model, Listener(CARDS[architecture], memory=1 << 40), 1, False)
 
@@ -139,6 +140,23 @@ def test_every_format_and_the_largest_heads(architecture):
         own = kernels_of(architecture, "bf16", fp8_cache, head_dim=256, num_key_value_heads=2)
         kernels.update(kernel for kernel in own if "int KV_HEADS" in kernel.source)
     assert_they_fit(list(kernels), architecture)
+
+
+def kernels_of_every_shape(architecture):
+    """Six layers have every kind that a model has."""
+    kernels = {kernel for name in models.SHAPES for kernel in kernels_of_shape(architecture, name, 6)}
+    return sorted(kernels, key=lambda kernel: (kernel.shared_bytes, len(kernel.source), kernel.source))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", GENERATIONS)
+def test_every_published_shape(architecture):
+    """They have over a thousand kernels. Of each variant, the one that asks for the most shared memory is compiled."""
+    variants = {
+        (kernel.name, *re.findall(r"int (?:DIM|TOKENS|MIXED) = \d+|sinkhorn|top_k", kernel.source)): kernel
+        for kernel in kernels_of_every_shape(architecture)
+    }
+    assert_they_fit(list(variants.values()), architecture)
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
