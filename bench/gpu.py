@@ -1,8 +1,8 @@
 """Checks and times the CUDA back end on this machine's GPU, and writes the tables of docs/gpu.md.
 
-    python bench/gpu.py [tests] [sanitizer] [families] [speed] [variants] [--output FOLDER] [--seconds 570]
+    python bench/gpu.py [tests] [families] [speed] [sanitizer] [speculation] [variants] [--output FOLDER] [--seconds N]
 
-It needs the `cuda` and `test` extras, a GPU of 40 GB or more (80 GB for `families`), and compute-sanitizer on PATH. The
+It needs the `cuda` and `test` extras, a GPU of 80 GB (40 for `speed`), and compute-sanitizer on PATH. The
 exit status is 1 if a check fails, a target is missed, or the time runs out.
 """
 
@@ -20,13 +20,17 @@ from gpu_report import ROOT, Report
 
 PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-s", "-p", "no:cacheprovider"]
 ALONE = "test_cuda_device.py"  # it fills the GPU's memory
-WORKERS = {"test_cuda_families.py": 4, "test_cuda_experts.py": 3}  # these have the most to compile
+# These have the most to compile.
+WORKERS = {"test_cuda_families.py": 4, "test_cuda_engine.py": 4, "test_cuda_experts.py": 3, "test_cuda_attention.py": 3}
 # Between them these launch every kernel, in each of its ways of working.
 SANITISED = {
-    "test_cuda_attention.py": "(ragged and (qwen3 or odd-window or fp8 or compressed)) or chosen_rows",
+    "test_cuda_attention.py": (
+        "(ragged and (qwen3 or odd-window or fp8 or unfused or compressed or odd-wide or shared)) or drafts_share or "
+        "(taken_back and (odd-window or compressed)) or blocks or (indexer and not 512) or chosen_rows"
+    ),
     "test_cuda_products.py": "(gated and (bf16 or q4_k or q6_k)) or (comes_back and (q3_k or fp8)) or 54x75",
-    "test_cuda_state.py": "convolutions or compressors or (long_chunks and odd) or recalls or copies",
-    "test_cuda_rows.py": "each_op and not own or ties",
+    "test_cuda_state.py": "not drift and not without_a_log",
+    "test_cuda_rows.py": "(each_op and not own) or ties or the_host",
     "test_cuda_experts.py": "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own",
     "test_cuda_sampling.py": "323 or candidates or not_finite",
 }
@@ -83,7 +87,7 @@ def tests(report: Report) -> None:
     paths = [
         path
         for path in sorted(ROOT.glob("tests/cuda/test_*.py"))
-        if re.search("gpu|cases|everywhere", path.read_text())
+        if re.search(r"mark\.gpu|cases\(|everywhere", path.read_text())
     ]
     with ThreadPoolExecutor(len(paths)) as pool:
         output = "".join(pool.map(run, [path for path in paths if path.name != ALONE]))
@@ -144,12 +148,18 @@ def speed(report: Report) -> None:
         report.failures.append(f"The start took over {MOST_START_SECONDS} s")
 
 
+def speculation(report: Report) -> None:
+    report.say(report.run("speculation", [sys.executable, "bench/gpu_speculation.py"]))
+
+
 def main() -> None:
-    parts = {"tests": tests, "sanitizer": sanitizer, "families": families, "speed": speed, "variants": variants}
+    parts = {part.__name__: part for part in (tests, families, speed, sanitizer, speculation, variants)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all, in the order above")
     parser.add_argument("--output", type=Path, default=ROOT / "build", help="where gpu.md and gpu.log go")
-    parser.add_argument("--seconds", type=float, default=570, help="what is not done by then is left out")
+    parser.add_argument(
+        "--seconds", type=float, default=570, help="what is not done by then is left out; by default 570"
+    )
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)}")

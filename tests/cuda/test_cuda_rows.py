@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from places import both_backends, cases, error, random_f16, random_vector
+from places import both_backends, cases, error, everywhere, random_f16, random_vector
 
 from tenon.backends.cuda.tiling import Tuning
 from tenon.core import ops
 from tenon.core.formula import clip, gelu_tanh, log, maximum, sigmoid, silu, softplus, sqrt, tanh
 from tenon.core.graph import Graph, Value
-from tenon.core.step import Chunk
+from tenon.core.step import Channel, Chunk
 from tenon.formats.weight import Weight
 
 TOKENS = 50
@@ -136,6 +136,19 @@ def test_ties_go_to_the_lower_column_and_nan_comes_last(place, width):
     values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, width))
     with backends_of(place, lambda x, tokens: ops.topk(x, width), Weight.of("ties", values)) as (cuda, reference):
         np.testing.assert_array_equal(results(cuda, 2), results(reference, 2))
+
+
+@everywhere
+def test_rows_and_places_that_the_host_gives(place):
+    random = np.random.default_rng(0)
+    rows, places = random.normal(size=(3, 150)).astype(np.float32), random.integers(90, size=(4, 3)).astype(np.float32)
+    chunks = [
+        Chunk([1, 2], 9, [0], 2, ()),
+        Chunk([3] * 7, 20, [0], 7, (), given=[(Channel.ROWS, 1, rows), (Channel.PLACES, 2, places)]),
+    ]
+    turning = rotation(6, after=3, axes=(0, 1, 2, 2, 0, 1))
+    with backends_of(place, lambda x, tokens: ops.rope(ops.put_rows(x), turning)) as backends:
+        assert error(*(np.concatenate(backend.launch(chunks)()) for backend in backends)) < F32
 
 
 @pytest.mark.parametrize(("place", "count"), cases(1, 5, 40, quick=()))
