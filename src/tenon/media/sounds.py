@@ -75,6 +75,6 @@ def _numbers(raw: NDArray[np.uint8], encoding: int) -> NDArray[np.float32]:
     if encoding == FLOAT:
         return raw.view(f"<f{size}").astype(np.float32)
     if size == 1:
-        return raw.astype(np.float32) / 128 - 1
+        return np.asarray(raw / np.float32(128) - 1, np.float32)
     widened = np.pad(raw, ((0, 0), (4 - size, 0)))
-    return (widened.view("<i4") / 2**31).astype(np.float32)
+    return np.asarray(widened.view("<i4") / 2**31, np.float32)
