@@ -117,4 +117,5 @@ def _operand_constants(operands: list[Place], widths: list[int], width: int) -> 
         "operand_types": tuple(x.type for x in operands),
         "operand_strides": tuple(x.stride for x in operands),
         "operand_repeats": tuple(width // own for own in widths),
+        "any_repeats": any(own < width for own in widths),
     }

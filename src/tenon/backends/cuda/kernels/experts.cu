@@ -65,12 +65,13 @@ KERNEL(1) {
     if constexpr (NORMED) norm = load_row(F32, args.norm);
     wait_for_inputs();
 
-    const int lane_expert = to_index(args.ids[token * IDS_STRIDE + first_slot + lane % SLOTS], EXPERTS);
-    const auto expert_of = [&](int slot) { return SLOTS == 1 ? lane_expert : __shfl_sync(ALL_LANES, lane_expert, slot); };
+    const int chosen = to_index(args.ids[token * IDS_STRIDE + first_slot + lane % SLOTS], EXPERTS);
+    const auto expert_of = [&](int slot) { return SLOTS > 1 ? __shfl_sync(ALL_LANES, chosen, slot) : chosen; };
     const auto fetch = [&](u32 item, u8* stage) {
         if (item < end) {
             const u32 strip = item / UNITS;
-            const int tile = tile_of(strip % PARTS, expert_of(strip / PARTS % SLOTS), first_tile + strip / (PARTS * SLOTS));
+            const int expert = expert_of(strip / PARTS % SLOTS);
+            const int tile = tile_of(strip % PARTS, expert, first_tile + strip / (PARTS * SLOTS));
             fetch_unit(stage, args.matrix, tile, item % UNITS, lane);
         }
         commit_copies();

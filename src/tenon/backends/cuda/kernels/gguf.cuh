@@ -43,8 +43,10 @@ INLINE u32 read_factor(const u8* block, int group, int which) {
         case Q6_K: return half_at(block + 208);
         case MXFP4: return f16_pair(exp2f(block[0] - 128.0f), 0);  // the codebook holds doubled values
         case FP8: return f16_pair(load_as<float>(block) * E4M3_FACTOR, 0);
-        case NVFP4:
-            return f16_pair(load_as<float>(block) * f16_to_float(e4m3_pair(block[4 + group] << 8)) * (E4M3_FACTOR / 2), 0);
+        case NVFP4: {
+            const float inner = f16_to_float(e4m3_pair(block[4 + group] << 8)) * E4M3_FACTOR;
+            return f16_pair(load_as<float>(block) * inner / 2, 0);
+        }
         default: return half_at(block + 2 * which);
     }
 }

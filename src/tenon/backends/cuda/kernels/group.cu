@@ -35,7 +35,8 @@ KERNEL(1) {
 
     for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
         int first = 0, group = 0;
-        for (int other = 0; other < expert; other++) first += counts[other], group += u32(counts[other] + TOKENS - 1) / TOKENS;
+        for (int other = 0; other < expert; other++)
+            first += counts[other], group += u32(counts[other] + TOKENS - 1) / TOKENS;
         next[expert] = first;
         for (int done = 0; done < counts[expert]; done += TOKENS)
             args.groups[group++] = {expert, first + done, smaller(counts[expert] - done, TOKENS)};

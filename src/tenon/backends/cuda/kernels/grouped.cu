@@ -75,7 +75,8 @@ template <int TOKEN_TILES> INLINE void multiply(const Args& args, const Group& g
             UNROLL for (int i = 0; i < ROW_TILES; i++)
                 weights[i] = fetched_fragment(stage + weights_at + i * UNIT_BYTES, chunk, lane);
             UNROLL for (int j = 0; j < TOKEN_TILES; j++) {
-                const Octet input = load_as<Octet>(stage + j * 8 * OCTETS * 16 + input_offset(lane / 4, chunk * 4 + lane % 4));
+                const u8* const tokens = stage + j * 8 * OCTETS * 16;
+                const Octet input = load_as<Octet>(tokens + input_offset(lane / 4, chunk * 4 + lane % 4));
                 UNROLL for (int i = 0; i < ROW_TILES; i++)
                     multiply_octets<Type(HALF)>(sums[i][j], weights[i].upper, weights[i].lower, input);
             }
@@ -94,7 +95,8 @@ template <int TOKEN_TILES> INLINE void multiply(const Args& args, const Group& g
         UNROLL for (int i = 0; i < 2 * WARP_TILES; i++) {
             const auto sum_of_part = [&](int part) { return sums[i / 2 * PARTS + part][j / 2][i % 2 * 2 + j % 2]; };
             const float result = expert_output(sum_of_part, biases[i / 2][i % 2]);
-            if (column_of(i / 2, i % 2) < WIDTH) store_value(Type(OUTPUT), args.output, start + column_of(i / 2, i % 2), result);
+            const int column = column_of(i / 2, i % 2);
+            if (column < WIDTH) store_value(Type(OUTPUT), args.output, start + column, result);
         }
     }
 }

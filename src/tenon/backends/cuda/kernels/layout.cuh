@@ -116,7 +116,8 @@ INLINE i64 unit_offset(int tile, int unit) { return (i64(tile) * UNITS + unit) *
 INLINE int dense_offset(int row, int octet) { return row * 128 + (octet ^ row % 2 * 4) * 16; }
 
 // A warp starts to copy one unit to shared memory. If no other block will, it is read ONCE.
-template <bool ONCE = true> INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
+template <bool ONCE = true>
+INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
     const auto start = [](void* to, const void* from) { ONCE ? stream_async(to, from) : copy_async(to, from); };
     if constexpr (DENSE) {
         const int row = lane / 8, octet = lane % 8;

@@ -18,7 +18,7 @@ INLINE RowShare load_row(Type type, const void* row) {
 }
 
 // With zeros from COLUMNS up to `padded_columns`.
-INLINE void store_padded_row(Type type, void* row, RowShare values, int padded_columns) {
+INLINE void store_padded_row(Type type, void* row, RowShare& values, int padded_columns) {
     UNROLL for (int share = 0; share < ROW_SHARES; share++) {
         const int column = share_column(share);
         UNROLL for (int i = 0; i < 8; i++)

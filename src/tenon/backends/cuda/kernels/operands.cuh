@@ -14,14 +14,16 @@ template <int N> struct OperandValues {
 template <int N> INLINE OperandValues<N> load_operands(const Operands& operands, i64 row, int column) {
     OperandValues<N> values;
     UNROLL for (int i = 0; i < OPERANDS; i++) {
-        const Type type = Type(OPERAND_TYPES[i]);
-        const i64 start = row * OPERAND_STRIDES[i];
-        if (OPERAND_REPEATS[i] == 1) {
-            values.of[i] = load_values<N>(type, operands.at[i], start + column);
-        } else {
-            UNROLL for (int j = 0; j < N; j++)
-                values.of[i].at[j] = load_value(type, operands.at[i], start + u32(column + j) / OPERAND_REPEATS[i]);
+        if constexpr (ANY_REPEATS) {
+            if (OPERAND_REPEATS[i] > 1) {
+                UNROLL for (int j = 0; j < N; j++) {
+                    const i64 index = row * OPERAND_STRIDES[i] + u32(column + j) / OPERAND_REPEATS[i];
+                    values.of[i].at[j] = load_value(Type(OPERAND_TYPES[i]), operands.at[i], index);
+                }
+                continue;
+            }
         }
+        values.of[i] = load_values<N>(Type(OPERAND_TYPES[i]), operands.at[i], row * OPERAND_STRIDES[i] + column);
     }
     return values;
 }
