@@ -109,6 +109,7 @@ def test_an_edit_that_defines_nothing_does_not_build(loaded, shop):
     assert verdict["verdict"] == "does not build" and "scratch_bytes" in verdict["detail"]
 
 
+@pytest.mark.slow
 def test_an_unchanged_folder_and_a_slower_edit_go_into_the_ledger(loaded, shop):
     verdicts = [trial.try_edits(loaded[0], shop, 600)]
     edit(shop, SLOW)

@@ -85,7 +85,7 @@ class Pretended:
             / self.speed(WEIGHTS, bucket, WEIGHTS.defaults | placement_of(rival))
             for rival in rivals
         ]
-        return [self.noise.pair(*seconds) for _ in range(5)]
+        return [self.noise.pair(*seconds) for _ in range(15)]
 
     def _seconds(self, speed, selection, site, bucket):
         return SECONDS[site] / speed(site, bucket, DEFAULTS | selection.get((site, bucket), Choice()).parameters)

@@ -1,7 +1,7 @@
 """The tests that every candidate goes through, whether a search or an editor made it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Concatenate
 
 from tenon.errors import TenonError
@@ -14,7 +14,7 @@ from tenon.tune.worker import BUILD, CRASHED, WRONG, Answer, Arguments, Failure,
 
 # A kernel must be surely faster by more than where its code happens to lie could explain, and then so must whole steps.
 KERNEL_BAR, KERNEL_CONFIDENCE, MOST_KERNEL_PAIRS = 1.01, 0.99, 600
-STEP_CONFIDENCE, MOST_STEP_PAIRS = 0.95, 1500
+STEP_CONFIDENCE, MOST_STEP_PAIRS = 0.95, 3000
 FEWEST_PAIRS = 12  # about what bounds need
 PATIENCE_SECONDS, PATIENCE_STEPS, BUILD_SECONDS = 10.0, 40, 300.0
 
@@ -78,6 +78,12 @@ class Judge:
             return self._run(bucket, Station.step_pairs, rivals, bucket)
 
         return self._race(measure, bar, STEP_CONFIDENCE, MOST_STEP_PAIRS, until, hasty)
+
+    def turns(self, buckets: list[str], end: float) -> Iterator[tuple[str, float]]:
+        """Each bucket, and when its turn is over. Slow steps get longer, and what one leaves goes to the next."""
+        weights = [self.step_seconds[bucket] ** 0.5 for bucket in buckets]
+        for index, bucket in enumerate(buckets):
+            yield bucket, self.clock() + (end - self.clock()) * weights[index] / sum(weights[index:])
 
     def _race(
         self, measure: Callable[[], list[Pair]], bar: float, confidence: float, most: int, until: float, hasty: bool

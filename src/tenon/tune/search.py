@@ -11,7 +11,8 @@ from tenon.tune.sites import BUCKETS, EVERY_STEP, Choice, Selection, Site, Slot
 from tenon.tune.worker import Failure
 
 LEAST_SHARE = 0.01  # of a step's time, for a kernel to be tuned
-WORTH_SETTLING = 0.03  # the gain that kernels' wins must promise before whole steps are asked, until the end
+# What kernels' wins must promise to save of a step: for whole steps to race at once, and for time to be kept for that.
+WORTH_SETTLING, WORTH_WAITING = 0.03, 0.01
 # Shares of the budget: for the weights' placement, for one race of a kernel, for one of steps, and for the last ones.
 PLACING, KERNEL_RACE, STEP_RACE, LAST_RACES = 0.2, 0.02, 0.1, 0.25
 PLACEMENT_BAR, PLACEMENT_LOSS = 1.03, 0.99  # two copies of the weights differ a little even if they are placed alike
@@ -35,6 +36,7 @@ class Search:
         self.selection, self.findings = dict(judge.survey.selection), Findings()
         self._pending: dict[str, Selection] = {bucket: {} for bucket in BUCKETS}
         self._promise = dict.fromkeys(BUCKETS, 0.0)  # the share of a step that they should save
+        self._asked = dict.fromkeys(BUCKETS, 0.0)  # the promise at the last race of whole steps
         self._seen: set[tuple[Slot, frozenset[tuple[str, int]]]] = set()
 
     def run(self) -> None:
@@ -52,10 +54,9 @@ class Search:
                 if share >= LEAST_SHARE and not self._choice((site, bucket)).files
             }
         )
-        waiting = [bucket for bucket in BUCKETS if self._pending[bucket]]
-        for index, bucket in enumerate(waiting):
-            later = sum(judge.step_seconds[other] ** 0.5 for other in waiting[index:])  # slow steps need longer
-            self._settle(bucket, (self._end - judge.clock()) * judge.step_seconds[bucket] ** 0.5 / later)
+        waiting = self._worth_waiting() or [bucket for bucket in BUCKETS if self._pending[bucket]]
+        for bucket, until in judge.turns(waiting, self._end) if judge.clock() < self._end else ():
+            self._settle(bucket, until)
         self.findings.unproven += sum(map(len, self._pending.values()))
 
     def _tune_kernels(self, shares: dict[Slot, float]) -> None:
@@ -71,8 +72,8 @@ class Search:
                 if clock() < self._last_start():
                     self._try(slot, choice, shares[slot])
             spent[slot] += clock() - started
-            if self._promise[slot[1]] >= WORTH_SETTLING:
-                self._settle(slot[1], min(STEP_RACE * self._budget, self._end - clock()))
+            if self._promise[slot[1]] - self._asked[slot[1]] >= WORTH_SETTLING:
+                self._settle(slot[1], min(clock() + STEP_RACE * self._budget, self._end))
         self.findings.exhausted = not spent
 
     def _try(self, slot: Slot, choice: Choice, share: float) -> None:
@@ -91,22 +92,22 @@ class Search:
             self._promise[bucket] += share * (1 - 1 / ratio.median)
             self._tell(f"{bucket}, {describe(site, choice)}: {ratio}")
 
-    def _settle(self, bucket: str, seconds: float) -> None:
+    def _settle(self, bucket: str, until: float) -> None:
         judge, pending = self._judge, self._pending[bucket]
-        rivals, until = (self.selection, self._trial(bucket)), judge.clock() + seconds
-        self._promise[bucket] = 0
+        rivals = self.selection, self._trial(bucket)
+        self._asked[bucket] = self._promise[bucket]
         try:
             judge.examine(rivals[1], bucket, thorough=True)
             ratio = judge.race_steps(rivals, bucket, until)
         except Failure as failure:
-            self._pending[bucket] = {}
+            self._clear(bucket)
             return self._failed(f"{bucket}, the winners together", failure)
         if ratio.is_above(1):
             self._adopt(pending)
         elif ratio.is_below(1):
             self.findings.unproven += len(pending)
         if decided := ratio.is_above(1) or ratio.is_below(1):
-            self._pending[bucket] = {}
+            self._clear(bucket)
         outcome = "adopted" if ratio.is_above(1) else "dropped" if decided else "not proven"
         self._tell(f"{bucket}, whole steps: {ratio}, {outcome}")
         self._tick()
@@ -146,7 +147,13 @@ class Search:
                 yield untried
 
     def _last_start(self) -> float:
-        return self._end - LAST_RACES * self._budget * any(self._pending.values())
+        return self._end - LAST_RACES * self._budget * bool(self._worth_waiting())
+
+    def _worth_waiting(self) -> list[str]:
+        return [bucket for bucket in BUCKETS if self._promise[bucket] >= WORTH_WAITING]
+
+    def _clear(self, bucket: str) -> None:
+        self._pending[bucket], self._promise[bucket], self._asked[bucket] = {}, 0, 0
 
     def _trial(self, bucket: str) -> Selection:
         return self.selection | self._pending.get(bucket, {})

@@ -14,7 +14,7 @@ from tenon.errors import TenonError
 from tenon.report import notice
 from tenon.tune import sources, wisdom
 from tenon.tune.accuracy import Accuracy
-from tenon.tune.judge import KERNEL_BAR, Judge, Wrong
+from tenon.tune.judge import FEWEST_PAIRS, KERNEL_BAR, Judge, Wrong
 from tenon.tune.ratio import Ratio
 from tenon.tune.rig import Subject
 from tenon.tune.sites import BUCKETS, Choice, Selection, Site
@@ -123,32 +123,40 @@ def _correctness(checks: list[Accuracy]) -> Verdict:
 
 
 def _speed(judge: Judge, edits: Selection, buckets: list[str], end: float) -> Verdict:
-    """In each bucket, the kernels race one by one. Whole steps then race with the winners, or else with all."""
-    incumbent, speed, step_ratios = judge.survey.selection, {}, []
+    """The kernels race one by one. Whole steps then race: with the winners at length, or if there are none, briefly."""
+    incumbent, clock = judge.survey.selection, judge.clock
+    seconds = (end - clock()) / 2 / len(edits)
+    kernels = {
+        slot: judge.race_kernel((incumbent, incumbent | {slot: choice}), *slot, clock() + seconds, hasty=False)
+        for slot, choice in edits.items()
+    }
+    own = {bucket: {slot: choice for slot, choice in edits.items() if slot[1] == bucket} for bucket in buckets}
+    winners = {x: {slot: own[x][slot] for slot in own[x] if kernels[slot].is_above(KERNEL_BAR)} for x in buckets}
+    steps: dict[str, Ratio] = {}
+    for bucket in (bucket for bucket in buckets if not winners[bucket]):
+        until = min(clock() + 2 * FEWEST_PAIRS * judge.step_seconds[bucket], end)
+        steps[bucket] = judge.race_steps((incumbent, incumbent | own[bucket]), bucket, until, hasty=True)
     adopted: Selection = {}
-    for index, bucket in enumerate(buckets):
-        own = {slot: choice for slot, choice in edits.items() if slot[1] == bucket}
-        weights = [judge.step_seconds[other] ** 0.5 for other in buckets[index:]]  # slow steps need longer
-        seconds = (end - judge.clock()) * weights[0] / sum(weights)
-        until = judge.clock() + seconds
-        kernels = {
-            slot: judge.race_kernel(
-                (incumbent, incumbent | {slot: choice}), *slot, judge.clock() + seconds / 2 / len(own), hasty=False
-            )
-            for slot, choice in own.items()
-        }
-        winners = {slot: choice for slot, choice in own.items() if kernels[slot].is_above(KERNEL_BAR)}
-        if winners and winners != own:  # on a GPU, the mixture has not been checked
-            judge.examine(incumbent | winners, bucket, thorough=True)
-        step = judge.race_steps((incumbent, incumbent | (winners or own)), bucket, until, hasty=not winners)
-        adopted |= winners if step.is_above(1) else {}
-        step_ratios += [step, *kernels.values()]
-        by_kernel = [{"kernel": site.title, **_fields(ratio)} for (site, _), ratio in kernels.items()]
-        speed[bucket] = {"step": _fields(step), "kernels": by_kernel}
+    for bucket, until in judge.turns([bucket for bucket in buckets if winners[bucket]], end):
+        if winners[bucket] != own[bucket]:  # this mixture has not been checked
+            judge.examine(incumbent | winners[bucket], bucket, thorough=True)
+        steps[bucket] = judge.race_steps((incumbent, incumbent | winners[bucket]), bucket, until)
+        adopted |= winners[bucket] if steps[bucket].is_above(1) else {}
     wisdom.adopt(judge.survey.device, judge.survey.hardware, adopted)
-    is_slower = any(x.is_below(1 / KERNEL_BAR) for x in step_ratios) and not any(x.is_above(1) for x in step_ratios)
+
+    ratios = [*steps.values(), *kernels.values()]
+    is_slower = any(x.is_below(1 / KERNEL_BAR) for x in ratios) and not any(x.is_above(1) for x in ratios)
+    speed = {
+        bucket: {
+            "step": _fields(steps[bucket]),
+            "kernels": [{"kernel": slot[0].title, **_fields(kernels[slot])} for slot in own[bucket]],
+        }
+        for bucket in buckets
+    }
+    unproven = any(winners.values()) and not adopted
     return {
         "verdict": ADOPTED if adopted else SLOWER if is_slower else NO_GAIN,
+        "detail": "A kernel is faster, but whole steps did not show it. A larger --budget might." * unproven,
         "speed": speed,
         "adopted": [{"kernel": site.title, "rows": bucket} for site, bucket in adopted],
     }
