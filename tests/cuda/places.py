@@ -16,12 +16,12 @@ from tenon.core.graph import Model
 from tenon.formats.weight import Weight
 
 
-def cases(*values, quick=None):
+def cases(*values, quick=None, gpu_only=()):
     """(place, value) for each. On the emulator, those that are not in `quick` are slow, or left out if it is empty."""
     emulated = [
         pytest.param("emulator", value, marks=() if quick is None or value in quick else pytest.mark.slow)
         for value in values
-        if quick != []
+        if quick != [] and value not in gpu_only
     ]
     return emulated + [pytest.param("gpu", value, marks=pytest.mark.gpu) for value in values]
 
@@ -39,11 +39,17 @@ def open_device(place, card=None):
     return Emulator(card) if card else Emulator()
 
 
-def open_llm(place, model, tuning=None, cache_bytes=64 << 20, **arguments):
-    def open_backend(device, model, threads, kv_dtype):
+def backends_in(place, tuning=None):
+    """While this lasts, an LLM opens every back end there. It opens a tower's only when a request needs it."""
+
+    def open_backend(device, model, threads, kv_dtype=None):
         return CudaBackend(model, open_device(place), threads, kv_dtype == "fp8", tuning)
 
-    with mock.patch("tenon.llm.open_backend", open_backend):
+    return mock.patch("tenon.llm.open_backend", open_backend)
+
+
+def open_llm(place, model, tuning=None, cache_bytes=64 << 20, **arguments):
+    with backends_in(place, tuning):
         return tenon.LLM(model, cache_bytes=cache_bytes, **arguments)
 
 

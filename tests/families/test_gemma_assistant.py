@@ -45,6 +45,10 @@ class AssistantSuite(DrafterSuite):
     @pytest.fixture(scope="class")
     @classmethod
     def model(cls):
+        return cls.make()
+
+    @classmethod
+    def make(cls):
         config = transformers.Gemma4AssistantConfig(
             text_config=cls.text_settings(), backbone_hidden_size=64, **cls.head
         )

@@ -68,8 +68,8 @@ KERNEL(1) {
     if (tile.tokens || blockIdx.y == 0) wait_for_inputs();
     if (!tile.tokens) return;
     const int kv_head = blockIdx.x / SHARES, first_head = kv_head * GROUP + blockIdx.x % HEAD_SHARES * OWN_HEADS;
-    const int lane = lane_index(), first_query = warp_index() / SLICES * 16;
-    const int first_chunk = warp_index() % SLICES * OWN_CHUNKS;
+    const int lane = lane_index(), warp = warp_index(), first_query = warp / SLICES * 16;
+    const int first_chunk = warp % SLICES * OWN_CHUNKS;
     const int table = own_table(args.tables, tile.table, args.extras.window_entry);
 
     const Span all = {seen_by(args, tile, 0).first, seen_by(args, tile, tile.tokens - 1).stop};
@@ -110,13 +110,11 @@ KERNEL(1) {
     const auto head_of = [&](int query) { return first_head + query % OWN_HEADS; };
     Octet queries[2][OWN_CHUNKS];
     Softmax softmax[2];
-    Span seen[2];
     UNROLL for (int half = 0; half < 2; half++) {
         const i64 head = i64(tile.row + token_of(query_of(half))) * HEADS + head_of(query_of(half));
         UNROLL for (int chunk = 0; chunk < OWN_CHUNKS; chunk++)
             queries[half][chunk] =
                 load_as<Octet>(args.queries + head * PADDED_DIM + (first_chunk + chunk) * 32 + lane % 4 * 8);
-        seen[half] = seen_by(args, tile, token_of(query_of(half)));
         if (SINKS && split.index == 0)
             softmax[half] = {args.extras.sinks[head_of(query_of(half))] * LOG2_E, float(lane % 4 == 0)};
     }
@@ -157,8 +155,8 @@ KERNEL(1) {
         Octet weights[2];
         float shrink[2];
         UNROLL for (int half = 0; half < 2; half++) {
-            const Span own =
-                is_compressed ? Span{0, compressed_rows(tile.position + token_of(query_of(half)))} : seen[half];
+            const int token = token_of(query_of(half));
+            const Span own = is_compressed ? Span{0, compressed_rows(tile.position + token)} : seen_by(args, tile, token);
             if (EXTENT) bias[half].add_to(products, half);
             weights[half] =
                 softmax[half].add(products, half, masked, own.first - own_start, own.stop - own_start, shrink[half]);

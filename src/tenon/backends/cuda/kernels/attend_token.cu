@@ -193,11 +193,12 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, split.count))
         return;
 
+    constexpr int AT_ONCE = DIM <= 128 || QUERY_LOADS <= 4 ? 8 : 4;  // splits, as far as there are registers
     Joined all[QUERY_LOADS];
-    ROLLED for (int first = 0; first < split.count; first += 8)
+    ROLLED for (int first = 0; first < split.count; first += AT_ONCE)
         UNROLL for (int load = 0; load < QUERY_LOADS; load++) {
             const int i = smaller(load * THREADS + threadIdx.x, own_heads * DIM - 1);
-            all[load].add<8>([&](int other, float& top, float& total, float& value) {
+            all[load].add<AT_ONCE>([&](int other, float& top, float& total, float& value) {
                 const Partial& part = partials[smaller(first + other, split.count - 1) * HEADS + i / DIM];
                 top = load_fresh(&part.top), total = load_fresh(&part.total), value = load_fresh(&part.mixed[i % DIM]);
                 if (first + other >= split.count) top = minus_infinity();

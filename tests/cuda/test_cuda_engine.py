@@ -1,0 +1,177 @@
+"""The engine's work on the CUDA back end, on the families' tiny models: snapshots, preemption, drafters and towers."""
+
+import numpy as np
+import pytest
+import tiny
+from families import (
+    test_deepseek_v4,
+    test_deepseek_v4_drafters,
+    test_gemma,
+    test_gemma_assistant,
+    test_gemma_vision,
+    test_gpt_oss,
+    test_inkling,
+    test_inkling_drafter,
+    test_inkling_senses,
+    test_qwen,
+    test_qwen_vision,
+    test_siglip,
+)
+from media_suite import scores
+from places import backends_in, cases, error, open_llm
+from speculating import always_draft, script_guesses
+from test_cuda_models import F16, OPTIONS
+
+import tenon
+from tenon.backends.cuda import precision
+from tenon.backends.cuda.tiling import Tuning
+from tenon.backends.reference import log_softmax
+
+# Rounding flips a few near-ties in a router, and a flip moves that token by as much as a fault. But a fault in the
+# state moves every token after it.
+MOST = 0.8
+HYBRIDS = {
+    "qwen3.5": test_qwen.TestQwen35,
+    "gemma-4": test_gemma.TestGemma4Small,
+    "gpt-oss": test_gpt_oss.TestGptOss,
+    "deepseek-v4": test_deepseek_v4.TestDeepSeekV4,
+    "inkling": test_inkling.TestInkling,
+}
+HEADS = {
+    "qwen3.5": test_qwen.TestQwen35,
+    "deepseek-v4": test_deepseek_v4_drafters.TestMtp,
+    "dspark": test_deepseek_v4_drafters.TestDspark,
+    "inkling": test_inkling_drafter.TestMtp,
+}
+ASSISTANTS = {
+    "gemma-4": test_gemma_assistant.TestLargeAssistant,
+    "gemma-4-small": test_gemma_assistant.TestSmallAssistant,
+}
+TOWERS = {
+    "smolvlm": test_siglip.TestSmolVlm,
+    "gemma-3": test_siglip.TestGemma3,
+    "gemma-4": test_gemma_vision.TestLarge,
+    "gemma-4-small": test_gemma_vision.TestSmall,
+    "qwen3.5": test_qwen_vision.TestQwen35,
+    "inkling-images": test_inkling_senses.TestPictures,
+    "inkling-audio": test_inkling_senses.TestSounds,
+}
+
+
+@pytest.fixture(autouse=True)
+def only_f16(monkeypatch):
+    """Gemma's bf16 products would need a bound under which a fault could hide."""
+    monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
+
+
+def assert_follow_reference(path, prompts, replies):
+    with tenon.LLM(path, "reference", draft=None, cache_bytes=1 << 26) as reference:
+        has_experts = any(len(weight.shape) == 3 for weight in reference._loaded.model.weights)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            truth = log_softmax(reference.logits(prompt + reply.token_ids[:-1])[len(prompt) - 1 :])
+            ids, ours = scores(reply)
+            errors = np.abs(np.take_along_axis(truth, ids, 1) - ours).max(axis=1)
+            print(f"errors: median {np.median(errors):.2g}, largest {errors.max():.2g}")
+            assert np.mean(errors < F16) >= (MOST if has_experts else 1)
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling"]))
+def test_snapshots_and_preemption(place, name, tmp_path):
+    """Three requests start from one snapshot. As they near the end of a page, the pool's spare pages are taken away."""
+    HYBRIDS[name]().make().save_pretrained(tmp_path)
+    shared = tiny.ids(66)
+    prompts = [shared + tiny.ids(count, seed=count) for count in (25, 26, 27)]
+    with open_llm(place, tmp_path, draft=None, context=128) as llm:
+        llm.generate(shared, 1)
+        streams = [llm.stream(prompt, max_tokens=10, seed=1, **OPTIONS) for prompt in prompts]
+        for stream in streams:
+            next(stream)
+        pool = llm._engine.scheduler.pool
+        pool.take(pool.available)
+        replies = [list(stream)[-1].completion for stream in streams]
+        assert llm._engine.figures().preemptions and [reply.cached_tokens for reply in replies] == [64] * 3
+    assert_follow_reference(tmp_path, prompts, replies)
+
+
+def drafting(name, folder):
+    """The arguments of an LLM with that drafter."""
+    target, draft = folder / "target", folder / "draft"
+    target.mkdir()
+    if name in ASSISTANTS:
+        models = ASSISTANTS[name].make()
+        models.target.save_pretrained(target)
+        models.assistant.save_pretrained(draft)
+        return {"model": target, "draft": draft}
+    suite = HEADS.get(name, test_qwen.TestQwen35)()
+    suite.publish(suite.make(), target)
+    return {"model": target, "draft": {"ngram": "ngram", "smaller": target}.get(name, "mtp")}
+
+
+@pytest.mark.parametrize(
+    ("place", "name"), cases(*HEADS, *ASSISTANTS, "smaller", "ngram", quick=(), gpu_only=["ngram"])
+)
+def test_each_drafter(place, name, tmp_path):
+    """Its own guesses are the reference's, after steps that kept all, some and none of their drafts."""
+    arguments, greedy = drafting(name, tmp_path) | {"cache_bytes": 1 << 26}, OPTIONS | {"temperature": 0}
+    lengths, count = ([27, 2], 9) if place == "emulator" else ([110, 1, 250, 31, 64], 40)
+    prompts = [tiny.ids(length, seed=length) for length in lengths]
+    with tenon.LLM(device="reference", **arguments | {"draft": None}) as llm:
+        texts = [prompt + llm.generate(prompt, count, **greedy).token_ids for prompt in prompts]
+    with tenon.LLM(device="reference", **arguments) as llm:
+        expected = script_guesses(llm._engine, texts, tiny.VOCAB)
+        llm.generate(prompts, count, **greedy)
+    with open_llm(place, **arguments) as llm:
+        llm._engine.backend.overlaps = False  # so that its drafts fall where the reference's do
+        got = script_guesses(llm._engine, texts, tiny.VOCAB)
+        replies, figures = llm.generate(prompts, count, **greedy), llm._engine.figures()
+    assert 0 < figures.accepted_tokens < figures.drafted_tokens
+    assert_follow_reference(arguments["model"], prompts, replies)
+    got, expected = ({(*tokens, None, *before): guess for tokens, before, guess in one} for one in (got, expected))
+    same = [got[key] == pytest.approx(expected[key], rel=F16) for key in expected if key in got]
+    print(f"{sum(same)} of {len(same)} guesses are the same")
+    assert len(same) >= count and np.mean(same) >= MOST
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*TOWERS, quick=()))
+def test_each_tower(place, name, tmp_path):
+    """The tower's rows, and the scores of a reply that is forced to be the same."""
+    suite, results = TOWERS[name](), []
+    suite.write(tmp_path)
+    turns = [("user", "Hello", suite.items()[2], "What's this?")] if place == "emulator" else suite.turns()
+
+    def chat(device):
+        with suite.open(tmp_path, device) as llm:
+            reply = llm.chat(suite.messages(turns), max_tokens=3, logprobs=20, logit_bias={7: 100})
+            results.append((np.concatenate([*llm._engine.encoder._cache.values()]), scores(reply)[1]))
+
+    with backends_in(place):
+        chat("cuda")
+    chat("reference")
+    (rows, ours), (true_rows, truth) = results
+    print(f"error of the rows {error(rows, true_rows):.2g}, of the scores {np.abs(ours - truth).max():.2g}")
+    assert error(rows, true_rows) < 2**-7  # a few layers of f16 products
+    assert np.abs(ours - truth).max() < F16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "draft"),
+    [
+        ("qwen3.5-0.8b", "mtp"),
+        ("gemma-4-e2b", None),
+        ("deepseek-v4-flash-6-layers", "mtp"),
+        ("inkling-small-6-layers", None),
+    ],
+)
+def test_overlapping_kernels_changes_no_bit(shape, draft):
+    """A kernel that touched state too early would show here. The prompts pass several snapshots and windows."""
+    replies = []
+    for overlapped in True, False:
+        with open_llm(
+            "gpu", f"shape:{shape}", Tuning(overlapped=overlapped), 8 << 30, draft=draft, context=4096
+        ) as llm:
+            if draft:
+                always_draft(llm._engine)
+            batches = [[tiny.ids(2500)], [tiny.ids(50, seed=seed) for seed in range(5)], [tiny.ids(20)] * 40]
+            replies.append([llm.generate(prompts, 200 // len(prompts), seed=3, **OPTIONS) for prompts in batches])
+    assert replies[0] == replies[1]
