@@ -2,21 +2,19 @@
 
 import numpy as np
 import pytest
+import test_deepseek_v4
+import test_deepseek_v4_drafters
+import test_gemma
+import test_gemma_assistant
+import test_gemma_vision
+import test_gpt_oss
+import test_inkling
+import test_inkling_drafter
+import test_inkling_senses
+import test_qwen
+import test_qwen_vision
+import test_siglip
 import tiny
-from families import (
-    test_deepseek_v4,
-    test_deepseek_v4_drafters,
-    test_gemma,
-    test_gemma_assistant,
-    test_gemma_vision,
-    test_gpt_oss,
-    test_inkling,
-    test_inkling_drafter,
-    test_inkling_senses,
-    test_qwen,
-    test_qwen_vision,
-    test_siglip,
-)
 from media_suite import scores
 from places import backends_in, cases, error, open_llm
 from speculating import always_draft, script_guesses
