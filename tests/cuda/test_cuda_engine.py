@@ -24,9 +24,11 @@ import tenon
 from tenon.backends.cuda import precision
 from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.reference import log_softmax
+from tenon.core import ops
+from tenon.core.graph import trace
 
-# Rounding flips a few near-ties in a router, and a flip moves that token by as much as a fault. But a fault in the
-# state moves every token after it.
+# Rounding moves a few tokens by as much as a fault, where it flips a near-tie in a router or a tiny delta net norms an
+# output that is nearly zero. But a fault in the state moves every token after it.
 MOST = 0.8
 HYBRIDS = {
     "qwen3.5": test_qwen.TestQwen35,
@@ -64,24 +66,25 @@ def only_f16(monkeypatch):
 
 def assert_follow_reference(path, prompts, replies):
     with tenon.LLM(path, "reference", draft=None, cache_bytes=1 << 26) as reference:
-        has_experts = any(len(weight.shape) == 3 for weight in reference._loaded.model.weights)
+        nodes = trace(reference._loaded.model).nodes
+        magnifies = any(isinstance(node.op, ops.TopK | ops.DeltaRule) for node in nodes)
         for prompt, reply in zip(prompts, replies, strict=True):
             truth = log_softmax(reference.logits(prompt + reply.token_ids[:-1])[len(prompt) - 1 :])
             ids, ours = scores(reply)
             errors = np.abs(np.take_along_axis(truth, ids, 1) - ours).max(axis=1)
             print(f"errors: median {np.median(errors):.2g}, largest {errors.max():.2g}")
-            assert np.mean(errors < F16) >= (MOST if has_experts else 1)
+            assert np.mean(errors < F16) >= (MOST if magnifies else 1)
 
 
 @pytest.mark.parametrize(("place", "name"), cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling"]))
 def test_snapshots_and_preemption(place, name, tmp_path):
     """Three requests start from one snapshot. As they near the end of a page, the pool's spare pages are taken away."""
     HYBRIDS[name]().make().save_pretrained(tmp_path)
-    shared = tiny.ids(66)
-    prompts = [shared + tiny.ids(count, seed=count) for count in (25, 26, 27)]
+    shared = tiny.ids(73)
+    prompts = [shared + tiny.ids(count, seed=count) for count in (12, 14, 16)]
     with open_llm(place, tmp_path, draft=None, context=128) as llm:
         llm.generate(shared, 1)
-        streams = [llm.stream(prompt, max_tokens=10, seed=1, **OPTIONS) for prompt in prompts]
+        streams = [llm.stream(prompt, max_tokens=14, seed=1, **OPTIONS) for prompt in prompts]
         for stream in streams:
             next(stream)
         pool = llm._engine.scheduler.pool

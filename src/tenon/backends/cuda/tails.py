@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenon.backends.cuda.batch import RUN_TOKENS
-from tenon.backends.cuda.emitter import Emitter, Stateful
+from tenon.backends.cuda.emitter import Argument, Emitter, Stateful
 from tenon.backends.cuda.kernel import specialise
 from tenon.backends.cuda.row_stages import IDENTITY
 from tenon.backends.cuda.weights import Stack
@@ -45,7 +45,13 @@ class ShortConv(Stateful):
             batch=ROWS_IN_FLIGHT if emit.bucket.mixed else 1,
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
         )  # fmt: skip
-        arguments = output, source, emit.place((self.op.taps,)), emit.section(emit.sections.runs), *parts
+        arguments: list[Argument] = [
+            output,
+            source,
+            emit.place((self.op.taps,)),
+            emit.section(emit.sections.runs),
+            *parts,
+        ]
         emit.call(kernel, (-(-width // (each * THREADS)), emit.sections.run_count), arguments)
 
 
@@ -63,7 +69,13 @@ class Compress(Stateful):
     def lower(self, emit: Emitter) -> None:
         op, output, inputs = self.op, emit.place(self.output), [emit.place(value) for value in self.inputs]
         ring, parts = _find(emit, op.tail)
-        arguments = output, *inputs, emit.place((op.offsets,)), emit.section(emit.sections.runs), *parts
+        arguments: list[Argument] = [
+            output,
+            *inputs,
+            emit.place((op.offsets,)),
+            emit.section(emit.sections.runs),
+            *parts,
+        ]
         for pools, remembers in [(True, False), (False, True)] if emit.bucket.has_long_chunks else [(True, True)]:
             kernel = specialise(
                 "compress", THREADS, dim=self.output.width, group=op.offsets.rows, overlap=op.overlap, ring=ring,
@@ -86,7 +98,7 @@ class Recall(Stateful):
         kernel = specialise(
             "recall", THREADS, width=width, back=self.op.back, ring=ring, output=output.type, stride=output.stride
         )
-        arguments = output, emit.section(at.positions), emit.section(at.row_tables), *parts
+        arguments: list[Argument] = [output, emit.section(at.positions), emit.section(at.row_tables), *parts]
         emit.call(kernel, (-(-width // THREADS), emit.bucket.rows), arguments)
 
 
