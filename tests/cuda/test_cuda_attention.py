@@ -113,7 +113,8 @@ def test_drafts_that_are_taken_back(place, name):
 
 @pytest.mark.parametrize(("place", "name"), cases(*SHAPES, quick=[]))
 def test_long_histories_are_split(place, name):
-    steps = [*LONG, ((5, 2), (1, 0), (3, 3)), ((3, 3), 0, 0)]
+    prefills = [(700, 30, 1), (1, 1, 1)] if name == "deepseek" else LONG  # the reference is slow for so many heads
+    steps = [*prefills, ((5, 2), (1, 0), (3, 3)), ((3, 3), 0, 0)]
     assert error_of(place, replace(SHAPES[name], tuning=Tuning()), steps) < SHAPES[name].bound
 
 
@@ -138,7 +139,7 @@ def test_blocks_attend_both_ways(place, sight):
 @pytest.mark.parametrize(("place", "dim"), cases(64, 72, quick=[72]))
 def test_a_tower_attends_over_what_the_pass_before_stored(place, dim):
     """Rows and places come with the chunks, and the results are rows."""
-    cache, width, total = Paged(2, dim), 2 * dim, 100 if place == "emulator" else 4100
+    cache, width, total = Paged(2, dim), 2 * dim, 100 if place == "emulator" else 4001
     rope = rotation(dim, axes=(0, 2, 1, 2) * (dim // 8))
 
     def store(tokens):
@@ -149,18 +150,16 @@ def test_a_tower_attends_over_what_the_pass_before_stored(place, dim):
     def attend(tokens):
         return ops.attend(ops.rope(ops.given(tokens, width), rope), cache, dim**-0.5, sight=ops.Sight.BLOCK)
 
-    with sequences(place, model_of(store, [cache], 1, more_passes=[attend]), [total, total]) as both:
+    def patches(start, stop, block, columns):
+        rows = both.random.normal(size=(stop - start, columns)).astype(np.float32)
+        given = [(Channel.ROWS, 0, rows), (Channel.PLACES, 1, 20 * rows[1:, :4])]
+        return both.chunk(start, stop - start, blocks=[range(block)], given=given)
+
+    with sequences(place, model_of(store, [cache], 1, more_passes=[attend]), [total, 7]) as both:
         for which, columns in enumerate([2 * width, width]):
             for start, stop in (0, 1), (1, total // 2), (total // 2, total - 3), (total - 3, total):
-                chunks = {}
-                for sequence in range(2 if stop - start < 1000 else 1):
-                    rows = both.random.normal(size=(stop - start, columns)).astype(np.float32)
-                    given = [(Channel.ROWS, 0, rows), (Channel.PLACES, 1, 20 * rows[1:, :4])]
-                    block = range(total if sequence == 0 or total < 1000 else 1)
-                    chunks[sequence] = both.chunk(start, stop - start, blocks=[block], given=given)
-                if total > 1000 and start:
-                    chunks.pop(1, None)
-                assert error(*both.run(chunks, which)) < F16
+                another = {1: patches(0, 7, 7, columns)} if start == 1 else {}
+                assert error(*both.run(another | {0: patches(start, stop, total, columns)}, which)) < F16
 
 
 def indexed(heads, dim, chosen, attends):

@@ -1,4 +1,7 @@
-"""The engine's work on the CUDA back end, on the families' tiny models: snapshots, preemption, drafters and towers."""
+"""The engine's work on the CUDA back end, on the families' tiny models: snapshots, preemption, drafters and towers.
+
+Each model takes the emulator a while to compile, so it leaves out those that add no way of working.
+"""
 
 import numpy as np
 import pytest
@@ -47,6 +50,7 @@ ASSISTANTS = {
     "gemma-4": test_gemma_assistant.TestLargeAssistant,
     "gemma-4-small": test_gemma_assistant.TestSmallAssistant,
 }
+DRAFTERS = *HEADS, *ASSISTANTS, "smaller", "ngram"
 TOWERS = {
     "smolvlm": test_siglip.TestSmolVlm,
     "gemma-3": test_siglip.TestGemma3,
@@ -64,7 +68,12 @@ def only_f16(monkeypatch):
     monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
 
 
-def assert_follow_reference(path, prompts, replies):
+def bound_of(llm):
+    """On a log-probability. A checkpoint that is published in bf16 has its products in that."""
+    return 8 * F16 if "bf16" in llm._engine.backend.describe()["kernels"] else F16
+
+
+def assert_follow_reference(path, prompts, replies, bound=F16):
     with tenon.LLM(path, "reference", draft=None, cache_bytes=1 << 26) as reference:
         nodes = trace(reference._loaded.model).nodes
         magnifies = any(isinstance(node.op, ops.TopK | ops.DeltaRule) for node in nodes)
@@ -73,10 +82,12 @@ def assert_follow_reference(path, prompts, replies):
             ids, ours = scores(reply)
             errors = np.abs(np.take_along_axis(truth, ids, 1) - ours).max(axis=1)
             print(f"errors: median {np.median(errors):.2g}, largest {errors.max():.2g}")
-            assert np.mean(errors < F16) >= (MOST if magnifies else 1)
+            assert np.mean(errors < bound) >= (MOST if magnifies else 1)
 
 
-@pytest.mark.parametrize(("place", "name"), cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling"]))
+@pytest.mark.parametrize(
+    ("place", "name"), cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling", "gemma-4"])
+)
 def test_snapshots_and_preemption(place, name, tmp_path):
     """Three requests start from one snapshot. As they near the end of a page, the pool's spare pages are taken away."""
     HYBRIDS[name]().make().save_pretrained(tmp_path)
@@ -108,9 +119,7 @@ def drafting(name, folder):
     return {"model": target, "draft": {"ngram": "ngram", "smaller": target}.get(name, "mtp")}
 
 
-@pytest.mark.parametrize(
-    ("place", "name"), cases(*HEADS, *ASSISTANTS, "smaller", "ngram", quick=(), gpu_only=["ngram"])
-)
+@pytest.mark.parametrize(("place", "name"), cases(*DRAFTERS, quick=(), gpu_only=["deepseek-v4", "inkling", "gemma-4"]))
 def test_each_drafter(place, name, tmp_path):
     """Its own guesses are the reference's, after steps that kept all, some and none of their drafts."""
     arguments, greedy = drafting(name, tmp_path) | {"cache_bytes": 1 << 26}, OPTIONS | {"temperature": 0}
@@ -125,15 +134,17 @@ def test_each_drafter(place, name, tmp_path):
         llm._engine.backend.overlaps = False  # so that its drafts fall where the reference's do
         got = script_guesses(llm._engine, texts, tiny.VOCAB)
         replies, figures = llm.generate(prompts, count, **greedy), llm._engine.figures()
+        bound = bound_of(llm)
     assert 0 < figures.accepted_tokens < figures.drafted_tokens
-    assert_follow_reference(arguments["model"], prompts, replies)
+    assert_follow_reference(arguments["model"], prompts, replies, bound)
     got, expected = ({(*tokens, None, *before): guess for tokens, before, guess in one} for one in (got, expected))
-    same = [got[key] == pytest.approx(expected[key], rel=F16) for key in expected if key in got]
+    pairs = [(got[key], expected[key]) for key in expected if key in got]
+    same = [a == b or (a[0] == b[0] and a[1] == pytest.approx(b[1], rel=bound)) for a, b in pairs]
     print(f"{sum(same)} of {len(same)} guesses are the same")
     assert len(same) >= count and np.mean(same) >= MOST
 
 
-@pytest.mark.parametrize(("place", "name"), cases(*TOWERS, quick=()))
+@pytest.mark.parametrize(("place", "name"), cases(*TOWERS, quick=(), gpu_only=["gemma-4-small", "inkling-images"]))
 def test_each_tower(place, name, tmp_path):
     """The tower's rows, and the scores of a reply that is forced to be the same."""
     suite, results = TOWERS[name](), []

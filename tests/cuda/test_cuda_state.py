@@ -109,7 +109,7 @@ def test_a_later_pass_recalls_a_tail_and_the_host_peeks(place):
         np.testing.assert_array_equal(*(x.backend.peek(tail, x.tables[0][0], 38) for x in both.holders))
 
 
-@pytest.mark.parametrize(("place", "kind"), cases("slot", "history"))
+@pytest.mark.parametrize(("place", "kind"), cases("slot", "history", quick=["slot"]))
 def test_copies_are_made_in_order_before_the_step(place, kind):
     """Sequence 2 goes on from sequence 0's state, which reaches it by way of sequence 1's pages."""
     table, caches = random_f16(TOKENS, 32, 0), [Paged(1, 32), Paged(1, 32)]

@@ -156,7 +156,8 @@ KERNEL(1) {
         float shrink[2];
         UNROLL for (int half = 0; half < 2; half++) {
             const int token = token_of(query_of(half));
-            const Span own = is_compressed ? Span{0, compressed_rows(tile.position + token)} : seen_by(args, tile, token);
+            const Span own =
+                is_compressed ? Span{0, compressed_rows(tile.position + token)} : seen_by(args, tile, token);
             if (EXTENT) bias[half].add_to(products, half);
             weights[half] =
                 softmax[half].add(products, half, masked, own.first - own_start, own.stop - own_start, shrink[half]);
@@ -169,10 +170,10 @@ KERNEL(1) {
             UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
                 multiply_octets<F16>(mixed[i], weights[0], weights[1], Stage::values(stage, 4 * first_chunk + i));
         } else {  // the rest of the page is what some earlier sequence left there
+            const int first = all.first - own_start, stop = all.stop - own_start;
             UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
-                multiply_octets<F16>(
-                    mixed[i], weights[0], weights[1],
-                    keep_stored(Stage::values(stage, 4 * first_chunk + i), all.first - own_start, all.stop - own_start));
+                multiply_octets<F16>(mixed[i], weights[0], weights[1],
+                                     keep_stored(Stage::values(stage, 4 * first_chunk + i), first, stop));
         }
     }
 

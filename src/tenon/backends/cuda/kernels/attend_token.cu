@@ -92,7 +92,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         if (is_query && head >= own_heads) continue;
         const bool stores = !STORED && !is_query && split.index == 0 && share == 0;
         const bool is_normed_value = NORMED[2] && head == VALUE;
-        if (stores && is_key) clear_padding(args.cache + page_offset(own_number, kv_head), split.position % PAGE_TOKENS);
+        if (stores && is_key)
+            clear_padding(args.cache + page_offset(own_number, kv_head), split.position % PAGE_TOKENS);
         finish_head(
             is_normed_value || (is_query ? NORMED[0] : is_key && NORMED[1]), norms[is_normed_value ? 2 : is_key],
             is_normed_value ? EPS[2] : is_key ? EPS[1] : EPS[0], TURNING && head != VALUE, turns,

@@ -23,7 +23,8 @@ KERNEL(1) {
     if (channel >= DIM) return;
     const auto input_at = [&](int which, int position, int column) {
         if (position < run.start) return ring.at(position)[which * WIDTH + column];
-        return load_value(Type(INPUTS[which]), args.inputs[which], run.row_of(position) * INPUT_STRIDES[which] + column);
+        const i64 index = run.row_of(position) * INPUT_STRIDES[which] + column;
+        return load_value(Type(INPUTS[which]), args.inputs[which], index);
     };
 
     ROLLED for (int end = run.position + 1; POOLS && end <= stop; end++) {
@@ -51,6 +52,7 @@ KERNEL(1) {
     ROLLED for (int position = larger(run.position, run.end - RING); REMEMBERS && position < stop; position++) {
         float kept[2 + 2 * OVERLAP];
         UNROLL for (int i = 0; i < 2 + 2 * OVERLAP; i++) kept[i] = input_at(i % 2, position, i / 2 * DIM + channel);
-        UNROLL for (int i = 0; i < 2 + 2 * OVERLAP; i++) ring.at(position)[i % 2 * WIDTH + i / 2 * DIM + channel] = kept[i];
+        UNROLL for (int i = 0; i < 2 + 2 * OVERLAP; i++)
+            ring.at(position)[i % 2 * WIDTH + i / 2 * DIM + channel] = kept[i];
     }
 }

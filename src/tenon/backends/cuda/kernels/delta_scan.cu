@@ -1,5 +1,5 @@
-// The chunked delta rule: takes a head's matrix through a chunk on the tensor cores, a run at a time. delta_solve.cu has
-// the formulas. Block (x, y) has WARPS strips of a head, for the chunk that run y leads. Everything is transposed,
+// The chunked delta rule: takes a head's matrix through a chunk on the tensor cores, a run at a time. delta_solve.cu
+// has the formulas. Block (x, y) has WARPS strips of a head, for the chunk that run y leads. Everything is transposed,
 // [value dimension, token], so that one product's sums are the next one's rows, and the matrix stays in f32 registers.
 #include "delta.cuh"
 
@@ -36,7 +36,8 @@ struct Rows {
     }
 
     // sums += these times the transpose of 32 columns of `matrix`.
-    template <int PITCH> INLINE void multiply(float (&sums)[4][4], const u16 (&matrix)[RUN_TOKENS][PITCH], int column) const {
+    template <int PITCH>
+    INLINE void multiply(float (&sums)[4][4], const u16 (&matrix)[RUN_TOKENS][PITCH], int column) const {
         UNROLL for (int i = 0; i < 4; i++) multiply_octets<F16>(sums[i], upper, lower, octet_of(matrix, i * 8, column));
     }
 };
@@ -94,7 +95,8 @@ KERNEL(1) {
         Rows(errors).multiply(written, weights.solution, 0);
         Rows(written).multiply(results, weights.scores, 0);
         for_sums([&](int i, int e, int token, int column, bool is_real) {
-            if (is_real) store_value(Type(OUTPUT), args.output, run.row_of(first + token) * STRIDE + column, results[i][e]);
+            if (is_real)
+                store_value(Type(OUTPUT), args.output, run.row_of(first + token) * STRIDE + column, results[i][e]);
             written[i][e] *= until_end[token];
         });
 

@@ -1,4 +1,4 @@
-// The gated delta rule, a token at a time. Block (x, y) has head x of the chunk that run y leads, and a warp has a strip.
+// The gated delta rule, a token at a time. Block (x, y) has head x of the chunk that run y leads; a warp has a strip.
 //
 // The matrix is fetched before the inputs are ready, and stays in registers. The tokens in its log are replayed first,
 // and the drafts go to the log (see `Recurrent`). For a chunk that delta_scan.cu will take, that replay is all.
@@ -99,7 +99,8 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
     Log& log = *reinterpret_cast<Log*>(matrix + KEY_DIM * VALUE_DIM);
     Strip strip;
     if (run.start && run.stepwise) strip.load(matrix, warp);
-    const int taken = DRAFTS && run.start ? smaller(larger(log.taken, larger(run.start - DRAFTS, 0)), run.start) : run.start;
+    const int oldest = larger(run.start - DRAFTS, 0);  // that the log can hold
+    const int taken = DRAFTS && run.start ? smaller(larger(log.taken, oldest), run.start) : run.start;
     const int stop = run.stepwise ? run.end : run.start, certain = run.stepwise ? run.certain : run.start;
     if (!run.stepwise && taken < stop) strip.load(matrix, warp);
     wait_for_inputs();

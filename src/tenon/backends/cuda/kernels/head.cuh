@@ -10,7 +10,7 @@ constexpr bool PARTLY_TURNING = TURNING && 2 * TURNING < DIM;
 struct Turns {
     float cosine[PAIRS], sine[PAIRS];
 
-    // By the whole block. Needs a barrier after it. A token may have `places`, of which each pair takes that of its axis.
+    // By the whole block. Needs a barrier after it. If a token has `places`, a pair takes that of its axis.
     INLINE void fill(const float* frequencies, int position, const float* places, const float* axes) {
         position = position / TURN_STRIDE * TURN_STRIDE + TURN_SHIFT;
         for (int pair = threadIdx.x; TURNING && pair < TURNING; pair += THREADS) {

@@ -56,7 +56,8 @@ INLINE void keep_best(Candidate* list, int count) {
         histogram[threadIdx.x] = 0;
         __syncthreads();
         UNROLL for (int i = 0; i < EACH; i++)
-            if (i < owned && (own[i].key ^ least) >> shift < 256) atomicAdd(&histogram[255 - (own[i].key >> shift & 255)], 1);
+            if (i < owned && (own[i].key ^ least) >> shift < 256)
+                atomicAdd(&histogram[255 - (own[i].key >> shift & 255)], 1);
         __syncthreads();
         const int here = histogram[threadIdx.x], above = sum_before(here);
         if (above < ties && ties <= above + here) found[0] = 255 - threadIdx.x, found[1] = ties - above;
@@ -104,11 +105,13 @@ KERNEL(2) {
     const auto input = [&](int which, int column) {
         return load_value(Type(INPUTS[which]), args.inputs[which], row * INPUT_STRIDES[which] + column);
     };
-    for (int head = threadIdx.x; head < 16 * HEAD_TILES; head += THREADS) shares[head] = head < HEADS ? input(1, head) : 0;
+    for (int head = threadIdx.x; head < 16 * HEAD_TILES; head += THREADS)
+        shares[head] = head < HEADS ? input(1, head) : 0;
     for (int octet = threadIdx.x; octet < 16 * HEAD_TILES * PADDED_DIM / 8; octet += THREADS) {
         const int head = octet / (PADDED_DIM / 8), first = octet % (PADDED_DIM / 8) * 8;
         Vector<float, 8> values;
-        UNROLL for (int i = 0; i < 8; i++) values.at[i] = head < HEADS && first + i < DIM ? input(0, head * DIM + first + i) : 0;
+        UNROLL for (int i = 0; i < 8; i++)
+            values.at[i] = head < HEADS && first + i < DIM ? input(0, head * DIM + first + i) : 0;
         store_values(F16, &shared.queries[head / 8][first / 32][head % 8 * 4 + first / 8 % 4], 0, values);
     }
     __syncthreads();
@@ -126,8 +129,10 @@ KERNEL(2) {
             ROLLED for (int tile = 0; tile < HEAD_TILES; tile++) {
                 float products[KEY_TILES][4] = {};
                 UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                    const Octet upper = shared.queries[2 * tile][chunk][lane], lower = shared.queries[2 * tile + 1][chunk][lane];
-                    UNROLL for (int i = 0; i < KEY_TILES; i++) multiply_octets<F16>(products[i], upper, lower, keys[i][chunk]);
+                    const Octet upper = shared.queries[2 * tile][chunk][lane];
+                    const Octet lower = shared.queries[2 * tile + 1][chunk][lane];
+                    UNROLL for (int i = 0; i < KEY_TILES; i++)
+                        multiply_octets<F16>(products[i], upper, lower, keys[i][chunk]);
                 }
                 UNROLL for (int i = 0; i < KEY_TILES; i++)
                     UNROLL for (int e = 0; e < 4; e++)

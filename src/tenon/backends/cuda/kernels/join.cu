@@ -15,8 +15,9 @@ KERNEL(1) {
     const bool has_work = split.count > 1 && split.index < tile.tokens;
     if (has_work || blockIdx.y == 0) wait_for_inputs();
     if (!has_work || threadIdx.x >= DIM) return;
+    const Piece* const of_first_split = args.pieces + (blockIdx.y - split.index) * TILE_TOKENS * HEADS + blockIdx.x;
     ROLLED for (int token = split.index; token < tile.tokens; token += split.count) {
-        const Piece* const pieces = args.pieces + ((blockIdx.y - split.index) * TILE_TOKENS + token) * HEADS + blockIdx.x;
+        const Piece* const pieces = of_first_split + token * HEADS;
         const int count = pieces->splits;
         Joined all;
         ROLLED for (int first = 0; first < count; first += 16)

@@ -18,7 +18,9 @@ constexpr int HEAD_BYTES = PLAIN_ROWS ? ceil_div(PAGE_TOKENS, ROW_TOKENS) * ROW_
 constexpr float CACHE_FACTOR = FP8 ? E4M3_FACTOR : 1;  // times what `load_octet` gives
 
 // Other layers' state takes GAP bytes between two pages.
-INLINE i64 page_offset(int page, int kv_head) { return (i64(page) * KV_HEADS + kv_head) * HEAD_BYTES + i64(page) * GAP; }
+INLINE i64 page_offset(int page, int kv_head) {
+    return (i64(page) * KV_HEADS + kv_head) * HEAD_BYTES + i64(page) * GAP;
+}
 
 // Where the layer's own table starts in `tables`. `entry` says which of a sequence's window tables that is.
 INLINE int own_table(const int* tables, int table, int entry) { return WINDOW ? tables[table + entry] : table; }

@@ -15,7 +15,10 @@ struct PageStage {
         }
     }
 
-    static INLINE Octet keys(const u8* stage, int quarter, int chunk) { return load_octet(stage, quarter * CHUNKS + chunk); }
+    static INLINE Octet keys(const u8* stage, int quarter, int chunk) {
+        return load_octet(stage, quarter * CHUNKS + chunk);
+    }
+
     static INLINE Octet values(const u8* stage, int index) { return load_octet(stage + SIDE_BYTES, index); }
 };
 

@@ -21,7 +21,8 @@ KERNEL(1) {
     const int channel = (blockIdx.x * THREADS + threadIdx.x) * N;
     const bool has_work = run.tokens && channel < WIDTH;
     Values taps[TAPS];
-    UNROLL for (int tap = 0; tap < TAPS && has_work; tap++) taps[tap] = load_as<Values>(args.taps + tap * WIDTH + channel);
+    UNROLL for (int tap = 0; tap < TAPS && has_work; tap++)
+        taps[tap] = load_as<Values>(args.taps + tap * WIDTH + channel);
     if (has_work || blockIdx.y == 0) wait_for_inputs();
     if (!has_work) return;
     const auto input_at = [&](int position) {
@@ -44,7 +45,8 @@ KERNEL(1) {
                 UNROLL for (int tap = 0; tap < TAPS; tap++) sums.at[e] += taps[tap].at[e] * window[i + tap].at[e];
                 sums.at[e] = formula(&sums.at[e]);
             }
-            if (first + i < stop) store_values(Type(OUTPUT), args.output, run.row_of(first + i) * STRIDE + channel, sums);
+            if (first + i < stop)
+                store_values(Type(OUTPUT), args.output, run.row_of(first + i) * STRIDE + channel, sums);
         }
         UNROLL for (int i = 0; i < TAPS - 1; i++) window[i] = window[i + BATCH];
     }

@@ -19,7 +19,8 @@ KERNEL(1) {
     const int position = args.positions[row], table = args.row_tables[row];
     const Projections& from = args.projections;
     const bool stores = HAS_KEYS && table >= 0 && (position + 1) % ROW_TOKENS == 0;
-    const int page = stores ? args.tables[own_table(args.tables, table, args.window_entry) + position / PAGE_TOKENS] : 0;
+    const int page =
+        stores ? args.tables[own_table(args.tables, table, args.window_entry) + position / PAGE_TOKENS] : 0;
     from.fill(turns, row, position);
     __syncthreads();
     wait_for_inputs();
