@@ -13,8 +13,9 @@ from places import cases, open_device, open_llm
 from test_cuda_models import F16
 
 import tenon
-from tenon.backends.cuda import precision
+from tenon.backends.cuda import planning, precision
 from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.device import Type
 from tenon.backends.reference import Eager, log_softmax
 from tenon.core import ops
 from tenon.core.request import Request
@@ -152,7 +153,9 @@ def test_each_delta_net(place, name, tmp_path):
 
 
 @pytest.mark.parametrize(("place", "name"), cases("gpt-oss", "deepseek-v4", "inkling", quick=[]))
-def test_each_family_that_is_published_in_4_bits(place, name, tmp_path):
+def test_each_family_that_is_published_in_4_bits(place, name, tmp_path, monkeypatch):
+    """At the true size the experts outweigh the bf16 weights, which makes the products f16. Here they may not."""
+    monkeypatch.setattr(planning, "half_type", lambda matrices: Type.F16)
     suite = FAMILIES[name]()
     suite.publish(suite.make(), tmp_path)
     assert errors(place, tmp_path, prompts_for(place))[0].max() < F16
