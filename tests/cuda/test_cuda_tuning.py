@@ -22,7 +22,7 @@ from tenon.tune.steps import Workload
 
 
 class SmallSteps(CudaBackend):
-    step_tokens, step_outputs = 64, 16
+    step_tokens, step_outputs = 128, 16
 
 
 @dataclass(frozen=True)

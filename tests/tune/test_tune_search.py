@@ -70,6 +70,9 @@ class Pretended:
     def build(self, selection, bucket, thorough):
         pass
 
+    def load(self, rivals):
+        pass
+
     def check(self, selection, bucket, thorough):
         return Accuracy(all(self.examined(x.parameters, thorough) for x in selection.values()), True, 0, 0)
 
@@ -143,6 +146,19 @@ def test_a_small_budget_goes_to_the_hottest_kernel_and_is_kept_to():
     findings = search(worker := Pretended(lambda *_: 1), budget=5)
     assert {site for site, _ in worker.timed} == {HOT} and not findings.exhausted
     assert worker.now < 5 + 1.5 + 0.2  # one batch of compilations may run over
+
+
+def test_slow_steps_get_time_enough_for_bounds(monkeypatch):
+    monkeypatch.setitem(SECONDS, HOT, 0.4)
+    worker = Pretended(hot_prefill)
+
+    def step_pairs(rivals, bucket):
+        worker.now += 0.8
+        return [(1.1, 1)]
+
+    worker.step_pairs, news = step_pairs, []
+    search(worker, budget=40, tell=news.append)
+    assert kept() and not any("no bounds" in line for line in news[:-1])
 
 
 @pytest.mark.parametrize("power", [0, -1])

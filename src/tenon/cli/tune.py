@@ -138,11 +138,11 @@ def _outcome(search: "Search") -> str:
     from tenon.tune import wisdom
 
     findings = search.findings
-    text = f"Tried {findings.tried} candidates" + "".join(f", {n} {kind}" for kind, n in findings.failures.items())
-    text += ", which is all. " if findings.exhausted else "; a larger --budget would try more. "
+    text = f"Candidates: {findings.tried} tried" + "".join(f", {n} {kind}" for kind, n in findings.failures.items())
+    text += "; there are no more. " if findings.exhausted else "; a larger --budget would try more. "
     if findings.unproven:
         text += f"{findings.unproven} won by too little to show in whole steps. "
-    return text + (f"{len(findings.adopted)} are kept in {wisdom.WISDOM.path}" if findings.adopted else "None is kept.")
+    return text + (f"Kept {len(findings.adopted)}, in {wisdom.WISDOM.path}" if findings.adopted else "None is kept.")
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from tenon.tune.sites import Choice, Selection, Site, bucket_of
 from tenon.tune.work import Ceilings, Work
 
 STAMP = compiler.source("stamp.c", CLOCK=int(time.CLOCK_MONOTONIC))
-PEAK_TASKS, PEAK_ROUNDS, PEAK_SUMS, PEAK_RUNS = 16, 50_000, 12, 5  # the tasks are for each thread
+PEAK_TASKS, PEAK_ROUNDS, PEAK_SUMS, PEAK_RUNS = 16, 500_000, 12, 10  # the tasks are for each thread
 
 CONTRACT = """\
 A kernel is freestanding C (gnu11), with no system headers. It defines `count_tasks`, `run_task` and `scratch_bytes`, as

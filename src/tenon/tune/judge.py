@@ -77,6 +77,7 @@ class Judge:
         def measure() -> list[Pair]:
             return self._run(bucket, Station.step_pairs, rivals, bucket)
 
+        self.worker.call(None, Station.load, rivals)
         return self._race(measure, bar, STEP_CONFIDENCE, MOST_STEP_PAIRS, until, hasty)
 
     def turns(self, buckets: list[str], end: float) -> Iterator[tuple[str, float]]:

@@ -73,7 +73,8 @@ class Search:
                     self._try(slot, choice, shares[slot])
             spent[slot] += clock() - started
             if self._promise[slot[1]] - self._asked[slot[1]] >= WORTH_SETTLING:
-                self._settle(slot[1], min(clock() + STEP_RACE * self._budget, self._end))
+                seconds = max(STEP_RACE * self._budget, self._race_seconds(slot[1]))
+                self._settle(slot[1], min(clock() + seconds, self._end))
         self.findings.exhausted = not spent
 
     def _try(self, slot: Slot, choice: Choice, share: float) -> None:
@@ -115,7 +116,7 @@ class Search:
     def _place_weights(self, until: float) -> None:
         """One placement serves every bucket, so it must win in one and lose in none."""
         judge, slot = self._judge, (self._judge.survey.weights, EVERY_STEP)
-        needed = 2 * FEWEST_PAIRS * sum(judge.step_seconds.values())
+        needed = sum(map(self._race_seconds, BUCKETS)) / 2  # a clear win is quicker
         while judge.clock() + needed < until and (candidates := next(self._neighbours(slot), None)):
             choice, ratios = candidates[0], dict[str, Ratio]()
             rivals = self.selection, self.selection | {slot: choice}
@@ -123,7 +124,7 @@ class Search:
             try:
                 for bucket in BUCKETS:
                     judge.examine(rivals[1], bucket, thorough=True)
-                    seconds = max(KERNEL_RACE * self._budget, 3 * FEWEST_PAIRS * judge.step_seconds[bucket])
+                    seconds = max(KERNEL_RACE * self._budget, self._race_seconds(bucket))
                     ratios[bucket] = judge.race_steps(rivals, bucket, judge.clock() + seconds, PLACEMENT_BAR, True)
                     if ratios[bucket].median < PLACEMENT_LOSS:
                         break
@@ -147,7 +148,12 @@ class Search:
                 yield untried
 
     def _last_start(self) -> float:
-        return self._end - LAST_RACES * self._budget * bool(self._worth_waiting())
+        needed = sum(map(self._race_seconds, self._worth_waiting()))
+        return self._end - (max(LAST_RACES * self._budget, needed) if needed else 0)
+
+    def _race_seconds(self, bucket: str) -> float:
+        """For a check, and for enough pairs of whole steps that one or two may be lost."""
+        return 4 * FEWEST_PAIRS * self._judge.step_seconds[bucket]
 
     def _worth_waiting(self) -> list[str]:
         return [bucket for bucket in BUCKETS if self._promise[bucket] >= WORTH_WAITING]

@@ -87,6 +87,11 @@ class Station:
         rig, steps = self._rig(rivals[0])
         return _round(lambda: rig.kernel_pairs(rivals, site, steps.timed(self._workload(bucket)), self._dice))
 
+    def load(self, rivals: tuple[Selection, Selection]) -> None:
+        """Ahead of `step_pairs`, whose time is limited."""
+        for rival in rivals:
+            self._rig(rival, keep=rivals)
+
     def step_pairs(self, rivals: tuple[Selection, Selection], bucket: str) -> list[Pair]:
         """Whole steps as generation runs them: with sampling, and without timers."""
         rigs = [self._rig(rival, keep=rivals) for rival in rivals]
