@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from tenon import cache
@@ -19,14 +19,19 @@ def shipped(folder: Path, name: str) -> str:
 
 def included(folder: Path, text: str, edited: Mapping[str, str] | None = None) -> tuple[str, ...]:
     """The files that `text` includes, directly or not, the outermost first."""
-    names = list(dict.fromkeys(INCLUDE.findall(text)))
+    names = list(_includes(text))
     for name in names:
-        inner = INCLUDE.findall((edited or {}).get(name, shipped(folder, name)))
-        names += [one for one in dict.fromkeys(inner) if one not in names]
+        names += [one for one in _includes((edited or {}).get(name, shipped(folder, name))) if one not in names]
     return tuple(names)
 
 
-def digest(folder: Path, names: Iterable[str]) -> str:
+@functools.cache
+def _includes(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(INCLUDE.findall(text)))
+
+
+@functools.cache
+def digest(folder: Path, names: tuple[str, ...]) -> str:
     return short_digest(repr([(name, shipped(folder, name)) for name in names]))
 
 

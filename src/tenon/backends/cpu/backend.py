@@ -22,7 +22,7 @@ from tenon.core.step import Backend, Chunk, Result
 from tenon.errors import TenonError
 from tenon.report import notice, size_text
 from tenon.tune import wisdom
-from tenon.tune.sites import BUCKETS, Selection, bucket_of, summary
+from tenon.tune.sites import BUCKETS, PREFILL, Selection, bucket_of, summary
 
 
 class CpuBackend(Backend):
@@ -74,15 +74,21 @@ class CpuBackend(Backend):
         self._pool.pages = self._regions["state"].address, self.page_bytes
         self._regions["splits"] = Region(max(rooms, default=0) * (context // SEGMENT_TOKENS + 1))
         try:
-            kernels = self.kernels(self.selection)
+            self._kernels = self.kernels(self.selection)
         except TenonError as error:
-            self.selection, kernels = wisdom.give_up(self.selection, error), self.kernels({})
+            self.selection, self._kernels = wisdom.give_up(self.selection, error), self.kernels({})
         self._tables: dict[str, list[pool.Table]] = {}
-        for bucket, own in kernels.items():
-            alike = next((tables for other, tables in self._tables.items() if kernels[other] == own), None)
+        self._tables_for(PREFILL)
+
+    def _tables_for(self, bucket: str) -> list[pool.Table]:
+        """Made when they are first needed, so that wisdom does not delay the first token."""
+        if bucket not in self._tables:
+            own = self._kernels[bucket]
+            alike = next((tables for other, tables in self._tables.items() if self._kernels[other] == own), None)
             self._tables[bucket] = alike or [
                 self.table((phase, own[phase.source]) for phase in program.phases) for program in self.programs
             ]
+        return self._tables[bucket]
 
     def kernels(self, selection: Selection) -> dict[str, dict[str, ctypes.CDLL]]:
         """For each bucket, the library that stands for each default source."""
@@ -100,7 +106,7 @@ class CpuBackend(Backend):
 
     def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
         bucket = bucket_of(sum(len(chunk.tokens) for chunk in chunks))
-        results = self.run(self._tables[bucket][which], chunks, which)
+        results = self.run(self._tables_for(bucket)[which], chunks, which)
         return lambda: results
 
     def run(self, table: pool.Table, chunks: list[Chunk], which: int = 0) -> list[Result]:

@@ -46,7 +46,7 @@ def weights_site(model: Model, target: Target) -> Site:
         "weights",
         f"{sum(weight.nbytes for weight in matrices)} bytes",
         sources.short_digest(repr([defaults, [(weight.format, weight.shape) for weight in matrices]])),
-        sources.digest(KERNELS, sorted(path.name for path in KERNELS.glob("linear*"))),
+        sources.digest(KERNELS, tuple(sorted(path.name for path in KERNELS.glob("linear*")))),
         space={name: knob for name, knob in SPACES["weights"].items() if name in free},
         defaults=defaults,
     )
