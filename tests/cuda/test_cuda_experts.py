@@ -93,9 +93,10 @@ def test_the_tilings_of_a_large_model(place, shape):
 
 
 @pytest.mark.slow
-def test_the_tilings_of_a_large_card(monkeypatch):
+@pytest.mark.parametrize("format", ["mxfp4", "q8_0"])
+def test_the_tilings_of_a_large_card(format, monkeypatch):
     monkeypatch.setattr(places, "Emulator", lambda: Emulator(Card("H100", "sm_90", 132, 227 << 10)))
-    check("emulator", mixture("mxfp4", 448, 448, count=4, k=2), [1, 70])
+    check("emulator", mixture(format, 448, 448, count=4, k=2), [1, 70])
 
 
 @pytest.mark.parametrize(("place", "count"), cases(1, 9, quick=()))

@@ -170,12 +170,11 @@ def tile_experts(
 def tile_groups(card: Card, tuning: Tuning, layout: Layout, parts: int, tiles: int, load: float) -> GroupTiling:
     """`load` is the mean number of tokens for an expert."""
     most = tuning.narrow_group_tokens if layout.low_bits < 8 else tuning.wide_group_tokens
-    tokens = next((size for size in GROUP_TOKENS if size >= min(tuning.group_slack * load, most)), GROUP_TOKENS[-1])
+    limit = card.block_shared_bytes - PRODUCT_STATIC_BYTES
+    sizes = [size for size in GROUP_TOKENS if 3 * (2 * size * layout.unit_columns + 8 * layout.unit_bytes) <= limit]
+    tokens = next((size for size in sizes if size >= min(tuning.group_slack * load, most)), sizes[-1])
     warps, row_tiles, stages = tuning.small_groups if tokens <= 32 else tuning.large_groups
-    row_tiles, limit = (
-        max(min(row_tiles, MAX_GROUP_SUMS * 2 // tokens), parts),
-        card.block_shared_bytes - PRODUCT_STATIC_BYTES,
-    )
+    row_tiles = max(min(row_tiles, MAX_GROUP_SUMS * 2 // tokens), parts)
 
     def stage_bytes() -> int:
         return 2 * tokens * layout.unit_columns + warps * row_tiles * layout.unit_bytes
