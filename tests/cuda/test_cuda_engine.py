@@ -3,6 +3,8 @@
 Each model takes the emulator a while to compile, so it leaves out those that add no way of working.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 import test_deepseek_v4
@@ -30,7 +32,7 @@ from tenon.backends.reference import log_softmax
 from tenon.core import ops
 from tenon.core.graph import trace
 
-# Rounding moves a few tokens by as much as a fault, where it flips a near-tie in a router or a tiny delta net norms an
+# Rounding moves a few tokens by as much as a fault, where it flips an indexer's near-tie or a tiny delta net norms an
 # output that is nearly zero. But a fault in the state moves every token after it.
 MOST = 0.8
 HYBRIDS = {
@@ -62,10 +64,16 @@ TOWERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def only_f16(monkeypatch):
-    """Gemma's bf16 products would need a bound under which a fault could hide."""
+@pytest.fixture
+def steady(name, monkeypatch):
+    """Takes away two things that would need a bound under which a fault could hide. test_cuda_families.py has both.
+
+    One is Gemma's bf16 products. The other is a router's near-ties: a flip moves every later token, as a fault would.
+    """
     monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
+    if name != "gemma-4-small":  # it has no router, and its assistant's choices leave no trace
+        topk = ops.topk
+        monkeypatch.setattr(ops, "topk", lambda x, k: topk(ops.rowwise(lambda score: 0 * score, x), k))
 
 
 def bound_of(llm):
@@ -76,7 +84,7 @@ def bound_of(llm):
 def assert_follow_reference(path, prompts, replies, bound=F16):
     with tenon.LLM(path, "reference", draft=None, cache_bytes=1 << 26) as reference:
         nodes = trace(reference._loaded.model).nodes
-        magnifies = any(isinstance(node.op, ops.TopK | ops.DeltaRule) for node in nodes)
+        magnifies = any(isinstance(node.op, ops.IndexTopK | ops.DeltaRule) for node in nodes)
         for prompt, reply in zip(prompts, replies, strict=True):
             truth = log_softmax(reference.logits(prompt + reply.token_ids[:-1])[len(prompt) - 1 :])
             ids, ours = scores(reply)
@@ -88,7 +96,7 @@ def assert_follow_reference(path, prompts, replies, bound=F16):
 @pytest.mark.parametrize(
     ("place", "name"), cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling", "gemma-4"])
 )
-def test_snapshots_and_preemption(place, name, tmp_path):
+def test_snapshots_and_preemption(place, name, tmp_path, steady):
     """Three requests start from one snapshot. As they near the end of a page, the pool's spare pages are taken away."""
     HYBRIDS[name]().make().save_pretrained(tmp_path)
     shared = tiny.ids(73)
@@ -120,7 +128,7 @@ def drafting(name, folder):
 
 
 @pytest.mark.parametrize(("place", "name"), cases(*DRAFTERS, quick=(), gpu_only=["deepseek-v4", "inkling", "gemma-4"]))
-def test_each_drafter(place, name, tmp_path):
+def test_each_drafter(place, name, tmp_path, steady):
     """Its own guesses are the reference's, after steps that kept all, some and none of their drafts."""
     arguments, greedy = drafting(name, tmp_path) | {"cache_bytes": 1 << 26}, OPTIONS | {"temperature": 0}
     lengths, count = ([27, 2], 9) if place == "emulator" else ([110, 1, 250, 31, 64], 40)
@@ -131,7 +139,6 @@ def test_each_drafter(place, name, tmp_path):
         expected = script_guesses(llm._engine, texts, tiny.VOCAB)
         llm.generate(prompts, count, **greedy)
     with open_llm(place, **arguments) as llm:
-        llm._engine.backend.overlaps = False  # so that its drafts fall where the reference's do
         got = script_guesses(llm._engine, texts, tiny.VOCAB)
         replies, figures = llm.generate(prompts, count, **greedy), llm._engine.figures()
         bound = bound_of(llm)
@@ -144,8 +151,22 @@ def test_each_drafter(place, name, tmp_path):
     assert len(same) >= count and np.mean(same) >= MOST
 
 
+@pytest.mark.parametrize(("place", "name"), cases("qwen3.5", quick=()))
+def test_steps_with_drafts_between_steps_that_are_queued_ahead(place, name, tmp_path):
+    arguments, prompts = drafting(name, tmp_path), [tiny.ids(27), tiny.ids(2)]
+    with open_llm(place, **arguments) as llm:
+        greedy, turns = OPTIONS | {"temperature": 0}, itertools.cycle([True, False, False, False])
+        texts = [prompt + llm.generate(prompt, 14, **greedy).token_ids for prompt in prompts]
+        script_guesses(llm._engine, texts, tiny.VOCAB)
+        llm._engine.speculator.pacer.is_due = lambda *_: next(turns)
+        before = llm._engine.figures().accepted_tokens
+        replies = llm.generate(prompts, 14, **greedy)
+        assert llm._engine.figures().accepted_tokens > before
+    assert_follow_reference(arguments["model"], prompts, replies)
+
+
 @pytest.mark.parametrize(("place", "name"), cases(*TOWERS, quick=(), gpu_only=["gemma-4-small", "inkling-images"]))
-def test_each_tower(place, name, tmp_path):
+def test_each_tower(place, name, tmp_path, steady):
     """The tower's rows, and the scores of a reply that is forced to be the same."""
     suite, results = TOWERS[name](), []
     suite.write(tmp_path)
