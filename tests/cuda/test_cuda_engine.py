@@ -165,7 +165,9 @@ def test_steps_with_drafts_between_steps_that_are_queued_ahead(place, name, tmp_
     assert_follow_reference(arguments["model"], prompts, replies)
 
 
-@pytest.mark.parametrize(("place", "name"), cases(*TOWERS, quick=(), gpu_only=["gemma-4-small", "inkling-images"]))
+@pytest.mark.parametrize(
+    ("place", "name"), cases(*TOWERS, quick=(), gpu_only=["gemma-3", "gemma-4-small", "inkling-images"])
+)
 def test_each_tower(place, name, tmp_path, steady):
     """The tower's rows, and the scores of a reply that is forced to be the same."""
     suite, results = TOWERS[name](), []
