@@ -208,3 +208,15 @@ def test_a_placement_must_lose_in_no_bucket(in_prefill, expected):
 
     search(Pretended(speed))
     assert kept() == expected
+
+
+def test_a_placement_is_not_adopted_on_a_lucky_median():
+    worker = Pretended(lambda *_: 1)
+
+    def step_pairs(rivals, bucket):
+        worker.now += 1
+        return [(0.8, 1), (1, 1)] * 7 + [(1, 1)] if bucket == "prefill" else [(2, 1)] * 15
+
+    worker.step_pairs = step_pairs
+    search(worker, budget=100)
+    assert not kept()

@@ -15,7 +15,7 @@ LEAST_SHARE = 0.01  # of a step's time, for a kernel to be tuned
 WORTH_SETTLING, WORTH_WAITING = 0.03, 0.01
 # Shares of the budget: for the weights' placement, for one race of a kernel, for one of steps, and for the last ones.
 PLACING, KERNEL_RACE, STEP_RACE, LAST_RACES = 0.2, 0.02, 0.1, 0.25
-PLACEMENT_BAR, PLACEMENT_LOSS = 1.03, 0.99  # two copies of the weights differ a little even if they are placed alike
+PLACEMENT_BAR, PLACEMENT_LOSS = 1.03, 0.98  # two copies of the weights differ a little even if they are placed alike
 
 
 @dataclass
@@ -114,27 +114,36 @@ class Search:
         self._tick()
 
     def _place_weights(self, until: float) -> None:
-        """One placement serves every bucket, so it must win in one and lose in none."""
         judge, slot = self._judge, (self._judge.survey.weights, EVERY_STEP)
         needed = sum(map(self._race_seconds, BUCKETS)) / 2  # a clear win is quicker
         while judge.clock() + needed < until and (candidates := next(self._neighbours(slot), None)):
-            choice, ratios = candidates[0], dict[str, Ratio]()
-            rivals = self.selection, self.selection | {slot: choice}
-            self._count(slot, choice)
+            self._count(slot, choice := candidates[0])
             try:
-                for bucket in BUCKETS:
-                    judge.examine(rivals[1], bucket, thorough=True)
-                    seconds = max(KERNEL_RACE * self._budget, self._race_seconds(bucket))
-                    ratios[bucket] = judge.race_steps(rivals, bucket, judge.clock() + seconds, PLACEMENT_BAR, True)
-                    if ratios[bucket].median < PLACEMENT_LOSS:
-                        break
-                else:
-                    if any(ratio.is_above(PLACEMENT_BAR) for ratio in ratios.values()):
-                        self._adopt({slot: choice})
-                        gains = ", ".join(f"{bucket} {ratio.median:.3f}x" for bucket, ratio in ratios.items())
-                        self._tell(f"{describe(slot[0], choice)}: {gains}, adopted")
+                if ratios := self._placement_wins(self.selection | {slot: choice}):
+                    self._adopt({slot: choice})
+                    gains = ", ".join(f"{bucket} {ratio.median:.3f}x" for bucket, ratio in ratios.items())
+                    self._tell(f"{describe(slot[0], choice)}: {gains}, adopted")
             except Failure as failure:
                 self._failed(describe(slot[0], choice), failure)
+
+    def _placement_wins(self, candidate: Selection) -> dict[str, Ratio] | None:
+        """One placement serves every bucket, so it must surely win in one, and surely lose little in the others."""
+
+        def race(bucket: str, bar: float) -> Ratio:
+            seconds = max(KERNEL_RACE * self._budget, self._race_seconds(bucket))
+            until = self._judge.clock() + seconds
+            return self._judge.race_steps((self.selection, candidate), bucket, until, bar, hasty=bar > 1)
+
+        ratios = {}
+        for bucket in BUCKETS:
+            self._judge.examine(candidate, bucket, thorough=True)
+            ratios[bucket] = race(bucket, PLACEMENT_BAR)
+            if ratios[bucket].median < PLACEMENT_LOSS:
+                return None
+        if not any(ratio.is_above(PLACEMENT_BAR) for ratio in ratios.values()):
+            return None
+        unsure = [bucket for bucket in BUCKETS if not ratios[bucket].is_above(PLACEMENT_LOSS)]
+        return ratios if all(race(bucket, PLACEMENT_LOSS).is_above(PLACEMENT_LOSS) for bucket in unsure) else None
 
     def _neighbours(self, slot: Slot) -> Iterator[list[Choice]]:
         """For each parameter that has any, the untried choices that differ from the best so far in it alone."""
