@@ -37,8 +37,16 @@ def await_end(processes):
         time.sleep(0.05)
 
 
+@pytest.fixture
+def ctrl_c_works():
+    """A job that a shell starts in the background inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_ranks_agree_with_one_keep_their_bits_and_end_with_the_llm(tiny_folder, ranks):
+def test_ranks_agree_with_one_keep_their_bits_and_end_with_the_llm(tiny_folder, ranks, ctrl_c_works):
     folder, ids = tiny_folder("mistral"), tiny.ids(150)
     with tenon.LLM(folder, **SMALL) as whole, tenon.LLM(folder, tp=ranks, draft="ngram", **SMALL) as llm:
         others = followers()
@@ -53,9 +61,9 @@ def test_ranks_agree_with_one_keep_their_bits_and_end_with_the_llm(tiny_folder, 
         listening = [x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN]
         assert listening and set(listening) == {"127.0.0.1"}
 
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
-            while True:
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            for _ in range(2000):
                 llm.logits(ids)
         assert llm.generate(ids, **OPTIONS).logprobs == alone.logprobs
     assert not any(process.is_running() for process in others)
