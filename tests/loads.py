@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 
 import numpy as np
 from fakes import Exacting, hashed_logits
@@ -114,3 +115,24 @@ def run_load(engine, rng, to_come):
     drain(engine)
     for case in cases:
         case.check()
+
+
+def run_until_interrupted(engine, point):
+    """Python delivers a signal when a function starts or a built-in returns. False if there are fewer such points."""
+    points = itertools.count()
+
+    def interrupt(frame, event, _):
+        in_core = "tenon/core" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
+        on_device = frame.f_back.f_code.co_filename.endswith(("fakes.py", "reference.py"))
+        if in_core and not on_device and event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        while engine.busy:
+            engine.advance()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False

@@ -3,10 +3,9 @@
 import copy
 import itertools
 import random
-import sys
 
 import pytest
-from loads import LAYOUTS, VOCAB, Case, drain, make_engine, random_case, run_load
+from loads import LAYOUTS, VOCAB, Case, drain, make_engine, random_case, run_load, run_until_interrupted
 
 from tenon.core.layout import PAGE_TOKENS
 from tenon.core.sampling import Sampling
@@ -151,32 +150,17 @@ def test_a_cancellation_that_another_thread_has_only_begun_sends_no_unknown_toke
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize(("name", "pages", "outputs"), [("plain", 2, 64), ("everything", 15, 1)])
 def test_ctrl_c_at_any_point_of_a_step_corrupts_nothing(name, pages, outputs, overlaps):
-    """Python delivers a signal when a function starts or a built-in returns. This tries each such point in turn."""
     originals = [Case([1] * 31, 3), Case([2] * 31, 3, constrained=True), Case([1] * 5, 1, scored=4)]
     if name == "everything":  # the first takes a snapshot, and the second starts from it
         originals = [Case([1] * 63, 2), Case([1] * 40, 1)]
     lost = 0
     for point in itertools.count():
         engine = make_engine(pages, layout=LAYOUTS[name], overlaps=overlaps, step_outputs=outputs)
-        cases, points = copy.deepcopy(originals), itertools.count()
+        cases = copy.deepcopy(originals)
         for case in cases:
             engine.submit(case.request)
-
-        def interrupt(frame, event, _, point=point, points=points):
-            in_core = "tenon/core" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
-            on_device = frame.f_back.f_code.co_filename.endswith(("fakes.py", "reference.py"))
-            if in_core and not on_device and event in ("call", "c_return") and next(points) == point:
-                raise KeyboardInterrupt
-
-        try:
-            sys.setprofile(interrupt)
-            while engine.busy:
-                engine.advance()
+        if not run_until_interrupted(engine, point):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
         engine.advance()
         drain(engine)
         failed = [case for case in cases if case.request.finish_reason == "error"]

@@ -4,11 +4,10 @@ import copy
 import dataclasses
 import itertools
 import random
-import sys
 
 import pytest
 from fakes import Exacting, hashed_logits
-from loads import LAYOUTS, VOCAB, Case, check_pool, drain, make_engine, random_case, run_load
+from loads import LAYOUTS, VOCAB, Case, check_pool, drain, make_engine, random_case, run_load, run_until_interrupted
 from speculating import Eager, script_guesses
 
 from tenon.core import pacing
@@ -96,28 +95,10 @@ def test_ctrl_c_at_any_point_of_a_drafting_step_corrupts_nothing():
     original = Case([1] * 29, 6)
     for point in itertools.count(step=3):
         drafter = smaller_model(LAYOUTS["slot"], 8, 64)
-        engine, case, points = (
-            speculating(drafter, 12, 64, LAYOUTS["everything"]),
-            copy.deepcopy(original),
-            itertools.count(),
-        )
+        engine, case = speculating(drafter, 12, 64, LAYOUTS["everything"]), copy.deepcopy(original)
         engine.submit(case.request)
-
-        def interrupt(frame, event, _, point=point, points=points):
-            in_core = "tenon/core" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
-            on_device = frame.f_back.f_code.co_filename.endswith(("fakes.py", "reference.py"))
-            if in_core and not on_device and event in ("call", "c_return") and next(points) == point:
-                raise KeyboardInterrupt
-
-        try:
-            sys.setprofile(interrupt)
-            while engine.busy:
-                engine.advance()
+        if not run_until_interrupted(engine, point):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
         engine.advance()
         drain(engine)
         check_pool(engine)
