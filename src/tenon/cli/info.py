@@ -86,11 +86,11 @@ def _kind(state: "State") -> str:
 
 
 def _memory(llm: "LLM") -> dict[str, str]:
-    from tenon.core.layout import PAGE_TOKENS, pages_for
+    from tenon.core.layout import PAGE_TOKENS
 
     model, pages, page_bytes = llm._loaded.model, llm._engine.scheduler.pool.size, llm._engine.backend.page_bytes
     layout = llm._engine.backend.layout
-    fixed_pages = layout.sequence_pages(llm.context) - layout.keeps_history * pages_for(llm.context)
+    fixed_pages = layout.fixed_pages(llm.context)
     sizes: Counter[str] = Counter()
     for weight in set(model.weights):
         sizes[weight.format] += weight.nbytes

@@ -57,12 +57,14 @@ class ModelFlags:
     kv_dtype: Annotated[str | None, _flag("fp8 halves the memory for keys and values, on a GPU.", "TYPE")] = None
     draft_tokens: Annotated[int | None, _flag("The most tokens that a drafter may guess in a step.", "N")] = None
 
+    @property
+    def drafter(self) -> str | None:
+        return None if self.draft.lower() == "none" else self.draft
+
     def open(self, model: str) -> "LLM":
         from tenon.llm import LLM
 
-        arguments = dataclasses.asdict(self)
-        if self.draft.lower() == "none":
-            arguments["draft"] = None
+        arguments = dataclasses.asdict(self) | {"draft": self.drafter}
         if self.chat_template is not None:
             arguments["chat_template"] = _template_text(self.chat_template)
         return LLM(model, **arguments)

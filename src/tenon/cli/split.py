@@ -5,15 +5,14 @@ from tenon.report import size_text
 
 
 def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
-    from tenon.core.layout import PAGE_TOKENS, lay_out, pages_for
+    from tenon.core.layout import PAGE_TOKENS, lay_out
     from tenon.core.sampling import require
     from tenon.drafting import Drafting
     from tenon.parallel import MOST_RANKS
     from tenon.parallel.plans import require_divisible, share_of
 
     require("tp", flags.tp, 1, MOST_RANKS, whole=True)
-    draft = None if flags.draft.lower() == "none" else flags.draft
-    whole = Drafting(model, flags.quant, draft, flags.draft_tokens).target.model
+    whole = Drafting(model, flags.quant, flags.drafter, flags.draft_tokens).target.model
     require_divisible(whole, flags.tp)
     shares = [share_of(whole, rank, flags.tp) for rank in range(flags.tp)]
     first, context = shares[0], flags.context or whole.context
@@ -23,7 +22,7 @@ def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
         whole.drafts,
         whole.block_tokens,
     )
-    fixed_pages = layout.sequence_pages(context) - layout.keeps_history * pages_for(context)
+    fixed_pages = layout.fixed_pages(context)
     return {
         **{f"weights of rank {rank}": size_text(share.weight_bytes) for rank, share in enumerate(shares)},
         "state a token, on each": size_text(layout.keeps_history * page_bytes / PAGE_TOKENS),

@@ -88,8 +88,7 @@ def subject_of(model: str, flags: ModelFlags) -> "Subject":
 
     if flags.tp != 1:
         raise TenonError(f"Tensor parallelism (tp={flags.tp}) is not supported here. Leave tp out.")
-    draft = None if flags.draft.lower() == "none" else flags.draft
-    return Subject(model, flags.device, flags.quant, flags.threads, flags.kv_dtype, draft, flags.draft_tokens)
+    return Subject(model, flags.device, flags.quant, flags.threads, flags.kv_dtype, flags.drafter, flags.draft_tokens)
 
 
 @contextlib.contextmanager

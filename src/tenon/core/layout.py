@@ -100,8 +100,11 @@ class Layout:
 
     def sequence_pages(self, tokens: int) -> int:
         """The fewest pages in which a sequence can grow to so many tokens."""
-        in_a_chunk = len(self.windows) * (1 + pages_for(self.block_tokens))
-        return self.keeps_history * pages_for(tokens) + in_a_chunk + self.snapshot_pages(tokens - 1)
+        return self.keeps_history * pages_for(tokens) + self.fixed_pages(tokens)
+
+    def fixed_pages(self, tokens: int) -> int:
+        """Those of them that are not history."""
+        return len(self.windows) * (1 + pages_for(self.block_tokens)) + self.snapshot_pages(tokens - 1)
 
 
 def lay_out(

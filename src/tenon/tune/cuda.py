@@ -115,21 +115,15 @@ class CudaRig(Rig):
 
     def ceilings(self) -> Ceilings:
         """The arithmetic's is what cuBLAS reaches on a large square product."""
-        device, seconds = self.backend.device, []
+        device = self.backend.device
         device.enter()
         size = 32 * device.card.processors
-        matrices, done = [device.allocate(2 * size * size) for _ in range(3)], device.fence()
+        matrices = [device.allocate(2 * size * size) for _ in range(3)]
         product = Launch(Gemm(size, size, size, Type.F16, Type.F16, size, size, size), (1, 1), matrices)
-        for _ in range(PEAK_RUNS):
-            started = time.perf_counter()
-            for _ in range(PEAK_REPEATS):
-                device.run(product)
-            done.place()
-            done.wait()
-            seconds.append(time.perf_counter() - started)
+        seconds = device.best_seconds(product, PEAK_RUNS, PEAK_REPEATS)
         for matrix in matrices:
             device.free(matrix)
-        return Ceilings(self.backend.read_ceiling(), {TENSOR: 2 * size**3 * PEAK_REPEATS / min(seconds)})
+        return Ceilings(self.backend.read_ceiling(), {TENSOR: 2 * size**3 / seconds})
 
     def _work(self, stage: Stage, chunks: list[Chunk]) -> Work:
         match stage:

@@ -1,7 +1,6 @@
 """Runs a model's steps on a GPU: one copy of the step's description, then one replay of its bucket's graph."""
 
 import itertools
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
@@ -215,21 +214,14 @@ class CudaBackend(Backend):
         }
 
     def read_ceiling(self) -> float:
-        device, repeats, threads = self._device, 20, 256
+        device, threads = self._device, 256
         device.enter()
         size = min(device.free_bytes() // 2 >> 20, 2048) << 20
-        memory, done = device.allocate(size), device.fence()
+        memory = device.allocate(size)
         read = Launch(specialise("read", threads), (size // (64 * threads), 1), (memory, size // 16, memory))
-        seconds = []
-        for _ in range(4):
-            started = time.perf_counter()
-            for _ in range(repeats):
-                device.run(read)
-            done.place()
-            done.wait()
-            seconds.append(time.perf_counter() - started)
+        seconds = device.best_seconds(read, runs=4, repeats=20)
         device.free(memory)
-        return size * repeats / min(seconds)
+        return size / seconds
 
     def close(self) -> None:
         self._device.close()

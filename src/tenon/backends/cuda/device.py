@@ -1,5 +1,6 @@
 """What the back end asks of a GPU. `driver.py` is the real one, and the tests have one that runs on the CPU."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,18 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def best_seconds(self, launch: Launch, runs: int, repeats: int) -> float:
+        """What one launch takes, in the fastest of several runs of `repeats` in a row."""
+        done, seconds = self.fence(), []
+        for _ in range(runs):
+            started = time.perf_counter()
+            for _ in range(repeats):
+                self.run(launch)
+            done.place()
+            done.wait()
+            seconds.append(time.perf_counter() - started)
+        return min(seconds) / repeats
 
 
 @dataclass(frozen=True)
