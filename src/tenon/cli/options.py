@@ -64,7 +64,7 @@ class ModelFlags:
     def open(self, model: str) -> "LLM":
         from tenon.llm import LLM
 
-        arguments = dataclasses.asdict(self) | {"draft": self.drafter}
+        arguments: dict[str, Any] = dataclasses.asdict(self) | {"draft": self.drafter}
         if self.chat_template is not None:
             arguments["chat_template"] = _template_text(self.chat_template)
         return LLM(model, **arguments)
