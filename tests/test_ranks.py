@@ -14,6 +14,7 @@ import pytest
 import tiny
 
 import tenon
+from tenon.parallel import processes
 
 SMALL = {"device": "cpu", "cache_bytes": 1 << 25}
 OPTIONS = {"max_tokens": 20, "temperature": 1, "seed": 1, "ignore_eos": True, "logprobs": 2}
@@ -24,7 +25,7 @@ def followers(parent=None):
     return [x for x in children if x.status() != psutil.STATUS_ZOMBIE and "tenon.parallel" in x.cmdline()]
 
 
-def await_end(processes):
+def await_end(ranks):
     def is_alive(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE
@@ -32,7 +33,7 @@ def await_end(processes):
             return False
 
     deadline = time.monotonic() + 30
-    while any(map(is_alive, processes)):
+    while any(map(is_alive, ranks)):
         assert time.monotonic() < deadline, "a rank was left behind"
         time.sleep(0.05)
 
@@ -140,7 +141,7 @@ def test_two_ranks_answer_with_real_weights():
     ],
 )
 def test_refusals_come_before_any_process(tiny_folder, arguments, cause, monkeypatch):
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(processes.subprocess, "Popen", None)
     with pytest.raises(tenon.TenonError, match=cause):
         tenon.LLM(tiny_folder("mistral"), **arguments)
 
