@@ -17,6 +17,7 @@ PRODUCT_STATIC_BYTES, ATTENTION_STATIC_BYTES = 1 << 10, 20 << 10
 @dataclass(frozen=True)
 class Tuning:
     fused: bool = True
+    deterministic: bool = False  # a token gets the same bits in any step
     overlapped: bool = True  # from Hopper on, a kernel starts to fetch its weights while the one before it runs
     # Products with more tokens than these go to cuBLAS, a quantised matrix being written out in 16 bits first.
     own_dense_tokens: int = 32
