@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from tenon import machine
-from tenon.backends.cuda.device import Card, Device, Fence, Gemm, Recording, Type
-from tenon.backends.cuda.kernel import SOURCES
+from tenon.backends.cuda.device import Card, Device, Fence, Foreign, Gemm, Recording, Type
+from tenon.backends.cuda.kernel import SOURCES, Kernel
 
 HERE = Path(__file__).parent / "emulator"
 COMPILER = shutil.which(os.environ.get("CXX", "c++"))
@@ -34,16 +34,21 @@ _entries = {}
 class Emulator(Device):
     def __init__(self, card=SMALL_CARD, memory=2 << 30):
         self.card, self._memory, self._blocks = card, memory, {}
-        self.loaded, self.ran = set(), set()
+        self.loaded, self.ran, self._on_host = set(), set(), set()
+
+    @property
+    def held_bytes(self):
+        return sum(block.nbytes for address, block in self._blocks.items() if address not in self._on_host)
 
     def enter(self):
         pass
 
     def free_bytes(self):
-        return self._memory - sum(block.nbytes for block in self._blocks.values())
+        return self._memory - self.held_bytes
 
     def allocate(self, size):
-        return self.allocate_host(size).ctypes.data
+        self._on_host.remove(address := self.allocate_host(size).ctypes.data)
+        return address
 
     def free(self, address):
         del self._blocks[address]
@@ -51,8 +56,13 @@ class Emulator(Device):
     def allocate_host(self, size):
         block = np.zeros(size + 256, np.uint8)
         block = block[-block.ctypes.data % 256 :][:size]
-        self._blocks[block.ctypes.data] = block
+        self.pin(block)
         return block
+
+    def pin(self, data):
+        self._blocks[data.ctypes.data] = data
+        self._on_host.add(data.ctypes.data)
+        return data.ctypes.data
 
     def upload(self, address, data):
         data = np.ascontiguousarray(data)
@@ -68,6 +78,8 @@ class Emulator(Device):
         work = launch.work
         if isinstance(work, Gemm):
             return self._multiply(work, *launch.arguments)
+        if isinstance(work, Foreign):
+            return work.queue(0, *launch.arguments)
         assert work.shared_bytes <= self.card.block_shared_bytes
         _compile([work])
         self.ran.add(work)
@@ -76,7 +88,7 @@ class Emulator(Device):
         assert not fault, f"{work.name}: {fault.decode()}"
 
     def record(self, launches, overlapped):
-        _compile([launch.work for launch in launches if not isinstance(launch.work, Gemm)])
+        _compile([launch.work for launch in launches if isinstance(launch.work, Kernel)])
         return Recording(lambda: [self.run(launch, must_wait=True) for launch in launches], lambda: None)
 
     def fence(self):

@@ -10,12 +10,13 @@ from tenon import machine
 from tenon.backends.cuda import batch, planning
 from tenon.backends.cuda.batch import Bucket
 from tenon.backends.cuda.choices import Choices, TunedLowering, graph_site, hardware, site_of, tuned
-from tenon.backends.cuda.device import Device, Launch, Recording
+from tenon.backends.cuda.device import Device, Launch
 from tenon.backends.cuda.kernel import Kernel, specialise
 from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.pool import Pool
 from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.sampler import DeviceSampler
+from tenon.backends.cuda.segments import Mailbox, Segments
 from tenon.backends.cuda.stages import matrix_types
 from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.cuda.weights import stack_bytes, upload_matrices
@@ -70,7 +71,7 @@ class CudaBackend(Backend):
             raise
         if fp8_cache and "f16" in self._cache_types():
             notice("Keys that are their own values stay in 16 bits, whatever kv_dtype says.")
-        self._graphs: OrderedDict[tuple[int, Bucket, Choices], Recording] = OrderedDict()  # least recently used first
+        self._graphs: OrderedDict[tuple[int, Bucket, Choices], Segments] = OrderedDict()  # least recently used first
         self._turns = itertools.cycle(range(2))
         self._earlier_outputs: list[int] = []
 
@@ -89,6 +90,7 @@ class CudaBackend(Backend):
             arrivals=device.allocate(4 * max(splits * max(heads, default=0), rows)),
             given=device.allocate(4 * rows * given) if given else 0,
             rows=device.allocate(4 * max(made)) if made else 0,
+            mailboxes={name: Mailbox(device, rows, width) for name, width in planning.mail_widths(programs).items()},
         )
         resident.upload_small_weights(device, programs)
         return resident
@@ -134,9 +136,12 @@ class CudaBackend(Backend):
         done.wait()  # over long ago, unless that step's results were never read
         staged[: len(words)] = words
         device.upload(resident.step, staged[: len(words)])
-        graph.replay()
-        done.place()
-        self._earlier_outputs = outputs = [0, *itertools.accumulate(chunk.outputs for chunk in chunks)]
+        outputs = [0, *itertools.accumulate(chunk.outputs for chunk in chunks)]
+        try:
+            graph.replay(sum(len(chunk.tokens) for chunk in chunks), outputs[-1])
+        finally:  # the host's part of it may raise
+            done.place()
+        self._earlier_outputs = outputs
         rows = {  # now, as the next step overwrites them
             index: self._rows(which, chunks[: index + 1])
             for index, chunk in enumerate(chunks)
@@ -171,7 +176,7 @@ class CudaBackend(Backend):
         self._device.enter()
         self._graph(0, batch.bucket_of(chunks, self._targets[0].geometry))
 
-    def _graph(self, which: int, bucket: Bucket) -> Recording:
+    def _graph(self, which: int, bucket: Bucket) -> Segments:
         if (key := (which, bucket, self.choices)) not in self._graphs:
             assert bucket.rows <= self._most_rows(which)
             target = self._targets[which]
@@ -182,7 +187,7 @@ class CudaBackend(Backend):
                 self._arena_bytes = lowering.arena_bytes
                 self._device.free(smaller)
             self._discard_graphs(keep=MAX_GRAPHS + GRAPHS_OF_A_PASS * len(self._model.more_passes) - 1)
-            self._graphs[key] = self._device.record(lowering.launches(self._arena), target.tuning.overlapped)
+            self._graphs[key] = Segments(self._device, lowering.launches(self._arena), target.tuning.overlapped)
         self._graphs.move_to_end(key)
         return self._graphs[key]
 

@@ -47,10 +47,27 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """A kernel, or a product for cuBLAS, whose arguments are then (output, matrix, input)."""
+class Foreign:
+    """Work that another library queues, given the stream's handle and then the launch's arguments."""
 
-    work: Kernel | Gemm
+    queue: Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Work for the host, given the step's numbers of rows and of outputs. It reaches no device: see segments.py."""
+
+    work: Callable[[int, int], None]
+
+
+Work = Kernel | Gemm | Foreign | Pause
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The arguments of a product for cuBLAS are (output, matrix, input)."""
+
+    work: Work
     grid: tuple[int, int]
     arguments: Sequence[int]  # addresses and counts, in the order of the kernel's `Args`
 
@@ -59,6 +76,11 @@ class Device(ABC):
     """One stream of work, and the memory that it uses. Calls are queued in order, and return before they are done."""
 
     card: Card
+
+    @property
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """Of what `allocate` has given."""
 
     @abstractmethod
     def enter(self) -> None:
@@ -78,6 +100,10 @@ class Device(ABC):
     @abstractmethod
     def allocate_host(self, size: int) -> NDArray[Any]:
         """Bytes of the host's memory that kernels can reach at the same address."""
+
+    @abstractmethod
+    def pin(self, data: NDArray[Any]) -> int:
+        """Lets kernels read whole pages of the host's memory until the device closes. Returns their address there."""
 
     @abstractmethod
     def upload(self, address: int, data: NDArray[Any]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.backends.cuda import compiler, libraries
-from tenon.backends.cuda.device import Card, Device, Fence, Gemm, Launch, Recording, Type
+from tenon.backends.cuda.device import Card, Device, Fence, Foreign, Gemm, Launch, Recording, Type
 from tenon.backends.cuda.kernel import Kernel
 from tenon.errors import TenonError
 from tenon.report import size_text
@@ -21,6 +21,7 @@ OUT_OF_MEMORY = 2
 PROCESSOR_COUNT, BLOCK_SHARED_BYTES = 16, 97
 DYNAMIC_SHARED_BYTES, SHARED_CARVEOUT = 8, 9
 NON_BLOCKING_STREAM, UNTIMED_EVENT, RELAXED_CAPTURE, DEPENDENT_LAUNCH = 1, 2, 2, 6
+MAPPED_MEMORY = 2
 BLAS_TYPES = {Type.F32: 0, Type.F16: 2, Type.BF16: 14}
 BLAS_AS_IS, BLAS_TRANSPOSED, BLAS_SUM_IN_F32, BLAS_ANY_ALGORITHM, BLAS_NO_16_BIT_SUMS = 0, 1, 68, -1, 16
 
@@ -47,18 +48,24 @@ class _LaunchConfig(ctypes.Structure):
 
 
 class Gpu(Device):
-    def __init__(self) -> None:
-        self._cuda = libraries.require_gpu()
-        self._context = self._make("cuDevicePrimaryCtxRetain", 0)
+    def __init__(self, index: int = 0) -> None:
+        self._cuda, self._index = libraries.require_gpu(index), index
+        self._context = self._make("cuDevicePrimaryCtxRetain", index)
         self.enter()
-        major, minor = map(libraries.attribute, (libraries.CAPABILITY_MAJOR, libraries.CAPABILITY_MINOR))
-        sizes = map(libraries.attribute, (PROCESSOR_COUNT, BLOCK_SHARED_BYTES))
-        self.card = Card(libraries.gpu_name(), f"sm_{major}{minor}", *sizes)
+        numbers = libraries.CAPABILITY_MAJOR, libraries.CAPABILITY_MINOR, PROCESSOR_COUNT, BLOCK_SHARED_BYTES
+        major, minor, *sizes = (libraries.attribute(number, index) for number in numbers)
+        self.card = Card(libraries.gpu_name(index), f"sm_{major}{minor}", *sizes)
         self._can_overlap = major >= 9
         self._stream = self._make("cuStreamCreate", NON_BLOCKING_STREAM)
         self._functions: dict[Kernel, c_void_p] = {}
         self._owned: dict[int, str] = {}  # each handle or address, oldest first, and the function that releases it
         self._blas: c_void_p | None = None
+        self._sizes: dict[int, int] = {}
+        self._pinned: list[NDArray[Any]] = []
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._sizes.values())
 
     def enter(self) -> None:
         self._call("cuCtxSetCurrent", self._context)
@@ -78,16 +85,25 @@ class Gpu(Device):
             )
         self._check("cuMemAlloc", status)
         owned = self._own(address, "cuMemFree_v2")
+        self._sizes[owned] = size
         self._call("cuMemsetD8Async", address, 0, c_size_t(size), self._stream)
         return owned
 
     def free(self, address: int) -> None:
         self._call("cuStreamSynchronize", self._stream)
         self._release(address)
+        del self._sizes[address]
 
     def allocate_host(self, size: int) -> NDArray[Any]:
         address = self._own(self._make("cuMemAllocHost_v2", c_size_t(size)), "cuMemFreeHost")
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def pin(self, data: NDArray[Any]) -> int:
+        address = c_void_p(data.ctypes.data)
+        self._call("cuMemHostRegister_v2", address, c_size_t(data.nbytes), MAPPED_MEMORY)
+        self._own(address, "cuMemHostUnregister")
+        self._pinned.append(data)
+        return self._make("cuMemHostGetDevicePointer_v2", address, 0).value or 0
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
         data = np.ascontiguousarray(data)
@@ -121,8 +137,9 @@ class Gpu(Device):
         with _exclusive:
             self._call("cuStreamBeginCapture_v2", self._stream, RELAXED_CAPTURE)
             try:
-                for launch in launches:
-                    self._queue(launch, overlapped and self._can_overlap)
+                for index, launch in enumerate(launches):  # foreign work may end in a copy, which nothing can overlap
+                    follows_foreign = isinstance(launches[index - 1].work, Foreign)
+                    self._queue(launch, overlapped and self._can_overlap and not follows_foreign)
             finally:
                 status = self._cuda.cuStreamEndCapture(self._stream, byref(graph))
         self._check("cuStreamEndCapture", status)
@@ -153,7 +170,9 @@ class Gpu(Device):
             for handle in reversed(list(self._owned)):
                 self._release(handle)
             self._cuda.cuStreamDestroy_v2(self._stream)
-            self._cuda.cuDevicePrimaryCtxRelease_v2(0)
+            self._cuda.cuDevicePrimaryCtxRelease_v2(self._index)
+            self._pinned.clear()
+            self._sizes.clear()
 
     def _prepare(self, launches: Sequence[Launch]) -> None:
         self.load([launch.work for launch in launches if isinstance(launch.work, Kernel)])
@@ -168,6 +187,8 @@ class Gpu(Device):
 
     def _queue(self, launch: Launch, overlapped: bool) -> None:
         work = launch.work
+        if isinstance(work, Foreign):
+            return work.queue(self._stream.value, *launch.arguments)
         if isinstance(work, Gemm):  # cuBLAS is column-major, so it is asked for the transpose
             output, matrix, inputs = map(c_void_p, launch.arguments)
             _call_blas(
@@ -178,6 +199,7 @@ class Gpu(Device):
                 BLAS_SUM_IN_F32, BLAS_ANY_ALGORITHM,
             )  # fmt: skip
             return
+        assert isinstance(work, Kernel)
         attribute = ctypes.pointer(_LaunchAttribute(DEPENDENT_LAUNCH, (1,)))
         config = _LaunchConfig(
             (*launch.grid, 1), (work.threads, 1, 1), work.shared_bytes, self._stream, attribute, int(overlapped)

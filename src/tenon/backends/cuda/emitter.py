@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tenon.backends.cuda.batch import Bucket, sections_of
-from tenon.backends.cuda.device import Gemm, Type
-from tenon.backends.cuda.kernel import Constant, Kernel
+from tenon.backends.cuda.device import Type, Work
+from tenon.backends.cuda.kernel import Constant
 from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.stages import Operand, Stage
@@ -42,11 +42,11 @@ class Emitter:
     def __init__(self, target: Target, resident: Resident, bucket: Bucket) -> None:
         self.target, self.resident, self.bucket = target, resident, bucket
         self.sections = sections_of(bucket, target.geometry)
-        self._calls: list[tuple[Kernel | Gemm, tuple[int, int], Sequence[Argument]]] = []
+        self._calls: list[tuple[Work, tuple[int, int], Sequence[Argument]]] = []
         self._places: dict[Value, Place] = {}
         self._types = _stored_types(target)
 
-    def call(self, work: Kernel | Gemm, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
+    def call(self, work: Work, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
         self._calls.append((work, grid, arguments))
 
     def rows(self, value: Value) -> int:
@@ -68,6 +68,9 @@ class Emitter:
             self._places[operand] = self.buffer(self.rows(operand), operand.width, self._types.get(operand, Type.F32))
         return self._places[operand]
 
+    def put(self, value: Value, place: Place) -> None:
+        self._places[value] = place
+
     def half(self, stack: Stack) -> Type:
         return self.target.program.half_for(stack, self.target.half)
 
@@ -76,7 +79,11 @@ class Emitter:
 
 
 class Stateful(Stage):
-    """A stage that looks across tokens. It lowers itself."""
+    """A stage that looks across tokens, or beyond the device. It lowers itself."""
+
+    def mail(self) -> dict[str, int]:
+        """The mailboxes that it uses, and the width of its rows in each."""
+        return {}
 
     @abstractmethod
     def lower(self, emit: Emitter) -> None: ...

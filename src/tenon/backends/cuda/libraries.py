@@ -25,18 +25,23 @@ def driver() -> ctypes.CDLL | None:
     return library if not library.cuInit(0) and not library.cuDeviceGetCount(ctypes.byref(count)) and count else None
 
 
-def attribute(number: int) -> int:
-    """Of the first GPU. CUDA_VISIBLE_DEVICES decides which that is."""
+def gpu_count() -> int:
+    library, count = driver(), ctypes.c_int()
+    return count.value if library and not library.cuDeviceGetCount(ctypes.byref(count)) else 0
+
+
+def attribute(number: int, index: int = 0) -> int:
+    """Of a GPU, by its index among those of CUDA_VISIBLE_DEVICES."""
     library, value = driver(), ctypes.c_int()
     assert library
-    library.cuDeviceGetAttribute(ctypes.byref(value), number, 0)
+    library.cuDeviceGetAttribute(ctypes.byref(value), number, index)
     return value.value
 
 
-def gpu_name() -> str:
+def gpu_name(index: int = 0) -> str:
     library, name = driver(), ctypes.create_string_buffer(256)
     assert library
-    library.cuDeviceGetName(name, len(name), 0)
+    library.cuDeviceGetName(name, len(name), index)
     return name.value.decode(errors="replace")
 
 
@@ -51,12 +56,12 @@ def describe() -> dict[str, str]:
     return {"gpu": gpu_name()}
 
 
-def require_gpu() -> ctypes.CDLL:
+def require_gpu(index: int = 0) -> ctypes.CDLL:
     """The driver, if everything that the back end needs is there."""
     library, version = driver(), ctypes.c_int()
     if library is None:
         raise TenonError("No NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device='cpu'.")
-    capability = attribute(CAPABILITY_MAJOR), attribute(CAPABILITY_MINOR)
+    capability = attribute(CAPABILITY_MAJOR, index), attribute(CAPABILITY_MINOR, index)
     if capability < OLDEST_CAPABILITY:
         raise TenonError(
             f"This GPU has compute capability {capability[0]}.{capability[1]}, but Tenon needs Ampere (8.0) or later. "

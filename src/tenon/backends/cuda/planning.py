@@ -5,6 +5,7 @@ from tenon.backends.cuda import fusion
 from tenon.backends.cuda.attention import Attention
 from tenon.backends.cuda.batch import Bucket, Geometry
 from tenon.backends.cuda.device import Card
+from tenon.backends.cuda.emitter import Stateful
 from tenon.backends.cuda.stages import Program
 from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.tiling import Tuning
@@ -28,6 +29,11 @@ def targets_of(model: Model, layout: Layout, card: Card, tuning: Tuning) -> list
 
 def attentions_of(program: Program) -> list[Attention]:
     return [stage for stage in program.stages if isinstance(stage, Attention)]
+
+
+def mail_widths(programs: list[Program]) -> dict[str, int]:
+    mail = [x for one in programs for stage in one.stages if isinstance(stage, Stateful) for x in stage.mail().items()]
+    return dict(sorted(mail))  # the widest of each name comes last
 
 
 def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: Tuning) -> Geometry:

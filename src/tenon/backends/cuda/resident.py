@@ -8,6 +8,7 @@ import numpy as np
 from tenon.backends.cuda.device import Device
 from tenon.backends.cuda.pool import Pool
 from tenon.backends.cuda.sampler import DeviceSampler
+from tenon.backends.cuda.segments import Mailbox
 from tenon.backends.cuda.stages import Program
 from tenon.backends.cuda.weights import Stack, upload_vector
 from tenon.core import ops
@@ -22,6 +23,7 @@ class Resident:
     arrivals: int  # counters, which every kernel leaves at zero
     given: int  # the rows and places that came with the step's chunks, as f32
     rows: int  # the result of a pass that gives no logits
+    mailboxes: dict[str, Mailbox] = field(default_factory=dict)
     vectors: dict[Stack, int] = field(default_factory=dict)
     frequencies: dict[ops.Rope | None, int] = field(default_factory=dict)
     step: int = 0  # the step's description

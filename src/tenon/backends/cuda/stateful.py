@@ -1,6 +1,6 @@
-"""Makes the stages that look across tokens. Each kind lowers itself, and they keep the order of their ops."""
+"""Makes the stages that look across tokens, or beyond the device. Each lowers itself, in the order of the ops."""
 
-from tenon.backends.cuda import attention, delta_rule, indexer, tails
+from tenon.backends.cuda import attention, delta_rule, host_calls, indexer, tails
 from tenon.backends.cuda.emitter import Stateful
 from tenon.backends.cuda.stages import Fuser
 from tenon.core import ops
@@ -23,6 +23,8 @@ def stage(fuser: Fuser, node: Node) -> Stateful:
             return tails.Compress(node.output, node.inputs, node.op)
         case ops.Recall():
             return tails.Recall(node.output, node.op)
+        case ops.AllReduce(change):
+            return host_calls.HostCall(node.output, node.inputs[0], change)
     raise NotImplementedError(node.op)
 
 

@@ -1,0 +1,37 @@
+"""Steps that pause for Python on the host."""
+
+import pytest
+from places import both_backends, error, everywhere, random_f16, random_vector
+
+from tenon.core import ops
+from tenon.core.step import Chunk
+
+WIDTH = 40
+
+
+@everywhere
+def test_python_changes_the_real_rows_in_order_and_may_fail(place):
+    table, matrix, norm = random_f16(50, WIDTH, 0), random_f16(WIDTH, WIDTH, 1), random_vector(WIDTH, 2)
+    seen, faults = [], []
+
+    def change(rows):
+        if faults:
+            raise faults.pop()
+        seen.append(rows.shape)
+        rows[:] = rows[::-1] * 2 + 1
+
+    def forward(tokens):
+        x = ops.all_reduce(ops.embed(tokens, table), change)
+        x = ops.take_rows(ops.linear(ops.rms_norm(x, norm, 1e-6), matrix))
+        return ops.all_reduce(ops.linear(x, matrix), change)
+
+    with both_backends(place, forward, [table, matrix, norm], WIDTH) as (cuda, reference):
+        for count in 1, 11:
+            chunks = [Chunk(list(range(count)), 0, [0], count, ())]
+            faults.append(ValueError())
+            with pytest.raises(ValueError):
+                cuda.launch(chunks)
+            seen.clear()
+            [got] = cuda.launch(chunks)()
+            assert seen == [(count, WIDTH)] * 2
+            assert error(got, reference.launch(chunks)()[0]) < 2e-3
