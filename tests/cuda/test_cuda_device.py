@@ -23,7 +23,7 @@ def machine_with(monkeypatch):
         driver = mock.Mock()
         driver.cuDriverGetVersion = lambda version: setattr(version._obj, "value", cuda)
         monkeypatch.setattr(libraries, "driver", lambda: driver if capability else None)
-        monkeypatch.setattr(libraries, "attribute", lambda number: capability[number - libraries.CAPABILITY_MAJOR])
+        monkeypatch.setattr(libraries, "attribute", lambda number, _: capability[number - libraries.CAPABILITY_MAJOR])
         if extra:
             monkeypatch.setattr(libraries, "toolkit", mock.Mock())
             monkeypatch.setattr("tenon.backends.cuda.driver.Gpu.__init__", lambda _: libraries.require_gpu() and None)

@@ -21,17 +21,17 @@ def test_python_changes_the_real_rows_in_order_and_may_fail(place):
         rows[:] = rows[::-1] * 2 + 1
 
     def forward(tokens):
-        x = ops.all_reduce(ops.embed(tokens, table), change)
+        x = ops.host_call(ops.embed(tokens, table), change)
         x = ops.take_rows(ops.linear(ops.rms_norm(x, norm, 1e-6), matrix))
-        return ops.all_reduce(ops.linear(x, matrix), change)
+        return ops.host_call(ops.linear(x, matrix), change)
 
     with both_backends(place, forward, [table, matrix, norm], WIDTH) as (cuda, reference):
-        for count in 1, 11:
-            chunks = [Chunk(list(range(count)), 0, [0], count, ())]
+        for count, outputs in (1, 1), (11, 3):
+            chunks = [Chunk(list(range(count)), 0, [0], outputs, ())]
             faults.append(ValueError())
             with pytest.raises(ValueError):
                 cuda.launch(chunks)
             seen.clear()
             [got] = cuda.launch(chunks)()
-            assert seen == [(count, WIDTH)] * 2
+            assert seen == [(count, WIDTH), (outputs, WIDTH)]
             assert error(got, reference.launch(chunks)()[0]) < 2e-3

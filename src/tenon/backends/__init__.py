@@ -7,7 +7,9 @@ from tenon.errors import TenonError
 from tenon.report import notice
 
 
-def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str | None = None) -> Backend:
+def open_backend(
+    device: str, model: Model, threads: int | None, kv_dtype: str | None = None, deterministic: bool = False
+) -> Backend:
     if device not in ("auto", "cpu", "cuda", "reference"):
         raise TenonError(f"There is no device {device!r}. Choose auto, cpu, cuda or reference.")
     if kv_dtype not in (None, "fp8"):
@@ -15,8 +17,10 @@ def open_backend(device: str, model: Model, threads: int | None, kv_dtype: str |
     if device == "cuda" or (device == "auto" and _gpu_is_usable()):
         from tenon.backends.cuda.backend import CudaBackend
         from tenon.backends.cuda.driver import Gpu
+        from tenon.backends.cuda.tiling import Tuning
 
-        return CudaBackend(model, Gpu(), threads, fp8_cache=kv_dtype == "fp8")
+        tuning = Tuning(deterministic=True) if deterministic else None
+        return CudaBackend(model, Gpu(), threads, kv_dtype == "fp8", tuning)
     if kv_dtype:
         raise TenonError("Keys and values can be held in FP8 only on a GPU. Leave kv_dtype out, or use device='cuda'.")
     if device == "reference":

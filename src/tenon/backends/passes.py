@@ -13,7 +13,12 @@ def take_rows_early(plan: Plan) -> None:
         return
     tokens = plan.nodes[0].inputs[0]
     placed = ops.Given, ops.Rope, ops.Store, ops.Attend, ops.ShortConv, ops.DeltaRule, ops.Compress, ops.IndexTopK
-    last = max(i for i, node in enumerate(plan.nodes) if tokens in node.inputs or isinstance(node.op, placed))
+
+    def needs_every_row(node: Node) -> bool:
+        is_watched = type(node.op) is ops.HostCall and not node.output.taken
+        return tokens in node.inputs or isinstance(node.op, placed) or is_watched
+
+    last = max(i for i, node in enumerate(plan.nodes) if needs_every_row(node))
     nodes = plan.nodes[: last + 1]
     taken: dict[Value, Value] = {}
 

@@ -190,8 +190,8 @@ class Eager(Graph):
             case ops.IndexTopK(cache):
                 written, keys, _ = memory.read(cache, 0, memory.chunk.end - 1)
                 y = index_topk(x, inputs[1], keys[:, 0], written <= memory.positions[:, None], width)
-            case ops.AllReduce(add_up):
-                add_up(y := x.copy())
+            case ops.HostCall(change):
+                change(y := x.copy())
             case ops.TakeRows():
                 x = y = x[len(x) - self.outputs :]
             case _:

@@ -372,8 +372,17 @@ def index_topk(queries: Value, shares: Value, cache: Paged, k: int) -> Value:
 
 
 @dataclass(frozen=True)
-class AllReduce(Op):
-    add_up: Callable[[NDArray[np.float32]], None]  # replaces this rank's rows with the sum of all the ranks'
+class HostCall(Op):
+    change: Callable[[NDArray[np.float32]], None]
+
+
+def host_call(x: Value, change: Callable[[NDArray[np.float32]], None]) -> Value:
+    """The step waits while Python changes all of its rows, in place. `change` must not raise."""
+    return _call(HostCall(change), x, width=x.width)
+
+
+class AllReduce(HostCall):
+    """Replaces this rank's rows with the sum of all the ranks'. Rows that nothing needs may be left out."""
 
 
 def all_reduce(x: Value, add_up: Callable[[NDArray[np.float32]], None]) -> Value:

@@ -48,7 +48,7 @@ class SplitRoom:
 
 
 PRODUCTS = ops.Linear, ops.Experts
-OWN_KERNEL = *PRODUCTS, ops.Embed, ops.Attend, ops.ShortConv, ops.Compress, ops.DeltaRule, ops.IndexTopK, ops.AllReduce
+OWN_KERNEL = *PRODUCTS, ops.Embed, ops.Attend, ops.ShortConv, ops.Compress, ops.DeltaRule, ops.IndexTopK, ops.HostCall
 Operand = Rows | Matrix | Vector | State | SplitRoom | HostCall | None
 
 
@@ -163,9 +163,9 @@ class _Lowering:
                 yield from self._experts(Matrix((weight,), self.target), node)
             case ops.Attend() as op:
                 yield from self._attend(op, node)
-            case ops.AllReduce(add_up):
+            case ops.HostCall(change):
                 yield Phase(
-                    source("host_call.c", **strides, WIDTH=width, TAKEN=node.output.taken), (x, y, HostCall(add_up))
+                    source("host_call.c", **strides, WIDTH=width, TAKEN=node.output.taken), (x, y, HostCall(change))
                 )
             case ops.ShortConv(tail, taps):
                 text = source(

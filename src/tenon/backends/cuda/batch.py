@@ -49,6 +49,7 @@ class Geometry:
     sees_blocks: bool
     given_widths: tuple[int, int]  # by `Channel`; 0 if the pass ignores it
     gives_logits: bool  # False: its result has a row for every token
+    stepwise: bool = False  # every chunk takes the delta rule a token at a time
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -86,7 +87,8 @@ class Sections:
         # Each chunk may end in a partial tile, and in a partial run.
         self.tile_count = bucket.rows // geometry.tile_tokens + chunks if long else 0
         self.run_count = bucket.rows // RUN_TOKENS * long + chunks if geometry.slot_pages else 0
-        self.chunked_run_count = min(self.run_count, bucket.rows // STEPWISE_TOKENS) * long  # these come first
+        chunked = long and not geometry.stepwise
+        self.chunked_run_count = min(self.run_count, bucket.rows // STEPWISE_TOKENS) * chunked  # these come first
         self.choices = 0
         self.splits = self.choices + bucket.outputs * CHOICE.size // 4
         self.tiles = self.splits + 4 * self.split_count
@@ -162,7 +164,7 @@ def describe(
         (at.row_tables, row_tables + [-1] * (bucket.rows - len(tokens))),
         (at.taken, taken),
         (at.live, [len(tokens), len(taken) if bucket.mixed else len(tokens)]),
-        *([(at.runs, _runs(chunks, bucket, row_tables))] if geometry.slot_pages else ()),
+        *([(at.runs, _runs(chunks, bucket.drafted or geometry.stepwise, row_tables))] if geometry.slot_pages else ()),
         *([(at.blocks, _blocks(chunks))] if geometry.sees_blocks else ()),
     ):
         words[first : first + len(values)] = array("i", values)
@@ -198,12 +200,12 @@ def _split(singles: list[tuple[int, int, int]], geometry: Geometry) -> list[int]
     return words
 
 
-def _runs(chunks: list[Chunk], bucket: Bucket, row_tables: list[int]) -> list[int]:
+def _runs(chunks: list[Chunk], all_stepwise: bool, row_tables: list[int]) -> list[int]:
     words: tuple[list[int], list[int]] = [], []
     row = 0
     for chunk in chunks:
         start, end, table = chunk.start, chunk.end, row_tables[row]
-        stepwise = bucket.drafted or end - start <= STEPWISE_TOKENS or chunk.drafts > 0
+        stepwise = all_stepwise or end - start <= STEPWISE_TOKENS or chunk.drafts > 0
         for position in range(start, end, RUN_TOKENS):
             count = min(RUN_TOKENS, end - position)
             words[stepwise].extend((row, count, position, table, start, end, end - chunk.drafts, stepwise))

@@ -53,6 +53,7 @@ def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: 
         sees_blocks=any(stage.op.sight != ops.Sight.CAUSAL for stage in attentions),
         given_widths=(max(widths, default=0), max(axes, default=0)),
         gives_logits=program.result.taken,
+        stepwise=tuning.deterministic,
     )
 
 

@@ -53,7 +53,7 @@ def unbounded_weights(plan: Fuser) -> set[Weight]:
         return any(
             user.op.weight.columns == value.width
             if isinstance(user.op, ops.RmsNorm)
-            else isinstance(user.op, ops.Mix | ops.AllReduce) and is_normed(user.output)
+            else isinstance(user.op, ops.Mix | ops.HostCall) and is_normed(user.output)
             for user in plan.users[value]
         )
 

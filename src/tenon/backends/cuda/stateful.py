@@ -23,7 +23,7 @@ def stage(fuser: Fuser, node: Node) -> Stateful:
             return tails.Compress(node.output, node.inputs, node.op)
         case ops.Recall():
             return tails.Recall(node.output, node.op)
-        case ops.AllReduce(change):
+        case ops.HostCall(change):
             return host_calls.HostCall(node.output, node.inputs[0], change)
     raise NotImplementedError(node.op)
 
