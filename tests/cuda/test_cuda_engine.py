@@ -146,7 +146,9 @@ def test_each_drafter(place, name, tmp_path, steady):
     assert_follow_reference(arguments["model"], prompts, replies, bound)
     got, expected = ({(*tokens, None, *before): guess for tokens, before, guess in one} for one in (got, expected))
     pairs = [(got[key], expected[key]) for key in expected if key in got]
-    same = [a == b or (a[0] == b[0] and a[1] == pytest.approx(b[1], rel=bound)) for a, b in pairs]
+    same = [
+        a == b or (None not in (a, b) and a[0] == b[0] and a[1] == pytest.approx(b[1], rel=bound)) for a, b in pairs
+    ]
     print(f"{sum(same)} of {len(same)} guesses are the same")
     assert len(same) >= count and np.mean(same) >= MOST
 

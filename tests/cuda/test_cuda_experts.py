@@ -112,6 +112,26 @@ def test_every_matrix_of_a_stack_with_an_input_of_its_own(place, count):
 
 
 @everywhere
+def test_absent_experts_give_zeros(place):
+    """The first token has none that is present, and the third no other."""
+    ids = choices(6, 3).values()
+    ids[np.random.default_rng(0).random(ids.shape) < 0.5], ids[0], ids[2] = -1, -1, [0, 1, 2]
+    table, chosen = random_f16(TOKENS, 64, 0), Weight.of("ids", ids)
+    up, down = stack("q4_0", 6, 32, 64, 1), stack("q4_0", 6, 64, 32, 2)
+
+    def forward(tokens):
+        x, ids = ops.take_rows(ops.embed(tokens, table)), ops.take_rows(ops.embed(tokens, chosen))
+        inner = ops.experts(x, ids, up)
+        return ops.concat(x, inner, ops.mix(ops.columns(x, 0, 3), ops.experts(inner, ids, down), parts=3))
+
+    with both_backends(place, forward, [table, chosen, up, down], 224) as (cuda, reference):
+        for tokens in [0], [1], [2], range(40):
+            got = logits(cuda, tokens)
+            assert error(got, logits(reference, tokens)) < F16
+            np.testing.assert_array_equal((got[:, 64:160] == 0).reshape(-1, 3, 32).all(axis=2), ids[tokens] < 0)
+
+
+@everywhere
 def test_a_sorted_token_gets_the_same_bits_in_any_batch(place):
     with both_backends(place, *mixture("f16", 54, 75)) as (cuda, _):
         np.testing.assert_array_equal(logits(cuda, [140, 2, 77]), logits(cuda, range(150))[[140, 2, 77]])

@@ -63,7 +63,7 @@ class ExpertLowering:
         if (ids, experts, tokens) not in self._sorted:
             emit, place = self._emit, self._emit.place(ids)
             pairs = emit.rows(ids) * ids.width
-            touched = min(experts, pairs)
+            touched = min(experts + 1, pairs)  # the absent ones are sorted as one more
             most_groups = touched + (pairs - touched) // tokens
             groups, order = emit.buffer(1, 4 * most_groups, Type.F32), emit.buffer(1, pairs, Type.F32)
             kernel = specialise(

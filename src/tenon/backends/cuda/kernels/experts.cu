@@ -65,14 +65,14 @@ KERNEL(1) {
     if constexpr (NORMED) norm = load_row(F32, args.norm);
     wait_for_inputs();
 
-    const int chosen = to_index(args.ids[token * IDS_STRIDE + first_slot + lane % SLOTS], EXPERTS);
+    const int chosen = expert_with(args.ids[token * IDS_STRIDE + first_slot + lane % SLOTS]);
     const auto expert_of = [&](int slot) { return SLOTS > 1 ? __shfl_sync(ALL_LANES, chosen, slot) : chosen; };
     const auto fetch = [&](u32 item, u8* stage) {
         if (item < end) {
             const u32 strip = item / UNITS;
             const int expert = expert_of(strip / PARTS % SLOTS);
             const int tile = tile_of(strip % PARTS, expert, first_tile + strip / (PARTS * SLOTS));
-            fetch_unit(stage, args.matrix, tile, item % UNITS, lane);
+            if (expert != ABSENT) fetch_unit(stage, args.matrix, tile, item % UNITS, lane);
         }
         commit_copies();
     };
@@ -81,7 +81,8 @@ KERNEL(1) {
     // A thread finishes one output, numbered [tile, slot, row]. What it needs for that arrives during the sums.
     const u32 own = threadIdx.x / 16, slot = own % SLOTS, column = (first_tile + own / SLOTS) * 16 + threadIdx.x % 16;
     const bool finishes = own / SLOTS < tiles && column < WIDTH;
-    const Biases biases = load_biases(args.tables, expert_of(slot), column);
+    const int own_expert = expert_of(slot);
+    const Biases biases = load_biases(args.tables, own_expert, column);
     const float share = MIXED ? args.shares[token * SHARES_STRIDE + slot] : 0;
     const auto operands = load_operands<1>(args.operands, token, smaller(column, WIDTH - 1));
     stage_inputs(args, token * INPUT_STRIDE + (OWN_INPUTS ? first_slot * COLUMNS : 0), norm);
@@ -112,7 +113,7 @@ KERNEL(1) {
         const u32 strip = own * PARTS + part, last = (strip * UNITS + UNITS - 1) / run;
         float sum = 0;
         for (u32 other = strip * UNITS / run; other <= last; other++) sum += sums_at(strip, other)[threadIdx.x % 16];
-        return sum;
+        return own_expert == ABSENT ? 0 : sum;  // that of stale bytes
     };
     float result = finishes ? expert_output(sum_of_part, biases) : 0;
     if constexpr (MIXED) {

@@ -1,7 +1,9 @@
 // What the two kernels for experts share. Each token has CHOSEN slots, and each slot has an expert's WIDTH outputs:
 // formula(the input times each of PARTS matrices of that expert, its row of each of TABLES tables of biases).
 // With OWN_INPUTS a token has an input for each slot, side by side; otherwise one for all.
+// An expert that is ABSENT has no matrices to read, and its products are zero.
 #pragma once
+#include "groups.cuh"
 #include "layout.cuh"
 
 constexpr int TILES = ceil_div(WIDTH, 16);  // of one matrix of one expert
@@ -18,7 +20,8 @@ INLINE int tile_of(int part, int expert, int tile) { return (part * EXPERTS + ex
 
 INLINE Biases load_biases(const Tables& tables, int expert, int column) {
     Biases biases;
-    UNROLL for (int i = 0; i < TABLES; i++) biases.of[i] = tables.at[i][expert * WIDTH + smaller(column, WIDTH - 1)];
+    const int at = smaller(expert, EXPERTS - 1) * WIDTH + smaller(column, WIDTH - 1);
+    UNROLL for (int i = 0; i < TABLES; i++) biases.of[i] = tables.at[i][at];
     return biases;
 }
 

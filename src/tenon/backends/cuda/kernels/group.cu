@@ -1,5 +1,4 @@
 // Sorts pairs by expert, in one block. Their order within an expert is left to chance, as no result depends on it.
-#include "common.cuh"
 #include "groups.cuh"
 
 struct Args {
@@ -12,9 +11,9 @@ struct Args {
 
 KERNEL(1) {
     let_next_kernel_start();
-    __shared__ int counts[EXPERTS], next[EXPERTS], used;
+    __shared__ int counts[ABSENT + 1], next[ABSENT + 1], used;
     const int pairs = *args.tokens * CHOSEN;
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
+    for (int expert = threadIdx.x; expert <= ABSENT; expert += THREADS) counts[expert] = 0;
     __syncthreads();
     wait_for_inputs();
 
@@ -27,20 +26,20 @@ KERNEL(1) {
                 ids[j] = args.ids[pair / CHOSEN * IDS_STRIDE + pair % CHOSEN];
             }
             UNROLL for (int j = 0; j < EACH; j++)
-                if (first + j * THREADS < pairs) action(first + j * THREADS, to_index(ids[j], EXPERTS));
+                if (first + j * THREADS < pairs) action(first + j * THREADS, expert_with(ids[j]));
         }
     };
     for_each_pair([&](int, int expert) { atomicAdd(counts + expert, 1); });
     __syncthreads();
 
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
+    for (int expert = threadIdx.x; expert <= ABSENT; expert += THREADS) {
         int first = 0, group = 0;
         for (int other = 0; other < expert; other++)
             first += counts[other], group += u32(counts[other] + TOKENS - 1) / TOKENS;
         next[expert] = first;
         for (int done = 0; done < counts[expert]; done += TOKENS)
             args.groups[group++] = {expert, first + done, smaller(counts[expert] - done, TOKENS)};
-        if (expert == EXPERTS - 1) used = group;
+        if (expert == ABSENT) used = group;
     }
     __syncthreads();
 

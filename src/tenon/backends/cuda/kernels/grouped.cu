@@ -4,7 +4,6 @@
 // decodes each weight once, in registers, and uses it on every token. It sums each row from end to end by itself, so
 // a token's result does not depend on the others.
 #include "experts.cuh"
-#include "groups.cuh"
 
 struct Args {
     void* output;
@@ -28,10 +27,11 @@ template <int TOKEN_TILES> INLINE void multiply(const Args& args, const Group& g
     const int lane = lane_index(), first_tile = (blockIdx.x * WARPS + warp_index()) * WARP_TILES;
     const int weights_at = INPUT_BYTES + warp_index() * ROW_TILES * UNIT_BYTES;
     const bool has_tiles = first_tile < TILES;
+    const u32 units = group.expert == ABSENT ? 0 : UNITS;
 
-    const auto fetch_weights = [&](int unit) {
+    const auto fetch_weights = [&](u32 unit) {
         u8* const to = shared_memory() + unit % STAGES * STAGE_BYTES + weights_at;
-        if (unit >= UNITS || !has_tiles) return;
+        if (unit >= units || !has_tiles) return;
         UNROLL for (int i = 0; i < ROW_TILES; i++) {
             const int tile = tile_of(i % PARTS, group.expert, smaller(first_tile + i / PARTS, TILES - 1));
             fetch_unit<READ_ONCE>(to + i * UNIT_BYTES, args.matrix, tile, unit, lane);
@@ -47,10 +47,10 @@ template <int TOKEN_TILES> INLINE void multiply(const Args& args, const Group& g
         const int start = pair / CHOSEN * INPUT_STRIDE + (OWN_INPUTS ? pair % CHOSEN * COLUMNS : 0);
         starts[j] = token < group.count ? start : -1;
     }
-    const auto fetch_inputs = [&](int unit) {
+    const auto fetch_inputs = [&](u32 unit) {
         const int octet = threadIdx.x % OCTETS, column = unit * UNIT_COLUMNS + octet * 8;
         UNROLL for (int j = 0; j < COPIES; j++) {
-            if (unit >= UNITS || starts[j] < 0) continue;
+            if (unit >= units || starts[j] < 0) continue;
             u8* const to = shared_memory() + unit % STAGES * STAGE_BYTES +
                            input_offset((j * THREADS + threadIdx.x) / OCTETS, octet);
             if (COLUMNS % 8 == 0 && (COLUMNS % UNIT_COLUMNS == 0 || column < COLUMNS))
@@ -64,7 +64,7 @@ template <int TOKEN_TILES> INLINE void multiply(const Args& args, const Group& g
     for (int unit = 1; unit < STAGES - 1; unit++) fetch_weights(unit), fetch_inputs(unit);
 
     float sums[ROW_TILES][TOKEN_TILES][4] = {};
-    ROLLED for (u32 unit = 0; unit < UNITS; unit++) {
+    ROLLED for (u32 unit = 0; unit < units; unit++) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();  // this unit has arrived, and everyone is done with the one whose place is filled next
         fetch_weights(unit + STAGES - 1), fetch_inputs(unit + STAGES - 1);
