@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import json
 from unittest import mock
 
 import choices
 import numpy as np
 import pytest
 import tiny
+import torch
 from families import test_deepseek_v4, test_gemma, test_gpt_oss, test_inkling, test_qwen
 from places import cases, open_device, open_llm
 from test_cuda_models import F16
@@ -150,6 +152,23 @@ def test_each_delta_net(place, name, tmp_path):
     FAMILIES[name]().make().save_pretrained(tmp_path)
     ours, plain = errors(place, tmp_path, prompts_for(place), BF16)
     assert plain.max() > F16 and ours.mean() < 2 * plain.mean() and ours.max() < 4 * plain.max()
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*FAMILIES, quick=(), gpu_only=FAMILIES.keys() - {"qwen3.5"}))
+def test_kl_is_at_most_one_and_a_half_times_that_of_transformers_in_bf16(place, name, tmp_path):
+    """Both read one bf16 checkpoint, and each makes its own choices."""
+    model, prompts = FAMILIES[name]().make(), prompts_for(place)
+    model.bfloat16().save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
+    for key, parameter in model.named_parameters():
+        if "norm" in key:  # DeepSeek-V4's load as f32, and the products after them then refuse their input
+            parameter.data = parameter.data.bfloat16()
+    with tenon.LLM(tmp_path, "reference", **choices.SMALL) as llm:
+        truth = np.concatenate([llm.logits(ids) for ids in prompts])
+    theirs = tiny.mean_kl(truth, np.concatenate([tiny.logits(model, ids) for ids in prompts]))
+    ours = tiny.mean_kl(truth, np.concatenate([logits for logits, _ in logits_and_choices(place, tmp_path, prompts)]))
+    print(f"\nFAMILY {json.dumps([name, ours, theirs])}")  # for bench/gpu.py's table
+    assert theirs < 0.1 and ours <= 1.5 * theirs
 
 
 @pytest.mark.parametrize(("place", "name"), cases("gpt-oss", "deepseek-v4", "inkling", quick=[]))
