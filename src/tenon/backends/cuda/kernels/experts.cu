@@ -5,6 +5,7 @@
 // laid end to end, and each warp streams an equal run of their units through a ring of its own, so no size of matrix
 // leaves a warp idle. Sums are added in the order of the warps, then of the slots.
 #include "experts.cuh"
+#include "lone.cuh"
 #include "norm.cuh"
 #include "operands.cuh"
 
@@ -67,16 +68,22 @@ KERNEL(1) {
 
     const int chosen = expert_with(args.ids[token * IDS_STRIDE + first_slot + lane % SLOTS]);
     const auto expert_of = [&](int slot) { return SLOTS > 1 ? __shfl_sync(ALL_LANES, chosen, slot) : chosen; };
-    const auto fetch = [&](u32 item, u8* stage) {
-        if (item < end) {
-            const u32 strip = item / UNITS;
+    // The warp fetches its items in order, so it has to work out where they lie only at the start of a strip.
+    const u8* from;
+    u32 next = first, present_end, strip_end = first;
+    const auto fetch_next = [&](u8* stage) {
+        if (next == strip_end) {
+            const u32 strip = next / UNITS;
             const int expert = expert_of(strip / PARTS % SLOTS);
             const int tile = tile_of(strip % PARTS, expert, first_tile + strip / (PARTS * SLOTS));
-            if (expert != ABSENT) fetch_unit(stage, args.matrix, tile, item % UNITS, lane);
+            from = share_of_unit(args.matrix, tile, next % UNITS, lane);
+            strip_end = (strip + 1) * UNITS, present_end = expert == ABSENT ? 0 : end;
         }
+        if (next < present_end) fetch_share(stage, from, lane);
         commit_copies();
+        next++, from += UNIT_STEP;
     };
-    for (int ahead = 0; ahead < STAGES; ahead++) fetch(first + ahead, ring + ahead * UNIT_BYTES);
+    ROLLED for (int ahead = 0; ahead < STAGES; ahead++) fetch_next(ring + ahead * UNIT_BYTES);
 
     // A thread finishes one output, numbered [tile, slot, row]. What it needs for that arrives during the sums.
     const u32 own = threadIdx.x / 16, slot = own % SLOTS, column = (first_tile + own / SLOTS) * 16 + threadIdx.x % 16;
@@ -88,24 +95,20 @@ KERNEL(1) {
     stage_inputs(args, token * INPUT_STRIDE + (OWN_INPUTS ? first_slot * COLUMNS : 0), norm);
 
     u8* stage = ring;
-    float sums[4] = {};
-    ROLLED for (u32 item = first; item < end; item++) {
-        const u32 strip = item / UNITS, unit = item % UNITS;
+    ROLLED for (u32 item = first, strip = first / UNITS; item < end; strip++) {
+        const u32 stop = smaller(end, (strip + 1) * UNITS), unit = item - strip * UNITS;
         const u8* input = shared_memory() + INPUT_AT + (strip / PARTS % INPUTS * UNITS + unit) * 2 * UNIT_COLUMNS;
-        wait_for_copies<STAGES - 1>();
-        __syncwarp();
-        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            const Fragment weights = fetched_fragment(stage, chunk, lane);
-            const Octet octet = load_as<Octet>(input + chunk * 64 + lane % 4 * 16);
-            multiply_octets<Type(HALF)>(sums, weights.upper, weights.lower, octet);
+        float sums[4] = {};
+        ROLLED for (; item < stop; item++, input += 2 * UNIT_COLUMNS) {
+            wait_for_copies<STAGES - 1>();
+            __syncwarp();
+            multiply_lone(sums, stage, input, lane);
+            __syncwarp();
+            fetch_next(stage);
+            stage = stage == ring + (STAGES - 1) * UNIT_BYTES ? ring : stage + UNIT_BYTES;
         }
-        __syncwarp();
-        fetch(item + STAGES, stage);
-        stage = stage == ring + (STAGES - 1) * UNIT_BYTES ? ring : stage + UNIT_BYTES;
-        if (unit == UNITS - 1 || item == end - 1) {
-            if (lane % 4 == 0) sums_at(strip, warp)[lane / 4] = sums[0], sums_at(strip, warp)[lane / 4 + 8] = sums[2];
-            UNROLL for (int e = 0; e < 4; e++) sums[e] = 0;
-        }
+        finish_lone(sums);
+        if (lane % 4 == 0) sums_at(strip, warp)[lane / 4] = sums[0], sums_at(strip, warp)[lane / 4 + 8] = sums[2];
     }
     __syncthreads();
 

@@ -21,11 +21,14 @@ constexpr int HIGH_AT = 256 * LOW_BITS, ENTRIES_AT = HIGH_AT + 256 * HIGH_BITS;
 constexpr int FACTORS_AT = ENTRIES_AT + ENTRIES * ENTRY_BYTES;
 static_assert(UNIT_BYTES == (DENSE ? 2048 : FACTORS_AT + (TWO_LEVEL ? 32 * FIELDS : 0)));
 
-// A lane's 8 pairs of codes in one chunk. Pair i is at bit i * BITS of the words' low halves and of their high halves.
+// A lane's 8 pairs of codes in one chunk. A pair has the same bits of a word's low half and of its high half.
 template <int BITS> struct Plane {
     static constexpr int WORDS = larger(BITS / 2, 1), CHUNKS_IN_WORD = BITS == 1 ? 2 : 1;
     static constexpr u32 MASK = ((1u << BITS) - 1) * 0x10001;
     Vector<u32, WORDS> words;
+
+    // Of pair i, counting through the words' low halves. Narrow codes of pairs 0 and 1 are alike in their bytes.
+    static constexpr int first_bit(int i) { return BITS * (BITS < 8 ? (i & ~3) | i % 2 * 2 | i / 2 % 2 : i); }
 
     static INLINE int offset(int chunk, int lane) { return (chunk / CHUNKS_IN_WORD * 32 + lane) * WORDS * 4; }
 
@@ -36,8 +39,8 @@ template <int BITS> struct Plane {
 
     // Pair i moved to `bit`, with other pairs still around it.
     INLINE u32 pair_at(int i, int bit) const {
-        const u32 word = words.at[i * BITS / 16];
-        const int from = i * BITS % 16;
+        const u32 word = words.at[first_bit(i) / 16];
+        const int from = first_bit(i) % 16;
         return from >= bit ? word >> (from - bit) : word << (bit - from);
     }
 };
@@ -53,31 +56,58 @@ INLINE u32 look_up(u32 codes) {
     return __byte_perm(first, second, and_or(codes >> 1, 0x4444, 0x3210));
 }
 
-// value(code) for pair i, as exact f16.
-template <class Low, class High> INLINE u32 code_values(const Low& low, const High& high, int i) {
-    if constexpr (CODEBOOK == E4M3) {
-        return e4m3_pair(low.pair_at(i, 8));
-    } else if constexpr (CODEBOOK == E2M1) {
-        // With its sign at bit 15 and its other bits from 9 up, a code is its value over 2^14. We hold twice the value.
-        const u32 word = low.words.at[i / 4];
-        const u32 bytes = i % 2 ? and_or(word >> 3, 0x0e0e0e0e, word & 0x80808080)
-                                : and_or(word << 1, 0x0e0e0e0e, word << 4 & 0x80808080);
-        return pair_multiply(i % 4 / 2 ? bytes & 0xff00ff00 : __byte_perm(bytes, 0, 0x2404), 0x78007800);
-    } else if constexpr (CODEBOOK == LINEAR) {
-        const int bit = i * LOW_BITS % 8;  // leaving the code where it is in its byte saves a shift
-        u32 sum = and_or(low.pair_at(i, bit), Low::MASK << bit, power_plus(bit, 0));
-        if constexpr (HIGH_BITS > 0) sum = and_or(high.pair_at(i, bit + LOW_BITS), High::MASK << (bit + LOW_BITS), sum);
-        return pair_subtract(sum, power_plus(bit, ZERO));
-    } else {
-        const u32 word = low.words.at[i / 4];
-        const u32 bytes = __byte_perm(look_up(word), look_up(word >> 16), 0x400 + i % 4 * 0x101);
-        return pair_subtract(and_or(bytes, 0x00ff00ff, power_plus(0, 0)), power_plus(0, 128));
-    }
+INLINE u32 blend(u32 mask, u32 within, u32 outside) { return (within & mask) | (outside & ~mask); }
+
+// A byte holds two E2M1 codes. The first has its sign and its size where an f16's high byte has them.
+constexpr u32 e2m1_in_byte(u32 code, bool is_second) {
+    const u32 sign = code >> 3, size = code & 7;
+    return is_second ? size << 4 | sign : sign << 7 | size << 1;
 }
 
-// The scales, then the offsets, as pairs of f16 for rows g and g + 8.
-INLINE Vector<u32, FIELDS> load_scales(const u8* unit, int chunk, int lane) {
-    const int g = lane / 4, group = GROUP < 32 ? 2 * chunk + lane % 4 / 2 : chunk * 32 / GROUP;
+// Read as f16, a bare code is (value(code) + BARE_ZERO) * 2^place / BARE_FACTOR. We hold twice E2M1's values.
+constexpr float BARE_FACTOR = CODEBOOK == E4M3 ? 1 : CODEBOOK == E2M1 ? 1 << 15 : 1 << 24;
+constexpr int BARE_ZERO = CODEBOOK == IQ4 ? 128 : ZERO;
+
+// A lane's codes in one chunk of a quantised unit, which may be in shared or in global memory.
+struct Codes {
+    Plane<smaller(LOW_BITS, 8)> low;
+    Plane<larger(HIGH_BITS, 1)> high;
+
+    INLINE Codes(const u8* unit, int chunk, int lane)
+        : low(unit, chunk, lane), high(unit + (HIGH_BITS ? HIGH_AT : 0), chunk, lane) {}
+
+    // Leaving half of the codes where they are in their bytes saves a shift.
+    static constexpr int place(int i) { return CODEBOOK == LINEAR ? i / 2 % 2 * LOW_BITS % 8 : 0; }
+
+    // Pair i, with nothing around it but `more`.
+    INLINE u32 bare(int i, u32 more = 0) const {
+        if constexpr (CODEBOOK == E4M3) {
+            return e4m3_pair(low.pair_at(i, 8));
+        } else if constexpr (CODEBOOK == LINEAR) {
+            const int bit = place(i), high_bit = bit + LOW_BITS;
+            const u32 pair = and_or(low.pair_at(i, bit), low.MASK << bit, more);
+            return HIGH_BITS ? and_or(high.pair_at(i, high_bit), high.MASK << high_bit, pair) : pair;
+        } else if constexpr (CODEBOOK == E2M1) {
+            const u32 word = low.words.at[i / 4 % low.WORDS];
+            const u32 bytes = i % 4 < 2 ? word : blend(0x80808080, word << 7, word >> 3);
+            return (i % 2 ? bytes : bytes << 8) & 0x8e008e00;
+        } else {
+            const u32 word = low.words.at[i / 4 % low.WORDS];
+            const u32 bytes = __byte_perm(look_up(word), look_up(word >> 16), 0x400 + low.first_bit(i % 4) / 4 * 0x101);
+            return and_or(bytes, 0x00ff00ff, more);
+        }
+    }
+
+    // value(code) for pair i, as exact f16.
+    INLINE u32 values(int i) const {
+        if constexpr (CODEBOOK == E4M3) return bare(i);
+        if constexpr (CODEBOOK == E2M1) return pair_multiply(bare(i), 0x78007800);
+        return pair_subtract(bare(i, power_plus(place(i), 0)), power_plus(place(i), BARE_ZERO));
+    }
+};
+
+// The scales of one of a unit's groups, then the offsets, as pairs of f16 for rows g and g + 8.
+INLINE Vector<u32, FIELDS> load_scales(const u8* unit, int group, int g) {
     const u8* entry = unit + ENTRIES_AT + (group * 8 + g) * ENTRY_BYTES;
     if constexpr (!TWO_LEVEL) return load_as<Vector<u32, FIELDS>>(entry);
     auto fields = load_as<Vector<u32, FIELDS>>(unit + FACTORS_AT + g * 4 * FIELDS);
@@ -93,15 +123,14 @@ struct Fragment {
     Octet upper, lower;
 };
 
-// A lane's weights in one chunk of a quantised unit, which may be in shared or in global memory.
+// A lane's weights in one chunk of a quantised unit.
 template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane) {
-    const Plane<smaller(LOW_BITS, 8)> low(unit, chunk, lane);
-    const Plane<larger(HIGH_BITS, 1)> high(unit + (HIGH_BITS ? HIGH_AT : 0), chunk, lane);
-    const auto fields = load_scales(unit, chunk, lane);
+    const Codes codes(unit, chunk, lane);
+    const auto fields = load_scales(unit, GROUP < 32 ? 2 * chunk + lane % 4 / 2 : chunk * 32 / GROUP, lane / 4);
     Fragment weights;
     UNROLL for (int i = 0; i < 8; i++) {
         const bool lower = i >= 4;
-        const u32 values = code_values(low, high, i), scale = pair_of(fields.at[0], lower);
+        const u32 values = codes.values(i), scale = pair_of(fields.at[0], lower);
         u32 pair = OFFSET ? pair_multiply_add(values, scale, pair_of(fields.at[FIELDS - 1], lower))
                           : pair_multiply(values, scale);
         if constexpr (TYPE == BF16) pair = bf16_pair(f16_to_float(pair), f16_to_float(pair >> 16));
@@ -112,22 +141,30 @@ template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane)
 
 INLINE i64 unit_offset(int tile, int unit) { return (i64(tile) * UNITS + unit) * UNIT_BYTES; }
 
+// Where a lane's share of a unit starts. That of the tile's next unit is UNIT_STEP bytes on.
+constexpr int UNIT_STEP = DENSE ? 2 * UNIT_COLUMNS : UNIT_BYTES;
+INLINE const u8* share_of_unit(const u8* matrix, int tile, int unit, int lane) {
+    if (!DENSE) return matrix + unit_offset(tile, unit) + lane * 16;
+    return matrix + ((i64(tile) * 16 + lane / 8) * PADDED_COLUMNS + unit * UNIT_COLUMNS + lane % 8 * 8) * 2;
+}
+
 // In shared memory, a 16-bit unit's odd rows have their chunks swapped, so that a fragment spreads over all banks.
 INLINE int dense_offset(int row, int octet) { return row * 128 + (octet ^ row % 2 * 4) * 16; }
 
 // A warp starts to copy one unit to shared memory. If no other block will, it is read ONCE.
-template <bool ONCE = true>
-INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
+template <bool ONCE = true> INLINE void fetch_share(u8* to, const u8* from, int lane) {
     const auto start = [](void* to, const void* from) { ONCE ? stream_async(to, from) : copy_async(to, from); };
     if constexpr (DENSE) {
-        const int row = lane / 8, octet = lane % 8;
-        const u8* from = matrix + ((i64(tile) * 16 + row) * PADDED_COLUMNS + unit * UNIT_COLUMNS + octet * 8) * 2;
-        UNROLL for (int i = 0; i < 4; i++) start(to + dense_offset(row, octet) + i * 512, from + i * 8 * PADDED_COLUMNS);
+        UNROLL for (int i = 0; i < 4; i++)
+            start(to + dense_offset(lane / 8, lane % 8) + i * 512, from + i * 8 * PADDED_COLUMNS);
     } else {
-        const u8* from = matrix + unit_offset(tile, unit) + lane * 16;
         UNROLL for (int at = 0; at < UNIT_BYTES; at += 512)
             if (at + 512 <= UNIT_BYTES || at + lane * 16 < UNIT_BYTES) start(to + at + lane * 16, from + at);
     }
+}
+
+template <bool ONCE = true> INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
+    fetch_share<ONCE>(to, share_of_unit(matrix, tile, unit, lane), lane);
 }
 
 // A lane's weights in one chunk of a unit that `fetch_unit` copied.

@@ -36,8 +36,9 @@ template <int BITS> INLINE void pack_plane(u8* plane, const Args& args, int tile
             const u8* block = block_of(args, tile * 16 + octet % 2 * 8 + lane / 4, column);
             UNROLL for (int i = 0; i < 8; i++) {
                 const u32 bits = block ? read_code(block, column % BLOCK_VALUES + i) >> lowest & ((1 << BITS) - 1) : 0;
-                const int at = (octet * 4 + i / 2) * BITS;
-                words.at[at / 16] |= bits << (at % 16 + i % 2 * 16);
+                const int at = Words::first_bit(octet * 4 + i / 2);
+                const u32 in_byte = CODEBOOK == E2M1 ? e2m1_in_byte(bits, at % 8) : bits << at % 8;
+                words.at[at / 16] |= in_byte << ((at & 8) + i % 2 * 16);
             }
         }
         store_as(plane + Words::offset(first, lane), words);

@@ -23,7 +23,7 @@ KERNEL(1) {
     Values taps[TAPS];
     UNROLL for (int tap = 0; tap < TAPS && has_work; tap++)
         taps[tap] = load_as<Values>(args.taps + tap * WIDTH + channel);
-    if (has_work || blockIdx.y == 0) wait_for_inputs();
+    if (run.tokens || blockIdx.y == 0) wait_for_inputs();
     if (!has_work) return;
     const auto input_at = [&](int position) {
         return load_values<N>(Type(INPUT), args.input, run.row_of(position) * INPUT_STRIDE + channel);
