@@ -67,7 +67,7 @@ class Decoding(CudaBackend):
 def logits_and_choices(place, path, prompts):
     """For each prompt, all of which run together."""
 
-    def open_backend(device, model, threads, kv_dtype):
+    def open_backend(device, model, threads, *_):
         return Decoding(model, open_device(place), threads, False)
 
     def logits(llm, _):
