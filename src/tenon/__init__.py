@@ -24,6 +24,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("ops", "plugin"):
+        return importlib.import_module(f"tenon.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tenon' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tenon.{_HOMES[name]}"), name)

@@ -1,8 +1,9 @@
 """From `draft=` to a speculator: load the drafter, check that it fits the model, and share the memory between them."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tenon import loading, models
 from tenon.core.budget import plan_memory
@@ -14,7 +15,7 @@ from tenon.core.speculation import Drafter, Speculator
 from tenon.core.step import Backend
 from tenon.errors import TenonError
 from tenon.loading import Loaded, Source
-from tenon.models.family import DRAFTER
+from tenon.models.family import DRAFTER, Family
 from tenon.report import notice
 
 MOST_DRAFTS = 31
@@ -28,18 +29,27 @@ Name = str | os.PathLike[str]
 class Drafting:
     """Reads a model together with its drafter, since state that can take drafts back is laid out differently."""
 
-    def __init__(self, name: Name, quant: str | None, draft: Name | None, drafts: int | None) -> None:
+    def __init__(
+        self,
+        name: Name,
+        quant: str | None,
+        draft: Name | None,
+        drafts: int | None,
+        plugged: Sequence[Family] = (),
+        transforms: object = None,
+    ) -> None:
         if draft is not None and (not isinstance(draft, str | os.PathLike) or draft == ""):
             raise TenonError(f"draft is {draft!r:.60}. Choose {CHOICES}.")
         if drafts is not None:
             require("draft_tokens", drafts, 1, MOST_DRAFTS, whole=True)
-        source, self.target = _with_own_drafter(name, quant, draft, drafts)
+        read = functools.partial(loading.read, name, quant, plugged, transforms)
+        source, self.target = _with_own_drafter(read, draft, drafts)
         self._smaller: tuple[str, Model] | None = None
         model = self.target.model
         if draft == "ngram":
             model = dataclasses.replace(model, drafts=drafts or NGRAM_DRAFTS)
         elif draft is not None and draft not in ("auto", "mtp"):
-            model = self._with_other(source, _read_drafter(draft, quant), drafts)
+            model = self._with_other(source, _read_drafter(draft, quant, plugged), drafts)
         elif draft == "mtp" and not model.head:
             raise TenonError(f"{source.name} has no drafter of its own. Choose draft='ngram', or a smaller model.")
         elif drafts and not model.head:
@@ -49,7 +59,7 @@ class Drafting:
     def _with_other(self, source: Source, other: Source, drafts: int | None) -> Model:
         kind, model = other.config.settings["model_type"], self.target.model
         if kind in models.ASSISTANTS:
-            if not (fit := models.family_of(source.config).assistants.get(kind)):
+            if not (fit := source.family.assistants.get(kind)):
                 raise TenonError(f"{other.name} drafts for another family than {source.name}'s. Choose another draft.")
             model = fit(other.config, other.tensors, model, drafts)
             other.tensors.finish()
@@ -91,9 +101,9 @@ class Drafting:
         return pages, context, Speculator(drafter, Pacer(backend.overlaps), model.vocab, context) if drafter else None
 
 
-def _with_own_drafter(name: Name, quant: str | None, draft: Name | None, drafts: int | None) -> tuple[Source, Loaded]:
+def _with_own_drafter(read: Callable[[], Source], draft: Name | None, drafts: int | None) -> tuple[Source, Loaded]:
     """Random weights would never guess right, so a shape gets its drafter only on request."""
-    source = loading.read(name, quant)
+    source = read()
     wanted = draft == "mtp" or (draft == "auto" and source.checkpoint is not None)
     is_there = source.tensors.has_any(DRAFTER)
     try:
@@ -102,7 +112,7 @@ def _with_own_drafter(name: Name, quant: str | None, draft: Name | None, drafts:
         if not (wanted and is_there):
             raise
         fault = error
-    source = loading.read(name, quant)
+    source = read()
     loaded = loading.finish(source)  # raises if the fault is the model's own
     if draft == "mtp":
         raise TenonError(f"{fault} To run the model without its drafter, choose draft=None.")
@@ -114,9 +124,9 @@ def _bytes(backend: Backend, tokens: int) -> int:
     return backend.layout.sequence_pages(tokens) * backend.page_bytes
 
 
-def _read_drafter(name: Name, quant: str | None) -> Source:
+def _read_drafter(name: Name, quant: str | None, plugged: Sequence[Family]) -> Source:
     try:
-        return loading.read(name, quant)
+        return loading.read(name, quant, plugged)
     except TenonError as error:
         raise TenonError(f"The draft cannot be loaded. {error} It can be {CHOICES}.") from None
 

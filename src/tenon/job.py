@@ -80,7 +80,7 @@ class Job:
             return None
         self.done = reason is not None
         if reason == "error":
-            raise TenonError(request.error)
+            raise TenonError(request.error) from request.cause
         content, reasoning, calls = len(self._content), len(self._reasoning), len(self._calls)
         self._read_text(None if reason else self._tokens_read + len(tokens))
         piece = Piece("".join(self._content[content:]), tokens)

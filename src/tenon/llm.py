@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self, Unpack, cast, overload
 
 import numpy as np
@@ -15,19 +15,33 @@ from tenon.backends import open_backend
 from tenon.chat.template import ChatTemplate
 from tenon.completion import Completion, Piece
 from tenon.core.engine import Engine
-from tenon.core.graph import Model
+from tenon.core.graph import Model, Value
 from tenon.core.request import Request
 from tenon.core.sampling import require
 from tenon.core.step import Backend
 from tenon.drafting import Drafting
 from tenon.errors import TenonError
+from tenon.formats.saving import save
 from tenon.formats.tokenizer import Tokenizer
+from tenon.hooking import Hooking
 from tenon.job import Job
 from tenon.media.opening import Towers, device_bytes
 from tenon.media.prompts import Senses
 from tenon.media.sources import OWNER, STRANGER, Access
-from tenon.options import ChatOptions, Messages, Options, Prompt, Tools, is_list, is_messages
+from tenon.options import (
+    ChatOptions,
+    Floats,
+    Messages,
+    Options,
+    Prompt,
+    Strengths,
+    Tools,
+    Watchers,
+    is_list,
+    is_messages,
+)
 from tenon.parallel import MOST_RANKS
+from tenon.plugin_files import load_plugins
 from tenon.prepare import Preparer
 
 
@@ -48,8 +62,18 @@ class LLM:
         tp: int = 1,
         kv_dtype: str | None = None,
         draft_tokens: int | None = None,
+        *,
+        hooks: Mapping[str, Mapping[str, Callable[[Value], Value]]] | None = None,
+        taps: str | Sequence[str] | None = None,
+        transforms: Mapping[str, Callable[[str, Floats], NDArray[Any] | None]] | None = None,
+        plugins: Sequence[str | os.PathLike[str]] | None = None,
     ) -> None:
         require("tp", tp, 1, MOST_RANKS, whole=True)
+        if tp > 1 and any(functions is not None for functions in (hooks, taps, transforms)):
+            raise TenonError(
+                "The ranks are separate processes, which cannot share the functions in hooks, taps or transforms. "
+                "Leave tp out. A transformed model can be saved first, and then split."
+            )
         if not isinstance(prefix_cache, bool):
             raise TenonError(f"prefix_cache must be True or False, not {prefix_cache!r:.60}.")
         if threads is not None:
@@ -57,13 +81,15 @@ class LLM:
         if cache_bytes is not None:
             require("cache_bytes", cache_bytes, 1, math.inf)
             cache_bytes = int(min(cache_bytes, 2**62))
-        drafting = Drafting(model, quant, draft, draft_tokens)
+        plugged = load_plugins(plugins)
+        drafting = Drafting(model, quant, draft, draft_tokens, plugged.families, transforms)
         self._loaded = loaded = drafting.target
+        hooking = Hooking(loaded.model, hooks, taps)
         if context is not None:
             require("context", context, 1, loaded.model.context, whole=True)
         if chat_template is not None and loaded.tokenizer is None:
             raise TenonError(f"{loaded.name} has no tokenizer, so it cannot chat. Leave chat_template out.")
-        template = ChatTemplate(loaded.tokenizer, chat_template) if loaded.tokenizer else None
+        template = ChatTemplate(loaded.tokenizer, chat_template, plugged.dialect) if loaded.tokenizer else None
         with contextlib.ExitStack() as if_it_fails:
 
             def open_model(model: Model) -> Backend:
@@ -73,21 +99,21 @@ class LLM:
                 return backend
 
             if tp == 1:
-                backend = open_model(loaded.model)
+                backend = open_model(hooking.model)
             else:
                 from tenon.parallel.ranks import open_split
 
-                same = {"model": model, "device": device, "quant": quant, "threads": threads, "tp": tp}
-                same |= {"draft": draft, "kv_dtype": kv_dtype, "draft_tokens": draft_tokens}
+                same: dict[str, Any] = {"model": model, "device": device, "quant": quant, "threads": threads, "tp": tp}
+                same |= {"draft": draft, "kv_dtype": kv_dtype, "draft_tokens": draft_tokens, "plugins": plugged.files}
                 backend = if_it_fails.enter_context(contextlib.closing(open_split(loaded.model, same)))
                 device = backend.describe()["device"]  # a draft model is whole, on rank 0
             pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
             if_it_fails.pop_all()
-        self._engine = Engine(backend, pages, prefix_cache, speculator)
+        self._engine = Engine(backend, pages, prefix_cache, speculator, hooking.hooks)
         chosen = backend.describe()["device"] if loaded.senses.readers else device
         towers = Towers(loaded.senses, loaded.model, lambda tower: open_backend(chosen, tower, threads))
         senses = Senses(loaded, self._context, towers)
-        self._preparer = Preparer(self._engine, loaded, template, self._context, senses)
+        self._preparer = Preparer(self._engine, loaded, template, self._context, senses, hooking)
         self._finalizer = weakref.finalize(self, _close, self._engine, senses)
         self._finalizer.atexit = False  # the process's end frees everything, and need not wait for a step
 
@@ -99,6 +125,11 @@ class LLM:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._preparer.tokenizer
+
+    @property
+    def taps(self) -> dict[str, int]:
+        """The name and the width of each place where the activations can be read or changed, in their order."""
+        return dict(self._preparer.hooking.taps)
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a text is a sequence of texts too
@@ -149,7 +180,13 @@ class LLM:
         """Yields a reply as it is made. Bad input is refused at once; closing or dropping the stream cancels it."""
         return self._stream(self._job(prompt_or_messages, tools, OWNER, **options))
 
-    def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
+    def logits(
+        self,
+        token_ids: Sequence[int] | NDArray[np.integer],
+        *,
+        hooks: Strengths | None = None,
+        taps: Watchers | None = None,
+    ) -> Floats:
         """[len(token_ids), vocab]: row i scores the token after the first i + 1, by the kernels that generate."""
         if isinstance(token_ids, str):
             raise TenonError("logits takes token ids, not text. Use llm.tokenizer.encode(text).")
@@ -157,14 +194,23 @@ class LLM:
         machine.require_memory(4 * len(tokens) * vocab, "These logits need", "Score a shorter text.")
         logits = np.empty((len(tokens), vocab), np.float32)
 
-        def keep(first: int, rows: NDArray[np.float32]) -> None:
+        def keep(first: int, rows: Floats) -> None:
             logits[first : first + len(rows)] = rows
 
-        self._complete([Job(self._engine, Request(tokens, len(tokens), rows_to_score=len(tokens), score=keep))])
+        request = Request(tokens, len(tokens), rows_to_score=len(tokens), score=keep)
+        self._preparer.hooking.apply(request, self._engine, hooks, taps)
+        self._complete([Job(self._engine, request)])
         return logits
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the checkpoint with its transforms, for transformers or Tenon. `quant` and hooks are not in it."""
+        if self._loaded.checkpoint is None:
+            raise TenonError("A shape has no checkpoint to save. Load a model's own files.")
+        save(self._loaded.checkpoint, folder)
 
     def close(self) -> None:
         """Gives back the model's memory and threads. Open streams end with an error."""
+        self._engine.refuse_guest()
         self._finalizer()
 
     def __enter__(self) -> Self:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,10 @@ from tenon.formats.checkpoint import Checkpoint, open_checkpoint
 from tenon.formats.locate import locate
 from tenon.formats.quantize import FORMATS
 from tenon.formats.tokenizer import Tokenizer, tokenizer_of
+from tenon.formats.transform import transformed
 from tenon.formats.vocab import reply_ends
 from tenon.media.finding import Found, find_readers
+from tenon.models.family import Family
 from tenon.models.senses import PLACEHOLDERS, TAKES_MEDIA
 from tenon.models.source import Config, Tensors
 
@@ -29,6 +32,7 @@ class Source:
     name: str
     config: Config
     tensors: Tensors
+    family: Family
     checkpoint: Checkpoint | None  # None for a shape
 
 
@@ -41,38 +45,47 @@ class Loaded:
     sampling: Sampling
     end_ids: frozenset[int]
     senses: Found = dataclasses.field(default_factory=Found)
+    checkpoint: Checkpoint | None = None  # with its transforms, and before `quant`
 
 
 def load(name: str | os.PathLike[str], quant: str | None, with_head: bool = False, drafts: int | None = None) -> Loaded:
     return finish(read(name, quant), with_head, drafts)
 
 
-def read(name: str | os.PathLike[str], quant: str | None) -> Source:
+def read(
+    name: str | os.PathLike[str], quant: str | None, plugged: Sequence[Family] = (), transforms: object = None
+) -> Source:
     if quant is not None:
         if not isinstance(quant, str) or quant.lower() not in FORMATS:
             raise TenonError(f"There is no quant format {quant!r}. Choose from: {', '.join(FORMATS)}.")
         quant = quant.lower()
     if isinstance(name, str) and name.startswith(SHAPE_PREFIX):
-        return Source(f"{name} (random weights)", *models.random_sources(name.removeprefix(SHAPE_PREFIX), quant), None)
-    checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings))))
-    return Source(str(name), *models.sources(checkpoint, quant), checkpoint)
+        if transforms is not None:
+            raise TenonError("A shape has no checkpoint whose tensors could be changed. Leave transforms out.")
+        config, tensors = models.random_sources(name.removeprefix(SHAPE_PREFIX), quant)
+        return Source(f"{name} (random weights)", config, tensors, models.family_of(config, plugged), None)
+    checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings), plugged)))
+    if transforms is not None:
+        checkpoint = transformed(checkpoint, transforms)
+    config, tensors = models.sources(checkpoint, quant, plugged)
+    return Source(str(name), config, tensors, models.family_of(config, plugged), checkpoint)
 
 
 def finish(source: Source, with_head: bool = False, drafts: int | None = None) -> Loaded:
     config, checkpoint = source.config, source.checkpoint
-    senses = find_readers(checkpoint, config, source.tensors.quant) if checkpoint else Found()
+    senses = find_readers(checkpoint, source.family, config, source.tensors.quant) if checkpoint else Found()
     tokenizer = tokenizer_of(checkpoint) if checkpoint else None
     controls = tokenizer.controls if tokenizer else {}
     placeholders = [controls[x.placeholder].id for x in senses.readers.values() if x.placeholder in controls]
     config = Config(config.settings | {TAKES_MEDIA: bool(senses.readers), PLACEHOLDERS: placeholders})
-    model = models.build(config, source.tensors, with_head, drafts)
+    model = models.build(config, source.tensors, with_head, drafts, source.family)
     model = dataclasses.replace(model, block_tokens=max((x.block_tokens for x in senses.readers.values()), default=0))
     if checkpoint is None:
         return Loaded(source.name, config.settings["model_type"], model, None, Sampling(), frozenset())
     named_ends = _ids(config.settings) | _ids(checkpoint.generation) | (tokenizer.end_ids if tokenizer else set())
     end_ids = reply_ends(named_ends, controls)
     sampling = _default_sampling(checkpoint.generation, checkpoint.is_gguf, model.vocab)
-    return Loaded(source.name, config.settings["model_type"], model, tokenizer, sampling, end_ids, senses)
+    return Loaded(source.name, config.settings["model_type"], model, tokenizer, sampling, end_ids, senses, checkpoint)
 
 
 def _ids(settings: dict[str, Any]) -> set[int]:

@@ -1,6 +1,6 @@
 """The arguments of the generating calls. For each option, None means the same as leaving it out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 Prompt = str | Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
+Floats = NDArray[np.float32]
+Strengths = Mapping[str, float]
+Watchers = Mapping[str, Callable[[str, Floats, range], NDArray[Any] | None]]
 
 
 class Options(TypedDict, total=False):
@@ -26,6 +29,10 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | None
     regex: str | None
     grammar: str | None
+    logit_processors: Sequence[Callable[[list[int], Floats], NDArray[Any] | None]] | None
+    sampler: Callable[[list[int], Floats], int | np.integer] | None
+    hooks: Strengths | None
+    taps: Watchers | None
 
 
 class RawOptions(Options, total=False):

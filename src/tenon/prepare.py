@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tenon import choosing
 from tenon.chat.attachments import Attachments
 from tenon.chat.dialects import Parser
 from tenon.chat.messages import clean_messages, clean_tools, plain_data
@@ -24,6 +25,7 @@ from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling, require
 from tenon.core.text import TextStream
 from tenon.errors import PromptTooLong, TenonError
 from tenon.formats.tokenizer import Tokenizer
+from tenon.hooking import Hooking
 from tenon.job import Job
 from tenon.loading import Loaded
 from tenon.media.prompts import MediaPrompt, Senses
@@ -42,9 +44,15 @@ MARKUP_TOKENS = 32  # more than templates put between the last message's text an
 
 class Preparer:
     def __init__(
-        self, engine: Engine, loaded: Loaded, template: ChatTemplate | None, context: int, senses: Senses
+        self,
+        engine: Engine,
+        loaded: Loaded,
+        template: ChatTemplate | None,
+        context: int,
+        senses: Senses,
+        hooking: Hooking,
     ) -> None:
-        self.senses = senses
+        self.senses, self.hooking = senses, hooking
         self._engine, self._loaded, self._template, self._context = engine, loaded, template, context
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
@@ -160,6 +168,8 @@ class Preparer:
             if limit > len(ids):
                 own = dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice))
                 request.sampler = Sampler(own, ids, vocab, matcher.copy() if matcher else None)
+            choosing.apply(request, self._engine, given)
+            self.hooking.apply(request, self._engine, given.get("hooks"), given.get("taps"))
             if make_parser and self._template:  # a reply begins a text, whereas a raw prompt's continues one
                 is_spaced = self.tokenizer.strips_first_space or self._template.spaces_replies
                 strip_space = is_spaced and not matcher and not given.get("continue_final_message")

@@ -138,9 +138,9 @@ class Eager(Graph):
                 y = weights[table][x.astype(int)]
             case ops.Positions():
                 y = memory.positions
-            case ops.Given(replaces):
+            case ops.Given(replaces, channel):
                 y = x.copy() if replaces else np.full((len(x), width), np.nan)
-                for span, values in memory.given(Channel.ROWS):
+                for span, values in memory.given(channel):
                     y[span] = values
             case ops.Linear([weight]):
                 y = x @ weights[weight].T
@@ -365,29 +365,47 @@ def log_softmax(x: Array) -> Array:
 
 
 def sample(logits: Array, sampler: Sampler, position: int) -> tuple[int, Logprob | None]:
-    """Chooses the token at `position`. Adding Gumbel noise and taking the largest is a draw from the softmax."""
+    """Chooses the token at `position`."""
     if not np.isfinite(logits).all():
         return NO_TOKEN, None
-    settings, scores = sampler.settings, logits.copy()
+    token = draw(masked(adjusted(logits, sampler), sampler), sampler, position)
+    return token, logprob_of(token, logits, sampler)
+
+
+def adjusted(logits: Array, sampler: Sampler) -> Array:
+    scores = logits.copy()
     for token, (penalty, shift) in sampler.adjustments.items():
         scores[token] = (scores[token] / penalty if scores[token] > 0 else scores[token] * penalty) + shift
-    if sampler.allowed is not None:
-        scores[np.unpackbits(sampler.allowed.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
+    return scores
+
+
+def masked(scores: Array, sampler: Sampler) -> Array:
+    if sampler.allowed is None:
+        return scores
+    allowed = np.unpackbits(sampler.allowed.view(np.uint8), count=len(scores), bitorder="little")
+    return np.where(allowed, scores, -np.inf)
+
+
+def draw(scores: Array, sampler: Sampler, position: int) -> int:
+    """Adding Gumbel noise and taking the largest is a draw from the softmax."""
     if sampler.temperature:
         scores = (scores - scores.max()) / np.float32(sampler.temperature)
         ranked = np.sort(scores)[::-1]
         ranked = ranked[ranked >= ranked[sampler.top_k - 1]]  # a top_k of 0 picks the last, and keeps all
-        if settings.top_p < 1:
+        if (top_p := sampler.settings.top_p) < 1:
             mass = np.cumsum(np.exp(ranked, dtype=np.float64))
-            ranked = ranked[: np.searchsorted(mass, settings.top_p * mass[-1]) + 1]
-        kept = (scores >= ranked[-1]) & (np.exp(scores) >= settings.min_p)
+            ranked = ranked[: np.searchsorted(mass, top_p * mass[-1]) + 1]
+        kept = (scores >= ranked[-1]) & (np.exp(scores) >= sampler.settings.min_p)
         scores = np.where(kept, scores + gumbel_noise(sampler.seed, position, len(scores)), -np.inf)
-    choice = int(scores.argmax())
-    if settings.logprobs is None:
-        return choice, None
+    return int(scores.argmax())
+
+
+def logprob_of(token: int, logits: Array, sampler: Sampler) -> Logprob | None:
+    if sampler.settings.logprobs is None:
+        return None
     logprobs = log_softmax(logits)
-    best = np.argsort(-logits, kind="stable")[: settings.logprobs]
-    return choice, Logprob(choice, float(logprobs[choice]), [(int(token), float(logprobs[token])) for token in best])
+    best = np.argsort(-logits, kind="stable")[: sampler.settings.logprobs]
+    return Logprob(token, float(logprobs[token]), [(int(other), float(logprobs[other])) for other in best])
 
 
 def gumbel_noise(seed: int, position: int, vocab: int) -> Array:

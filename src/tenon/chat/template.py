@@ -9,7 +9,7 @@ from typing import Any
 
 from tenon.chat import history
 from tenon.chat.attachments import Attachments, Markup
-from tenon.chat.dialects import Dialect, detect, templates_of
+from tenon.chat.dialects import Dialect, custom, detect, templates_of
 from tenon.chat.messages import Message, clean_messages, clean_tools, plain_data
 from tenon.chat.thinking import thinking_variables, wants_thinking
 from tenon.chat.tool_prompt import spell_out_tools
@@ -20,10 +20,10 @@ from tenon.formats.tokenizer import Tokenizer, check_text
 class ChatTemplate:
     """`source` is Jinja text that replaces the checkpoint's template. Any number of threads may use one at once."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None, dialect: custom.Dialect | None = None) -> None:
         if source is not None:
             check_text(source, "chat_template")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._own_dialect = tokenizer, dialect
         self._sources = templates_of(tokenizer, source)
         self._quoting = _Quoting(tokenizer)
         self._habits: dict[str, history.Habits] = {}
@@ -32,7 +32,8 @@ class ChatTemplate:
     @cached_property
     def dialect(self) -> Dialect:
         """How this model writes reasoning and calls."""
-        return detect(self._tokenizer, "\n".join(self._sources.values()))
+        kind = custom.speaker_of(self._own_dialect) if self._own_dialect else detect
+        return kind(self._tokenizer, "\n".join(self._sources.values()))
 
     @cached_property
     def spaces_replies(self) -> bool:
@@ -106,6 +107,8 @@ class ChatTemplate:
         source = self._source(with_tools=tools is not None)
         messages = history.link_results(messages)
         if not _uses_tools(source):
+            if tools and self._own_dialect:  # Tenon's own tool prompt would teach the model another dialect
+                raise TenonError("The chat template shows no tools. Give a chat_template in the plugin's dialect.")
             messages, tools = spell_out_tools(messages, tools), None
         messages = self.dialect.adapt(self._place_instructions(messages, source), tools)
         variables = thinking_variables(self.dialect, think, effort) | variables

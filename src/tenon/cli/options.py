@@ -56,6 +56,7 @@ class ModelFlags:
     tp: Annotated[int, _flag("CPU processes to split the model between.", "N")] = 1
     kv_dtype: Annotated[str | None, _flag("fp8 halves the memory for keys and values, on a GPU.", "TYPE")] = None
     draft_tokens: Annotated[int | None, _flag("The most tokens that a drafter may guess in a step.", "N")] = None
+    plugin: Annotated[list[Path] | None, _flag("Run this Python file for its family or dialect.", "FILE")] = None
 
     @property
     def drafter(self) -> str | None:
@@ -65,6 +66,7 @@ class ModelFlags:
         from tenon.llm import LLM
 
         arguments: dict[str, Any] = dataclasses.asdict(self) | {"draft": self.drafter}
+        arguments["plugins"] = arguments.pop("plugin")
         if self.chat_template is not None:
             arguments["chat_template"] = _template_text(self.chat_template)
         return LLM(model, **arguments)

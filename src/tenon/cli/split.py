@@ -10,9 +10,11 @@ def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
     from tenon.drafting import Drafting
     from tenon.parallel import MOST_RANKS
     from tenon.parallel.plans import require_divisible, share_of
+    from tenon.plugin_files import load_plugins
 
     require("tp", flags.tp, 1, MOST_RANKS, whole=True)
-    whole = Drafting(model, flags.quant, flags.drafter, flags.draft_tokens).target.model
+    plugged = load_plugins(flags.plugin).families
+    whole = Drafting(model, flags.quant, flags.drafter, flags.draft_tokens, plugged).target.model
     require_divisible(whole, flags.tp)
     shares = [share_of(whole, rank, flags.tp) for rank in range(flags.tp)]
     first, context = shares[0], flags.context or whole.context

@@ -5,17 +5,21 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tenon.core.encoder import Encoder
+from tenon.core.hooks import Hooks
 from tenon.core.request import Request
 from tenon.core.scheduler import Batch, Scheduler
 from tenon.core.speculation import Speculator
 from tenon.core.state import PagePool
 from tenon.core.step import NO_TOKEN, Backend, Choice, Chunk, Result
 from tenon.errors import TenonError
+from tenon.user_code import blamed_on
 
 RECHECK_SECONDS = 0.5  # a thread that is interrupted at the end of its step may wake nobody
 NOT_FINITE = "The model's logits are not finite numbers, so its weights are damaged. Download it again."
+HOOKED_TOO_HARD = "With these hooks the logits are not finite numbers. Check what they compute, or weaken them."
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,15 @@ class Engine:
     anywhere, even from a finaliser that runs in the middle of one.
     """
 
-    def __init__(self, backend: Backend, pages: int, prefix_cache: bool, speculator: Speculator | None = None) -> None:
-        self.backend, self.speculator, self.encoder = backend, speculator, Encoder()
+    def __init__(
+        self,
+        backend: Backend,
+        pages: int,
+        prefix_cache: bool,
+        speculator: Speculator | None = None,
+        hooks: Hooks | None = None,
+    ) -> None:
+        self.backend, self.speculator, self.hooks, self.encoder = backend, speculator, hooks, Encoder()
         limits = backend.step_tokens, backend.step_outputs
         self.scheduler = Scheduler(PagePool(pages), backend.layout, *limits, prefix_cache)
         self._open: dict[Request, None] = {}  # oldest first
@@ -53,6 +64,7 @@ class Engine:
         self._cancellations: deque[Request] = deque()
         self._in_flight: tuple[Batch, Callable[[], list[Result]]] | None = None
         self._changing: Request | None = None  # the request that a result is being added to
+        self._guest: int | None = None  # the thread that is in a user's function, in the middle of a step
         self._generated_tokens = self._drafted_tokens = self._accepted_tokens = 0
         self._lock = threading.Lock()  # entered directly: Ctrl-C inside Condition's Python wrapper could leave it held
         self._step_ended = threading.Condition(self._lock)
@@ -99,6 +111,7 @@ class Engine:
                 if self._closed:
                     raise TenonError("This LLM is closed. Make a new one.")
                 if self._stepping:
+                    self.refuse_guest()
                     self._step_ended.wait(RECHECK_SECONDS)
                     return
                 mine = self._stepping = True
@@ -112,6 +125,19 @@ class Engine:
                 self._stepping = False
                 with self._lock:
                     self._step_ended.notify_all()
+
+    def call(self, subject: str, function: Callable[..., Any], *arguments: object) -> Any:
+        """Runs a user's function as a part of a step."""
+        try:
+            self._guest = threading.get_ident()
+            with blamed_on(subject):
+                return function(*arguments)
+        finally:
+            self._guest = None
+
+    def refuse_guest(self) -> None:
+        if self._guest == threading.get_ident():
+            raise TenonError("A function that runs inside a step cannot wait for its own LLM. Use a second one.")
 
     def close(self) -> None:
         with self._lock:
@@ -135,7 +161,7 @@ class Engine:
         if speculator and drafting:
             speculator.add_drafts(batch, scheduler)
         started = time.perf_counter()
-        launched = (batch, self.backend.launch([chunk for _, chunk in batch])) if batch else None
+        launched = (batch, self._launch(batch)) if batch else None
         if self.backend.overlaps and not drafting:  # read the step before, while the device works on this one
             launched, self._in_flight = self._in_flight, launched
         if launched:
@@ -143,6 +169,11 @@ class Engine:
             if speculator:
                 speculator.learn(launched[0], time.perf_counter() - started)
         self.encoder.work(scheduler, batch)
+
+    def _launch(self, batch: Batch) -> Callable[[], list[Result]]:
+        if self.hooks:
+            return self.hooks.launch(self.backend, batch)
+        return self.backend.launch([chunk for _, chunk in batch])
 
     def _recover(self) -> None:
         """Ctrl-C, say, cut the last step short at an unknown point. Only a request caught half changed is lost."""
@@ -170,8 +201,8 @@ class Engine:
     def _record(self, batch: Batch, results: Callable[[], list[Result]]) -> None:
         for (request, chunk), result in zip(batch, results(), strict=True):
             if request.finish_reason:  # a step that ran past the end leaves no trace
-                if request in self._open:  # cancelled during this step: it must not be scheduled without its token
-                    self._finish(request, "cancelled")
+                if request in self._open:  # it ended during this step, and must not be scheduled without its token
+                    self._finish(request, request.finish_reason)
                 continue
             self.scheduler.cache.publish(request, chunk.end - chunk.drafts)
             if result is None:
@@ -180,10 +211,13 @@ class Engine:
             try:
                 if isinstance(result, list):
                     reason = self._accept(request, chunk, result)
+                elif request.choose and chunk.end > request.rows_to_score:
+                    reason = self._accept(request, chunk, [request.choose(request.tokens, result[0])])
                 else:
                     reason = request.accept_logits(chunk.end, result)
             except TenonError as error:  # this request's own trouble, such as a grammar that proved too complex
-                reason, request.error = "error", str(error)
+                request.blame(error)
+                reason = "error"
             if reason:
                 self._finish(request, reason)
             self._changing = None
@@ -194,7 +228,7 @@ class Engine:
         self._drafted_tokens += chunk.drafts
         for row, (token, logprob) in enumerate(choices, 1):
             if token == NO_TOKEN:
-                raise TenonError(NOT_FINITE)
+                raise TenonError(HOOKED_TOO_HARD if request.salt else NOT_FINITE)
             self._generated_tokens += 1
             reason = request.accept(token, logprob)
             if reason or row > chunk.drafts or token != chunk.tokens[row]:

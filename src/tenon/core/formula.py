@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from dataclasses import dataclass
 
 
@@ -34,11 +35,13 @@ class Formula:
     def __rtruediv__(self, other: float) -> Formula:
         return _apply("divide", other, self)
 
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the arithmetic to us
     __radd__ = __add__
     __rmul__ = __mul__
 
 
 def _apply(kind: str, *operands: Formula | float) -> Formula:
+    assert all(isinstance(x, Formula | numbers.Real) for x in operands), "an array must go through ops.constant"
     return Formula(kind, tuple(x if isinstance(x, Formula) else Formula("constant", number=x) for x in operands))
 
 
@@ -64,6 +67,11 @@ def maximum(x: Formula, y: Formula | float) -> Formula:
 
 def minimum(x: Formula, y: Formula | float) -> Formula:
     return _apply("minimum", x, y)
+
+
+def where(condition: Formula, yes: Formula | float, no: Formula | float) -> Formula:
+    """`no` where the condition is 0."""
+    return _apply("where", condition, yes, no)
 
 
 def clip(x: Formula, limit: float) -> Formula:

@@ -39,6 +39,8 @@ class Node:
 class Graph:
     """Receives the ops that a model calls. This one records them; the reference back end's runs them at once."""
 
+    at_tap: Callable[[str, Value], Value] | None = None  # what `ops.tap` does
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 
@@ -85,10 +87,15 @@ class Model:
     head: Head | None = None
     drafts: int = 0  # the state can take back this many tokens
     block_tokens: int = 0  # the longest block of a prompt whose tokens attend both ways
+    hooked: int = 0  # the last so many passes are `forward` again, with hooks
 
     @property
     def passes(self) -> list[Pass]:
         return [self.forward, *self.more_passes]
+
+    def drafts_with(self, which: int) -> bool:
+        """Whether a pass is a drafter's, and so never has more rows than a step has outputs."""
+        return self.head is not None and 0 < which < len(self.passes) - self.hooked
 
 
 @dataclass
@@ -111,3 +118,12 @@ def trace(model: Model, which: int = 0) -> Plan:
             needed.update(node.inputs)
             nodes.append(node)
     return Plan(nodes[::-1])
+
+
+def replay(nodes: Sequence[Node], values: dict[Value, Value]) -> dict[Value, Value]:
+    """Calls traced ops again. `values` says what stands for their inputs now, and gains their outputs."""
+    for node in nodes:
+        inputs = tuple(values[x] for x in node.inputs)
+        values[node.output] = output = Value(inputs[0].graph, node.output.width, node.output.taken)
+        output.graph.add(Node(node.op, inputs, output))
+    return values

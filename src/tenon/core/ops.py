@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tenon.core.formula import Formula
 from tenon.core.graph import Node, Op, Value
 from tenon.core.layout import Paged, Recurrent, Tail
+from tenon.core.step import Channel
 from tenon.formats.weight import Weight
 
 
@@ -48,11 +49,12 @@ def positions(tokens: Value) -> Value:
 @dataclass(frozen=True)
 class Given(Op):
     replaces: bool  # False: the input is the tokens, and every one of them is given a row
+    channel: Channel = Channel.ROWS
 
 
-def given(tokens: Value, width: int) -> Value:
-    """The rows that come with the step's chunks: the input of a tower's pass."""
-    return _call(Given(False), tokens, width=width)
+def given(tokens: Value, width: int, channel: Channel = Channel.ROWS) -> Value:
+    """The rows that come with the step's chunks, such as the input of a tower's pass."""
+    return _call(Given(False, channel), tokens, width=width)
 
 
 def put_rows(x: Value) -> Value:
@@ -67,7 +69,7 @@ class Linear(Op):
 
 def linear(x: Value, weight: Weight, bias: Weight | None = None) -> Value:
     """x times the transpose of `weight`, which is [out, in] in any format."""
-    assert x.width == weight.columns
+    assert x.width == weight.columns, f"a matrix of {weight.columns} columns cannot take a width of {x.width}"
     y = _call(Linear((weight,)), x, width=weight.rows)
     return y if bias is None else add(y, bias)
 
@@ -95,7 +97,7 @@ class RmsNorm(Op):
 
 def rms_norm(x: Value, weight: Weight, eps: float) -> Value:
     """Normalises each run of `weight.columns` values by itself: the whole row, or each head of it."""
-    assert x.width % weight.columns == 0
+    assert x.width % weight.columns == 0, f"runs of {weight.columns} do not fill a width of {x.width}"
     return _call(RmsNorm(weight, eps), x, width=x.width)
 
 
@@ -132,12 +134,15 @@ def rowwise(fn: Callable[..., Formula], *operands: Value | Weight) -> Value:
 
     An operand that is n times narrower than the widest has each value repeated n times: one for a row, or for a head.
     """
+    assert all(isinstance(x, Value | Weight) for x in operands), "an array must go through ops.constant"
     values = [x for x in operands if isinstance(x, Value)]
     vectors = [x for x in operands if isinstance(x, Weight)]
     widths = [x.width for x in values] + [x.columns for x in vectors]
-    assert all(max(widths) % width == 0 for width in widths) and all(x.rows == 1 for x in vectors)
+    assert values and all(x.rows == 1 for x in vectors), "the operands are values and vectors, and one is a value"
+    assert all(max(widths) % width == 0 for width in widths), f"the widths {widths} must divide the largest"
     order: list[Value | Weight] = [*values, *vectors]
     formula = fn(*(Formula("input", number=order.index(x)) for x in operands))
+    assert isinstance(formula, Formula), "the function must return a formula of its arguments"
     return _call(Rowwise(formula, tuple(vectors)), *values, width=max(widths))
 
 
@@ -151,7 +156,7 @@ class Columns(Op):
 
 
 def columns(x: Value, start: int, stop: int) -> Value:
-    assert 0 <= start < stop <= x.width
+    assert 0 <= start < stop <= x.width, f"a width of {x.width} has no columns from {start} to {stop}"
     return _call(Columns(start), x, width=stop - start)
 
 
@@ -388,6 +393,11 @@ class AllReduce(HostCall):
 def all_reduce(x: Value, add_up: Callable[[NDArray[np.float32]], None]) -> Value:
     """No model calls this: `parallel/sharding.py` puts it where a sum is split between processes."""
     return _call(AllReduce(add_up), x, width=x.width)
+
+
+def tap(x: Value, name: str) -> Value:
+    """Gives `x` a name by which users can read or change it. It adds nothing to the plan: see hooks.py."""
+    return x.graph.at_tap(name, x) if x.graph.at_tap else x
 
 
 @dataclass(frozen=True)

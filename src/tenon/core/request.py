@@ -1,18 +1,16 @@
 """One sequence on its way through the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tenon.core.layout import PAGE_TOKENS
 from tenon.core.media import Media
 from tenon.core.sampling import Sampler
 from tenon.core.state import page_key
-from tenon.core.step import Logprob
+from tenon.core.step import Choice, Logprob, Rows
 from tenon.core.tables import Tables
 from tenon.core.text import TextStream
+from tenon.errors import TenonError
 
 
 @dataclass(eq=False)
@@ -23,14 +21,21 @@ class Request:
     end_ids: frozenset[int] = frozenset()
     text: TextStream | None = None  # None if the checkpoint has no tokenizer
     rows_to_score: int = 0  # the logits of this many tokens from the start go to `score`
-    score: Callable[[int, NDArray[np.float32]], None] | None = None  # (first row, logits): each row once, in order
+    score: Callable[[int, Rows], None] | None = None  # (first row, logits): each row once, in order
     last_message: int = 0  # in a chat, a position shortly before the last message
     media: list[Media] = field(default_factory=list)  # in the order of their tokens
+
+    # The user's own code:
+    choose: Callable[[list[int], Rows], Choice] | None = None  # (tokens, logits), in place of the back end's sampling
+    strengths: Sequence[float] = ()  # of each hook; empty if all are 0
+    watchers: dict[str, Callable[[Rows, range], Rows]] = field(default_factory=dict)  # by tap: (rows, positions)
+    salt: bytes = b""  # stands for the last two in the prefix cache's keys
 
     logprobs: list[Logprob] = field(default_factory=list)
     rows_scored: int = 0
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     error: str = ""  # for the user, if the reason is "error"
+    cause: BaseException | None = None  # of that error, if the user's own code raised it
     cached_tokens: int | None = None  # how much of the prompt the prefix cache supplied when it first ran
     drafted_tokens: int = 0  # that the model checked
     accepted_tokens: int = 0  # of those
@@ -48,10 +53,14 @@ class Request:
     def keys(self, pages: int) -> list[bytes]:
         """The prefix-cache keys of at least its first so many pages, which must be full."""
         for page in range(len(self._keys), pages):
-            previous = self._keys[-1] if page else b""
+            previous = self._keys[-1] if page else self.salt
             previous += b"".join(item.name for item in self.media if item.start // PAGE_TOKENS == page)
             self._keys.append(page_key(previous, self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]))
         return self._keys
+
+    def blame(self, error: BaseException) -> None:
+        is_ours = isinstance(error, TenonError)
+        self.error, self.cause = (str(error), error.__cause__) if is_ours else (repr(error), error)
 
     def accept(self, token: int, logprob: Logprob | None) -> str | None:
         """Adds a chosen token, and returns the reason to finish if there is one."""
@@ -67,7 +76,7 @@ class Request:
         self.sampler.observe(token)
         return None
 
-    def accept_logits(self, end: int, logits: NDArray[np.float32]) -> str | None:
+    def accept_logits(self, end: int, logits: Rows) -> str | None:
         """Scores the rows that end at position `end`, and returns the reason to finish if there is one."""
         assert self.score
         self.score(self.rows_scored, logits)

@@ -67,6 +67,8 @@ class Scheduler:
 
     def room_for_drafts(self, request: Request, count: int) -> int:
         """Reserves pages, and says how many drafts may follow a decoding request's chunk: none past a cut."""
+        if request.watchers:  # they are shown only tokens that are certain
+            return 0
         start = request.computed
         cuts = cuts_between(request, start, start + count) if self.cache.takes_snapshots else ()
         return min(cuts, default=start + count) - start if self.reserve(request, count) else 0
@@ -113,7 +115,7 @@ class Scheduler:
             return None if is_last else Chunk([~request.place], start, pages, 1, [request.sampler])
         tokens = request.tokens[start : start + tokens_left]
         caught_up = start + len(tokens) == known
-        return Chunk(tokens, start, pages, int(caught_up), [request.sampler] * caught_up)
+        return Chunk(tokens, start, pages, int(caught_up), [request.sampler] * (caught_up and not request.choose))
 
     def _give_state(self, request: Request, chunk: Chunk) -> None:
         chunk.windows, chunk.slot = request.tables.windows, request.tables.slot

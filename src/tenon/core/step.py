@@ -20,6 +20,7 @@ class Channel(IntEnum):
 
     ROWS = 0  # for `ops.given` and `ops.put_rows`
     PLACES = 1  # a position on each of several axes, for `ops.rope`
+    STRENGTHS = 2  # its request's, for each hook: see hooks.py
 
 
 @dataclass(slots=True)

@@ -44,6 +44,11 @@ def quantized(weight: Weight, format: str) -> Weight:
         return weight
     if _bits(weight.format) == _bits(format) < 16:
         return weight  # q4_0 to q4_k, say, would add a second rounding and save nothing
+    return encoded(weight, format)
+
+
+def encoded(weight: Weight, format: str) -> Weight:
+    """`weight` in just that format, whose blocks must fit its rows."""
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         return _quantize_rows(weight, format, start, min(stop, weight.rows))

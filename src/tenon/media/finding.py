@@ -13,6 +13,7 @@ from tenon.errors import TenonError
 from tenon.formats import gguf_file, gguf_names
 from tenon.formats.checkpoint import Checkpoint
 from tenon.formats.model_file import quote, read_json
+from tenon.models.family import Family
 from tenon.models.senses import AUDIO, IMAGE, NOUNS, Reader, Sense
 from tenon.models.source import Config, Tensors, Weights
 
@@ -45,12 +46,15 @@ class Found:
         )
 
 
-def find_readers(checkpoint: Checkpoint, text: Config, quant: str | None) -> Found:
+def find_readers(checkpoint: Checkpoint, family: Family, text: Config, quant: str | None) -> Found:
     readers, reasons = {}, {}
     for kind in NOUNS:
         try:
-            find = _in_mmproj if checkpoint.is_gguf else _in_folder
-            if reader := find(kind, checkpoint, text, quant):
+            if checkpoint.is_gguf:
+                reader = _in_mmproj(kind, checkpoint, text, quant)
+            else:
+                reader = _in_folder(kind, checkpoint, family, text, quant)
+            if reader:
                 readers[kind] = reader
         except TenonError as error:
             reasons[kind] = str(error)
@@ -66,8 +70,8 @@ def _build(sense: Sense, config: Config, weights: Weights, quant: str | None) ->
     return reader
 
 
-def _in_folder(kind: str, checkpoint: Checkpoint, text: Config, quant: str | None) -> Reader | None:
-    if not (sense := models.family_of(text).senses.get(kind)):
+def _in_folder(kind: str, checkpoint: Checkpoint, family: Family, text: Config, quant: str | None) -> Reader | None:
+    if not (sense := family.senses.get(kind)):
         return None
     if not (weights := sense.pick(checkpoint.weights)):
         raise TenonError("Its checkpoint holds no tower for them. Remove that part, or choose one that does.")

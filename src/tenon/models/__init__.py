@@ -1,6 +1,6 @@
 """One short file for each family of models, found by the checkpoint's model type."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from tenon.core.graph import Model
@@ -45,7 +45,7 @@ SHAPES = {name: settings for family in FAMILIES for name, settings in family.sha
 OUTER_SETTINGS = "model_type", "eos_token_id", "tie_word_embeddings", "quantization_config"
 
 
-def sources(checkpoint: Checkpoint, quant: str | None) -> tuple[Config, Tensors]:
+def sources(checkpoint: Checkpoint, quant: str | None, plugged: Sequence[Family] = ()) -> tuple[Config, Tensors]:
     if checkpoint.is_gguf:
         spelling = _supported(checkpoint.config.get("general.architecture"), GGUF_ARCHITECTURES)
         config, weights = gguf_spelling.translate(checkpoint, spelling)
@@ -53,7 +53,7 @@ def sources(checkpoint: Checkpoint, quant: str | None) -> tuple[Config, Tensors]
         whole = Config(checkpoint.config)
         outer = {key: whole.settings[key] for key in OUTER_SETTINGS if key in whole}
         config = Config(whole.settings | whole.section("text_config").settings | outer)
-        weights = family_of(config).respell(config, checkpoint.weights)
+        weights = family_of(config, plugged).respell(config, checkpoint.weights)
     return config, Tensors(weights, quant)
 
 
@@ -64,23 +64,28 @@ def random_sources(shape: str, quant: str | None) -> tuple[Config, Tensors]:
     return config, shapes.RandomTensors(quant, family_of(config).draws)
 
 
-def family_of(config: Config) -> Family:
-    """Refuses what the configuration alone shows that we cannot run."""
-    family = _supported(config.settings.get("model_type"), MODEL_TYPES | ASSISTANTS)
+def family_of(config: Config, plugged: Sequence[Family] = ()) -> Family:
+    """Refuses what the configuration alone shows that we cannot run. A plugin's family goes before our own."""
+    own = {kind: family for family in plugged for kind in family.builds}
+    family = _supported(config.settings.get("model_type"), MODEL_TYPES | ASSISTANTS | own)
     method = config.section("quantization_config").settings.get("quant_method")
     if "quantization_config" in config and method not in family.quantizations:
         raise TenonError(f"Checkpoints quantised by {method!r:.80} are not supported. Use the original, or a GGUF.")
     return family
 
 
-def build(config: Config, tensors: Tensors, with_head: bool = False, drafts: int | None = None) -> Model:
+def build(
+    config: Config, tensors: Tensors, with_head: bool = False, drafts: int | None = None, family: Family | None = None
+) -> Model:
     """`with_head` fits the checkpoint's own drafter, if it has one."""
-    family = family_of(config)
+    family = family or family_of(config)
     if config.settings["model_type"] in ASSISTANTS:
         raise TenonError(
             "This is a drafter, which cannot run by itself. Name its model, and give this one as the draft."
         )
     model = family.builds[config.settings["model_type"]](config, tensors)
+    if not isinstance(model, Model):
+        raise TenonError(f"A family's build function must return what `decoder` makes, not {model!r:.60}.")
     if family.head and with_head and tensors.has_any(DRAFTER):
         model = family.head(config, tensors, model, drafts)
     elif family.head:
@@ -91,5 +96,8 @@ def build(config: Config, tensors: Tensors, with_head: bool = False, drafts: int
 
 def _supported(architecture: object, known: Mapping[str, T]) -> T:
     if not isinstance(architecture, str) or architecture not in known:
-        raise TenonError(f"The architecture {architecture!r:.80} is not supported. Tenon runs: {', '.join(known)}.")
+        raise TenonError(
+            f"The architecture {architecture!r:.80} is not supported. Tenon runs: {', '.join(known)}. "
+            "A plugin can add another."
+        )
     return known[architecture]

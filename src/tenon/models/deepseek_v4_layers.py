@@ -42,9 +42,10 @@ class Decoder:
 
     def through(self, blocks: list[Block], embedding: Value, tokens: Value) -> list[Value]:
         """The streams after each block. They start as copies of the embedding."""
+        embedding = ops.tap(embedding, "embedding")
         streams, groups = [ops.concat(*[embedding] * stream_count(self.config))], self.groups(tokens)
-        for one in blocks:
-            streams.append(one.forward(streams[-1], tokens, groups))
+        for index, one in enumerate(blocks):
+            streams.append(ops.tap(one.forward(streams[-1], tokens, groups), f"layers.{index}"))
         return streams[1:]
 
     def logits(self, streams: Value) -> Value:
@@ -73,8 +74,10 @@ def block(
     around_mlp = _hyper_connection(config, tensors, f"{name}.hc_ffn")
 
     def forward(streams: Value, tokens: Value, groups: Value) -> Value:
-        streams = around_attention(streams, lambda x: attention(attention_norm(x), groups))
-        return around_mlp(streams, lambda x: mlp(mlp_norm(x), tokens))
+        streams = around_attention(
+            streams, lambda x: layers.tapped(attention(attention_norm(x), groups), name, "attention")
+        )
+        return around_mlp(streams, lambda x: layers.tapped(mlp(mlp_norm(x), tokens), name, "mlp"))
 
     return Block(forward, attention)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tenon.core.graph import Model
+from tenon.errors import TenonError
 from tenon.formats import fp8
 from tenon.models.gguf_spelling import Gguf
 from tenon.models.senses import Sense
@@ -37,6 +38,10 @@ class Family:
         default_factory=dict
     )  # drafters with a checkpoint of their own, by model_type
     senses: Mapping[str, Sense] = field(default_factory=dict)  # by kind: IMAGE or AUDIO
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.builds, Mapping) or not all(map(callable, [*self.builds.values(), self.respell])):
+            raise TenonError("A Family takes a dict from model types to build functions, and may take a function too.")
 
 
 def renamed(weights: Weights, rules: Mapping[str, str | None]) -> Weights:

@@ -40,8 +40,8 @@ def gemma3(config: Config, tensors: Tensors) -> Model:
         before_attention, after_attention, before_mlp, after_mlp = sandwich_norms(config, tensors, name)
 
         def forward(x: Value) -> Value:
-            x = ops.add(x, after_attention(attention(before_attention(x))))
-            return ops.add(x, after_mlp(mlp(before_mlp(x))))
+            x = ops.add(x, layers.tapped(after_attention(attention(before_attention(x))), name, "attention"))
+            return ops.add(x, layers.tapped(after_mlp(mlp(before_mlp(x))), name, "mlp"))
 
         return forward
 

@@ -37,10 +37,10 @@ class Decoder:
     head: layers.Layer
 
     def body(self, tokens: Value) -> Value:
-        x = self.embed(tokens)
+        x = ops.tap(self.embed(tokens), "embedding")
         per_layer = self.embed_per_layer(tokens, x) if self.embed_per_layer else None
-        for block in self.blocks:
-            x = block(x, per_layer)
+        for index, block in enumerate(self.blocks):
+            x = ops.tap(block(x, per_layer), f"layers.{index}")
         return x
 
     def __call__(self, tokens: Value) -> Value:
@@ -85,9 +85,9 @@ def _block(config: Config, tensors: Tensors, index: int, cache: Paged, rope: ops
     scalar = tensors.vector(f"{name}.layer_scalar", 1)
 
     def forward(x: Value, per_layer: Value | None) -> Value:
-        x = ops.add(x, after_attention(attention(before_attention(x))))
+        x = ops.add(x, layers.tapped(after_attention(attention(before_attention(x))), name, "attention"))
         y = mlp(before_mlp(x))
-        y = after_mlp(with_experts(x, y) if with_experts else y)
+        y = layers.tapped(after_mlp(with_experts(x, y) if with_experts else y), name, "mlp")
         if take_in and per_layer:
             x = ops.add(x, y)
             y = take_in(x, per_layer)

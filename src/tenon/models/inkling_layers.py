@@ -28,8 +28,9 @@ class Decoder:
     head: layers.Layer
 
     def body(self, x: Value, tokens: Value) -> Value:
-        for layer in self.blocks:
-            x = layer(x, tokens)
+        x = ops.tap(x, "embedding")
+        for index, layer in enumerate(self.blocks):
+            x = ops.tap(layer(x, tokens), f"layers.{index}")
         return x
 
     def __call__(self, tokens: Value) -> Value:
@@ -48,8 +49,8 @@ def block(
     mlp_conv = _conv(config, tensors, f"{name}.mlp_sconv", hidden, states)
 
     def forward(x: Value, tokens: Value) -> Value:
-        x = ops.add(x, attention_conv(attention(attention_norm(x), tokens)))
-        return ops.add(x, mlp_conv(mlp(mlp_norm(x), tokens)))
+        x = ops.add(x, layers.tapped(attention_conv(attention(attention_norm(x), tokens)), name, "attention"))
+        return ops.add(x, layers.tapped(mlp_conv(mlp(mlp_norm(x), tokens)), name, "mlp"))
 
     return forward
 

@@ -12,6 +12,7 @@ from tenon.core.layout import Paged, State
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 from tenon.models import rotary
+from tenon.models.family import DRAFTER
 from tenon.models.senses import TAKES_MEDIA
 from tenon.models.source import Config, Tensors
 
@@ -143,12 +144,18 @@ class Decoder:
     head: Layer
 
     def body(self, x: Value) -> Value:
-        for layer in self.blocks:
-            x = layer(x)
+        x = ops.tap(x, "embedding")
+        for index, layer in enumerate(self.blocks):
+            x = ops.tap(layer(x), f"layers.{index}")
         return x
 
     def __call__(self, tokens: Value) -> Value:
         return self.head(self.norm(ops.take_rows(self.body(self.embed(tokens)))))
+
+
+def tapped(x: Value, block: str, sublayer: str) -> Value:
+    """What a sublayer adds, under a name that is the same in every family, such as "layers.3.mlp"."""
+    return x if block.startswith(DRAFTER) else ops.tap(x, f"layers.{block.rpartition('.')[2]}.{sublayer}")
 
 
 def block(config: Config, tensors: Tensors, name: str, attention: Layer, mlp: Layer) -> Layer:
@@ -157,19 +164,27 @@ def block(config: Config, tensors: Tensors, name: str, attention: Layer, mlp: La
     mlp_norm = rms_norm(config, tensors, f"{name}.post_attention_layernorm", config.count("hidden_size"))
 
     def forward(x: Value) -> Value:
-        x = ops.add(x, attention(attention_norm(x)))
-        return ops.add(x, mlp(mlp_norm(x)))
+        x = ops.add(x, tapped(attention(attention_norm(x)), name, "attention"))
+        return ops.add(x, tapped(mlp(mlp_norm(x)), name, "mlp"))
 
     return forward
 
 
 def decoder(
-    config: Config, tensors: Tensors, sublayers: Callable[[int, str], tuple[Layer, Layer]], states: list[State]
+    config: Config,
+    tensors: Tensors,
+    sublayers: Callable[[int, str], tuple[Layer, Layer]],
+    states: list[State],
+    ends: tuple[Layer, Layer] | None = None,
+    make_block: Callable[[Config, Tensors, str, Layer, Layer], Layer] = block,
 ) -> Model:
-    """`sublayers` takes a block's number and name, makes its attention and MLP, and adds what they keep to `states`."""
-    embed, head = embedding_and_head(config, tensors)
+    """`sublayers` takes a block's number and name, makes its attention and MLP, and adds what they keep to `states`.
+
+    `ends` takes the place of `embedding_and_head`.
+    """
+    embed, head = ends or embedding_and_head(config, tensors)
     names = (f"model.layers.{index}" for index in range(config.count("num_hidden_layers")))
-    blocks = [block(config, tensors, name, *sublayers(index, name)) for index, name in enumerate(names)]
+    blocks = [make_block(config, tensors, name, *sublayers(index, name)) for index, name in enumerate(names)]
     norm = rms_norm(config, tensors, "model.norm", config.count("hidden_size"))
     forward = Decoder(with_media(config, embed), blocks, norm, head)
     return Model(forward, states, tensors.taken, config.count("vocab_size"), rotary.context_length(config))

@@ -96,7 +96,7 @@ class CudaBackend(Backend):
         return resident
 
     def _most_rows(self, which: int) -> int:
-        return self.step_outputs if which and self._model.head else self.step_tokens
+        return self.step_outputs if self._model.drafts_with(which) else self.step_tokens
 
     def _prepare_kernels(self) -> None:
         """Compiles what any step could need, so that no request waits for it, and sizes the arena for the largest."""
@@ -131,7 +131,7 @@ class CudaBackend(Backend):
         words = batch.describe(chunks, bucket, geometry, self._earlier_outputs, choices)
         if copies := [copy for chunk in chunks for copy in chunk.copies]:
             resident.pool.copy(copies)
-        if resident.given and (given := batch.place_given(chunks, bucket, geometry, words)):
+        if any(geometry.given_widths) and (given := batch.place_given(chunks, bucket, geometry, words)):
             device.upload(resident.given, np.concatenate(given))
         done.wait()  # over long ago, unless that step's results were never read
         staged[: len(words)] = words

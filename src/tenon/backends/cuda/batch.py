@@ -47,7 +47,7 @@ class Geometry:
     slot_pages: int
     drafts: int
     sees_blocks: bool
-    given_widths: tuple[int, int]  # by `Channel`; 0 if the pass ignores it
+    given_widths: tuple[int, int, int]  # by `Channel`; 0 if the pass ignores it
     gives_logits: bool  # False: its result has a row for every token
     stepwise: bool = False  # every chunk takes the delta rule a token at a time
 
@@ -102,7 +102,9 @@ class Sections:
         # For each row, where its values start in `Resident.given`, or -1.
         self.given = self.blocks + 2 * rows * geometry.sees_blocks
         self.places = self.given + rows * bool(geometry.given_widths[Channel.ROWS])
-        self.tables = self.places + rows * bool(geometry.given_widths[Channel.PLACES])
+        self.strengths = self.places + rows * bool(geometry.given_widths[Channel.PLACES])
+        self.tables = self.strengths + rows * bool(geometry.given_widths[Channel.STRENGTHS])
+        self.channels = self.given, self.places, self.strengths
 
 
 sections_of = functools.cache(Sections)
@@ -231,7 +233,7 @@ def place_given(chunks: list[Chunk], bucket: Bucket, geometry: Geometry, words: 
     for chunk in chunks:
         for channel, first, rows in chunk.given:
             if width := geometry.given_widths[channel]:
-                start = (at.given, at.places)[channel] + row + first
+                start = at.channels[channel] + row + first
                 words[start : start + len(rows)] = array("i", range(used, used + len(rows) * width, width))
                 parts.append(np.ascontiguousarray(rows[:, :width], np.float32).reshape(len(rows) * width))
                 used += len(rows) * width

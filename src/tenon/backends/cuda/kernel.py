@@ -26,6 +26,7 @@ FUNCTIONS = {
     "tanh": "tanhf({})",
     "maximum": "max_or_nan({}, {})",
     "minimum": "min_or_nan({}, {})",
+    "where": "({} != 0 ? {} : {})",
 }
 
 Constant = int | float | tuple[int, ...] | tuple[float, ...]

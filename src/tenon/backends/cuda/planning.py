@@ -13,6 +13,7 @@ from tenon.backends.cuda.weights import half_type
 from tenon.core import ops
 from tenon.core.graph import Model, Plan, trace
 from tenon.core.layout import Layout
+from tenon.core.step import Channel
 
 
 def targets_of(model: Model, layout: Layout, card: Card, tuning: Tuning) -> list[Target]:
@@ -40,7 +41,7 @@ def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: 
     attentions = attentions_of(program)
     far_seeing = [stage for stage in attentions if not stage.cache.window or stage.op.compressed] or attentions
     blocks = min((stage.blocks_of_a_split for stage in far_seeing), default=1)
-    widths = [node.output.width for node in plan.nodes if isinstance(node.op, ops.Given)]
+    widths = {node.op.channel: node.output.width for node in plan.nodes if isinstance(node.op, ops.Given)}
     axes = [1 + max(node.op.axes) for node in plan.nodes if isinstance(node.op, ops.Rope) and node.op.axes]
     return Geometry(
         tile_tokens=max((stage.share(tuning).tokens for stage in attentions), default=128),
@@ -51,7 +52,7 @@ def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: 
         slot_pages=layout.slot_pages,
         drafts=layout.drafts,
         sees_blocks=any(stage.op.sight != ops.Sight.CAUSAL for stage in attentions),
-        given_widths=(max(widths, default=0), max(axes, default=0)),
+        given_widths=(widths.get(Channel.ROWS, 0), max(axes, default=0), widths.get(Channel.STRENGTHS, 0)),
         gives_logits=program.result.taken,
         stepwise=tuning.deterministic,
     )

@@ -88,8 +88,8 @@ class _Printer:
                 return self._each(self._let(f"token_at({tokens}, {chosen}, row)"))
             case ops.Positions():
                 return self._each(self._let(self._position()))
-            case ops.Given(replaces):
-                start, given = self._given(emit.sections.given)
+            case ops.Given(replaces, channel):
+                start, given = self._given(emit.sections.channels[channel])
                 return self._each(f"{start} >= 0 ? {given}({start} + i) : {f'{x}(i)' if replaces else 0}")
             case ops.Embed(table):
                 index = f"to_index({x}(i / {table.columns}), {table.rows})"

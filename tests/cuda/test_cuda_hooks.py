@@ -1,0 +1,56 @@
+"""Hooks, taps and logit processors on the CUDA back end, whose steps overlap."""
+
+import numpy as np
+import pytest
+import test_qwen
+import tiny
+from every_family import MODELS
+from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, together
+from places import cases, error, open_llm
+from speculating import script_guesses
+
+import tenon
+
+IDS = tiny.ids(37)
+CLOSE = 0.02  # of a row's length, as for plain logits in 16 bits
+FAMILIES = ["llama", "gemma-3", "deepseek-v4"]
+
+
+@pytest.mark.parametrize(("place", "name"), cases(*FAMILIES, quick=["never"], gpu_only=FAMILIES[1:]))
+def test_a_mixed_batch_agrees_with_the_reference(place, name, tmp_path):
+    MODELS[name]().save_pretrained(tmp_path)
+    arguments, seen = {"hooks": HOOKS, "taps": TAPS}, []
+    kinds = [{"hooks": STRENGTHS}, {}, {"taps": IN_PYTHON | {"embedding": lambda tap, x, at: seen.extend(at)}}]
+    with open_llm(place, tmp_path, **arguments) as llm, tenon.LLM(tmp_path, device="reference", **arguments) as truth:
+        for requests in kinds[:2], kinds:  # with no call to Python, steps are queued ahead
+            replies = together(llm, [(IDS, kind | {"max_tokens": 5}) for kind in requests])
+            for reply, strengths in zip(replies, [STRENGTHS, {}, STRENGTHS], strict=False):
+                logits = truth.logits(IDS + reply.token_ids[:-1], hooks=strengths)[-5:]
+                expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[range(5), reply.token_ids]
+                assert np.abs([x.logprob for x in reply.logprobs] - expected).max() < 0.03
+        assert seen == list(range(37 + 4)) and [x.cached_tokens for x in replies][2] == 0
+        expected = activations(truth, IDS[:9], hooks=STRENGTHS)
+        for tap, rows in activations(llm, IDS[:9], hooks=STRENGTHS).items():
+            assert error(rows, expected[tap]) < CLOSE, tap
+
+
+@pytest.mark.parametrize(("place", "_"), cases("", quick=["never"]))
+def test_a_logit_processor_sees_each_token_before_the_next_step(place, _, tiny_folder):
+    def count_up(tokens, logits):
+        logits[tokens[-1] + 1] += 100
+
+    with open_llm(place, tiny_folder("llama")) as llm:
+        counted, plain = together(llm, [([7], {"logit_processors": [count_up], "max_tokens": 5}), ([7], {})])
+        assert counted.token_ids == [8, 9, 10, 11, 12] and plain.token_ids == llm.generate([7], **OPTIONS).token_ids
+
+
+@pytest.mark.gpu
+def test_a_steered_prompt_may_be_longer_than_a_drafters_pass(tmp_path):
+    suite, prompt = test_qwen.TestQwen35Moe(), tiny.ids(400)
+    suite.publish(suite.make(), tmp_path)
+    with tenon.LLM(tmp_path, device="reference", draft=None, hooks=HOOKS) as truth:
+        expected = truth.generate(prompt, hooks=STRENGTHS, **OPTIONS)
+    with open_llm("gpu", tmp_path, draft="mtp", hooks={"steer": HOOKS["steer"], "ablate": HOOKS["ablate"]}) as llm:
+        script_guesses(llm._engine, [prompt + expected.token_ids], tiny.VOCAB)
+        reply = llm.generate(prompt, hooks=STRENGTHS, **OPTIONS)
+    assert reply.accepted_tokens and reply.token_ids[:6] == expected.token_ids[:6]

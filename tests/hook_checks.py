@@ -1,0 +1,55 @@
+"""What hooks must do on any back end. `open_llm(**arguments)` loads one tiny model there."""
+
+import numpy as np
+
+from tenon import ops
+
+OPTIONS = {"max_tokens": 12, "ignore_eos": True, "temperature": 0, "logprobs": 2}
+
+
+def vector(width):
+    return np.random.default_rng(0).normal(0, 1, width).astype(np.float32)
+
+
+def unit(width):
+    return vector(width) / np.linalg.norm(vector(width))
+
+
+def steer(x):
+    return ops.add(x, ops.constant(vector(x.width)))
+
+
+def ablate(x):
+    direction = ops.constant(unit(x.width))
+    along = ops.total(ops.rowwise(lambda x, d: x * d, x, direction))
+    return ops.rowwise(lambda x, along, d: x - along * d, x, along, direction)
+
+
+def poison(x):
+    return ops.rowwise(lambda x: ops.log(-1 - x * x), x)
+
+
+HOOKS = {"steer": {"layers.0": steer}, "ablate": {"layers.*.mlp": ablate}, "poison": {"embedding": poison}}
+STRENGTHS = {"steer": 0.7, "ablate": 1}
+TAPS = "embedding", "layers.*", "layers.*.*"
+IN_PYTHON = {  # the same change as those strengths make
+    "layers.0": lambda tap, x, positions: x + 0.7 * vector(x.shape[1]),
+    "layers.*.mlp": lambda tap, x, positions: x - np.outer(x @ unit(x.shape[1]), unit(x.shape[1])),
+}
+
+
+def activations(llm, ids, **options):
+    """By tap, a row for each token."""
+    seen = {}
+
+    def keep(tap, x, positions):
+        assert positions.start == sum(map(len, seen.setdefault(tap, []))) and len(positions) == len(x)
+        seen[tap].append(x)
+
+    llm.logits(ids, taps=dict.fromkeys(TAPS, keep), **options)
+    return {tap: np.concatenate(parts) for tap, parts in seen.items()}
+
+
+def together(llm, requests):
+    """The completions of (prompt, options) pairs that share every step."""
+    return llm._complete([llm._job(prompt, **OPTIONS | options) for prompt, options in requests])
