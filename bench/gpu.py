@@ -18,10 +18,10 @@ from pathlib import Path
 from gpu_families import families, variants
 from gpu_report import ROOT, Report
 
-PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-s", "-p", "no:cacheprovider"]
-ALONE = "test_cuda_device.py"  # it fills the GPU's memory
-# These have the most to compile.
-WORKERS = {"test_cuda_families.py": 4, "test_cuda_engine.py": 4, "test_cuda_experts.py": 3, "test_cuda_attention.py": 3}
+from tenon import machine
+
+PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb", "short", "-p", "no:cacheprovider"]
+ALONE = "tests/cuda/test_cuda_device.py"  # it fills the GPU's memory
 # Between them these launch every kernel, in each of its ways of working.
 SANITISED = {
     "test_cuda_attention.py": (
@@ -31,7 +31,7 @@ SANITISED = {
     "test_cuda_products.py": "(gated and (bf16 or q4_k or q6_k)) or (comes_back and (q3_k or fp8)) or 54x75",
     "test_cuda_state.py": "not drift and not without_a_log",
     "test_cuda_rows.py": "(each_op and not own) or ties or the_host",
-    "test_cuda_experts.py": "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own",
+    "test_cuda_experts.py": "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own or absent",
     "test_cuda_sampling.py": "323 or candidates or not_finite",
 }
 TOOLS = "memcheck", "racecheck", "synccheck"
@@ -81,21 +81,15 @@ START = "import tenon; print(tenon.LLM('shape:qwen3-8b', device='cuda').generate
 
 
 def tests(report: Report) -> None:
-    def run(path: Path) -> str:
-        return report.pytest(path.name, [*PYTEST, "-n", str(WORKERS.get(path.name, 0)), str(path)])
-
-    paths = [
-        path
-        for path in sorted(ROOT.glob("tests/cuda/test_*.py"))
-        if re.search(r"mark\.gpu|cases\(|everywhere", path.read_text())
-    ]
-    with ThreadPoolExecutor(len(paths)) as pool:
-        output = "".join(pool.map(run, [path for path in paths if path.name != ALONE]))
-    run(ROOT / "tests/cuda" / ALONE)
+    workers = "-n", str(machine.cores()), "--dist", "worksteal", "--durations", "10"
+    output = report.pytest("tests", [*PYTEST, *workers, "-rfEP", "tests/cuda", "--ignore", ALONE])
+    report.pytest("tests that fill the memory", [*PYTEST, ALONE])
     columns = ["prefill", "decode", "batch", "transformers"]
     rows = [json.loads(line) for line in re.findall("^KL (.*)", output, re.MULTILINE)]
     cells = [[row["weights"], *(f"{row[key]:.1e}" if key in row else "" for key in columns)] for row in rows]
     report.table(["weights", "prefill", "decode", "12 sequences", "transformers in bf16"], cells)
+    rows = [json.loads(line) for line in re.findall("^FAMILY (.*)", output, re.MULTILINE)]
+    report.table(["tiny model", "KL", "transformers in bf16"], sorted([x, f"{a:.1e}", f"{b:.1e}"] for x, a, b in rows))
 
 
 def sanitizer(report: Report) -> None:
@@ -105,7 +99,7 @@ def sanitizer(report: Report) -> None:
 
     def run(tool: str, file: str) -> None:
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        report.pytest(f"{tool}, {file}", [*command, *PYTEST, f"tests/cuda/{file}", "-k", SANITISED[file]])
+        report.pytest(f"{tool}, {file}", [*command, *PYTEST, "-s", f"tests/cuda/{file}", "-k", SANITISED[file]])
 
     with ThreadPoolExecutor(len(TOOLS) * len(SANITISED)) as pool:
         list(pool.map(lambda job: run(*job), [(tool, file) for tool in TOOLS for file in SANITISED]))

@@ -29,7 +29,7 @@ class Report:
 
     def run(self, label: str, command: list[str]) -> str:
         """Returns the command's output. If it fails, the rest still runs."""
-        threads = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}  # several of these run at once
+        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # several of these run at once
         if (left := self._deadline - time.monotonic()) <= 0:
             self.failures.append(f"There was no time left for {label}")
             return ""

@@ -11,6 +11,7 @@ import tenon
 from tenon.backends.cuda import libraries
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.driver import Gpu
+from tenon.backends.cuda.kernel import Kernel
 from tenon.backends.reference import ReferenceBackend
 from tenon.core.graph import Model
 from tenon.formats.weight import Weight
@@ -29,11 +30,22 @@ def cases(*values, quick=None, gpu_only=()):
 everywhere = pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
+class LazyGpu(Gpu):
+    """Compiles a kernel when it is first used. A back end asks for all that any step could need, and a test has few."""
+
+    def load(self, kernels):
+        pass
+
+    def _prepare(self, launches):
+        super().load([launch.work for launch in launches if isinstance(launch.work, Kernel)])
+        super()._prepare(launches)
+
+
 def open_device(place, card=None):
     if place == "gpu":
         if not libraries.driver():
             pytest.skip("there is no GPU")
-        return Gpu()
+        return LazyGpu()
     if not COMPILER:
         pytest.skip("the emulator needs a C++ compiler")
     return Emulator(card) if card else Emulator()
