@@ -18,7 +18,7 @@ from tenon.formats.weight import Weight
 OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 FUNCTIONS = {
     "negative": "-", "exp": "exponential", "log": "any_logarithm", "log1p": "logarithm_of_one_plus",
-    "sqrt": "square_root", "tanh": "hyperbolic_tangent", "maximum": "maximum", "minimum": "minimum",
+    "sqrt": "square_root", "tanh": "hyperbolic_tangent", "maximum": "maximum", "minimum": "minimum", "where": "where",
 }  # fmt: skip
 
 
@@ -69,8 +69,8 @@ def statement(node: Node, address: Callable[[Value | Vector | Paged | Tail], str
             return _call("look_up_rows", y, *inputs, floats(table), *widths, table.columns)
         case ops.RmsNorm(weight, eps):
             return _call("rms_norm", y, *inputs, floats(weight), width, weight.columns, float(eps))
-        case ops.Given(replaces):
-            own = f"step->given[{Channel.ROWS:d}][row]"
+        case ops.Given(replaces, channel):
+            own = f"step->given[{channel:d}][row]"
             return _call("copy_bytes", y, f"{own} ? {own} : {inputs[0]}" if replaces else own, 4 * width)
         case ops.Recall(tail, back):
             part = f"(step->position[row] - {back:d}) % {tail.parts + drafts:d}"

@@ -45,6 +45,7 @@ INLINE vf square_root(vf x) {
 
 INLINE vf maximum(vf x, vf limit) { return larger(limit, x); }  // in this order a NaN in x survives
 INLINE vf minimum(vf x, vf limit) { return smaller(limit, x); }
+INLINE vf where(vf condition, vf yes, vf no) { return choose(condition != 0, yes, no); }
 
 // Larger for a larger score, and among equals for a lower index. NaN is the least, and -0 equals 0.
 INLINE u64 rank_of(float score, u32 index) {

@@ -5,7 +5,7 @@
 #define MAX_ROWS 512
 #define RUN_ROWS 24
 #define MAX_LOGPROBS 20
-#define CHANNELS_GIVEN 2
+#define CHANNELS_GIVEN 3
 
 // How one row of logits becomes a token. `pool.py` writes these, and reads the Choices.
 typedef struct {

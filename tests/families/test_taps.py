@@ -1,0 +1,51 @@
+"""Every family has the same taps, and its hooks compile."""
+
+import numpy as np
+import pytest
+import test_qwen
+import tiny
+from every_family import MODELS
+from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, together
+from speculating import script_guesses
+
+import tenon
+
+IDS = tiny.ids(20)
+SMALL = {"hooks": HOOKS, "taps": TAPS, "cache_bytes": 1 << 27}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_tap_is_on_the_way_to_the_logits(name, tmp_path):
+    (model := MODELS[name]()).save_pretrained(tmp_path)
+    layers = range(model.config.get_text_config().num_hidden_layers)
+    names = ["embedding", *(f"layers.{n}{part}" for n in layers for part in (".attention", ".mlp", ""))]
+    with tenon.LLM(tmp_path, device="reference", **SMALL) as llm:
+        assert {tap: x.shape[1] for tap, x in activations(llm, IDS).items()} == llm.taps and list(llm.taps) == names
+        plain = llm.logits(IDS[:3])
+        for tap in names:
+            assert np.abs(llm.logits(IDS[:3], taps={tap: lambda tap, x, at: -x}) - plain).max() > 0.01, tap
+        assert np.abs(llm.logits(IDS, hooks=STRENGTHS) - llm.logits(IDS, taps=IN_PYTHON)).max() < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma-4-small", "deepseek-v4", "inkling"])
+def test_on_the_cpu_a_plain_request_keeps_its_bits_beside_steered_ones(name, tmp_path):
+    MODELS[name]().save_pretrained(tmp_path)
+    prompt, kinds = tiny.ids(100), [{}, {"hooks": STRENGTHS}, {"taps": IN_PYTHON}]
+    with tenon.LLM(tmp_path, device="cpu", **SMALL) as llm:
+        alone = [llm.generate(prompt, **OPTIONS | kind) for kind in kinds]
+        mixed = together(llm, [(prompt, kind) for kind in kinds])
+    assert [x.logprobs for x in mixed] == [x.logprobs for x in alone] and alone[0].logprobs != alone[1].logprobs
+    assert [x.cached_tokens for x in alone] == [0, 0, 0] and [bool(x.cached_tokens) for x in mixed] == [1, 1, 0]
+    assert alone[1].logprobs[0].logprob == pytest.approx(alone[2].logprobs[0].logprob, abs=0.01)
+
+
+def test_a_models_own_drafter_has_no_taps_and_drafts_for_a_steered_reply(tmp_path):
+    suite = test_qwen.TestQwen35Moe()
+    suite.publish(suite.make(), tmp_path)
+    with tenon.LLM(tmp_path, device="reference", draft=None, **SMALL) as llm:
+        taps, expected = llm.taps, llm.generate(IDS, hooks=STRENGTHS, **OPTIONS).token_ids
+    with tenon.LLM(tmp_path, device="reference", draft="mtp", **SMALL) as llm:
+        script_guesses(llm._engine, [IDS + expected], tiny.VOCAB)
+        reply = llm.generate(IDS, hooks=STRENGTHS, **OPTIONS)
+        assert llm.taps == taps and reply.token_ids == expected and reply.accepted_tokens
