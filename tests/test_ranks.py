@@ -137,11 +137,12 @@ def test_two_ranks_answer_with_real_weights():
     [
         ({"tp": 3}, "4 attention heads. Choose tp from: 1, 2, 4."),
         ({"tp": 0}, "tp must be a whole number from 1"),
-        ({"tp": 2, "device": "cuda"}, "only between CPU processes"),
+        ({"tp": 2, "device": "cuda"}, "No NVIDIA GPU"),
     ],
 )
 def test_refusals_come_before_any_process(tiny_folder, arguments, cause, monkeypatch):
     monkeypatch.setattr(processes.subprocess, "Popen", None)
+    monkeypatch.setattr("tenon.backends.cuda.libraries.driver", lambda: None)
     with pytest.raises(tenon.TenonError, match=cause):
         tenon.LLM(tiny_folder("mistral"), **arguments)
 

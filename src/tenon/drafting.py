@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from tenon import loading, models
+from tenon.backends.budget import LEAST_TOKENS
 from tenon.core.budget import plan_memory
 from tenon.core.drafters import Ngrams, OwnHead, SmallerModel
 from tenon.core.graph import Model
@@ -69,6 +70,11 @@ class Drafting:
         drafts = drafts or MODEL_DRAFTS
         self._smaller = smaller.name, dataclasses.replace(smaller.model, drafts=drafts)
         return dataclasses.replace(model, drafts=drafts)
+
+    def smaller(self, context: int | None) -> list[Model]:
+        """The draft model, if there is one, with the context that it can count on."""
+        some = [self._smaller[1]] if self._smaller else []
+        return [dataclasses.replace(model, context=min(context or LEAST_TOKENS, model.context)) for model in some]
 
     def start(
         self,

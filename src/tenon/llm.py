@@ -1,6 +1,7 @@
 """`LLM`: one model on one device, and the calls that users make of it."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import weakref
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from tenon import machine
 from tenon.backends import open_backend
+from tenon.backends.budget import Budget
 from tenon.chat.template import ChatTemplate
 from tenon.completion import Completion, Piece
 from tenon.core.engine import Engine
@@ -67,6 +69,8 @@ class LLM:
         taps: str | Sequence[str] | None = None,
         transforms: Mapping[str, Callable[[str, Floats], NDArray[Any] | None]] | None = None,
         plugins: Sequence[str | os.PathLike[str]] | None = None,
+        gpu_memory: int | None = None,
+        deterministic: bool = False,
     ) -> None:
         require("tp", tp, 1, MOST_RANKS, whole=True)
         if tp > 1 and any(functions is not None for functions in (hooks, taps, transforms)):
@@ -74,13 +78,12 @@ class LLM:
                 "The ranks are separate processes, which cannot share the functions in hooks, taps or transforms. "
                 "Leave tp out. A transformed model can be saved first, and then split."
             )
-        if not isinstance(prefix_cache, bool):
-            raise TenonError(f"prefix_cache must be True or False, not {prefix_cache!r:.60}.")
+        for name, switch in ("prefix_cache", prefix_cache), ("deterministic", deterministic):
+            if not isinstance(switch, bool):
+                raise TenonError(f"{name} must be True or False, not {switch!r:.60}.")
         if threads is not None:
             require("threads", threads, 1, 256, whole=True)
-        if cache_bytes is not None:
-            require("cache_bytes", cache_bytes, 1, math.inf)
-            cache_bytes = int(min(cache_bytes, 2**62))
+        cache_bytes, gpu_memory = _size("cache_bytes", cache_bytes), _size("gpu_memory", gpu_memory)
         plugged = load_plugins(plugins)
         drafting = Drafting(model, quant, draft, draft_tokens, plugged.families, transforms)
         self._loaded = loaded = drafting.target
@@ -90,28 +93,38 @@ class LLM:
         if chat_template is not None and loaded.tokenizer is None:
             raise TenonError(f"{loaded.name} has no tokenizer, so it cannot chat. Leave chat_template out.")
         template = ChatTemplate(loaded.tokenizer, chat_template, plugged.dialect) if loaded.tokenizer else None
+        tower_bytes = device_bytes(reader.tower for reader in loaded.senses.readers.values())
+        budget = Budget(gpu_memory, context, cache_bytes, tower_bytes)
+        first_budget = dataclasses.replace(budget, later_bytes=tower_bytes + device_bytes(drafting.smaller(context)))
         with contextlib.ExitStack() as if_it_fails:
 
-            def open_model(model: Model) -> Backend:
-                backend = if_it_fails.enter_context(contextlib.closing(open_backend(device, model, threads, kv_dtype)))
-                if loaded.senses.readers and backend.describe()["device"] == "cuda":
-                    backend.set_aside = device_bytes(reader.tower for reader in loaded.senses.readers.values())
+            def open_model(model: Model, budget: Budget = budget) -> Backend:
+                return keep(open_backend(device, model, threads, kv_dtype, deterministic, budget))
+
+            def keep(backend: Backend) -> Backend:
+                if_it_fails.callback(backend.close)
+                if tower_bytes and backend.describe()["device"] == "cuda":
+                    backend.set_aside = tower_bytes
                 return backend
 
             if tp == 1:
-                backend = open_model(hooking.model)
+                backend = open_model(hooking.model, first_budget)
             else:
                 from tenon.parallel.ranks import open_split
 
                 same: dict[str, Any] = {"model": model, "device": device, "quant": quant, "threads": threads, "tp": tp}
                 same |= {"draft": draft, "kv_dtype": kv_dtype, "draft_tokens": draft_tokens, "plugins": plugged.files}
-                backend = if_it_fails.enter_context(contextlib.closing(open_split(loaded.model, same)))
+                same |= {"context": context, "cache_bytes": cache_bytes, "gpu_memory": gpu_memory}
+                same["deterministic"] = deterministic
+                backend = keep(open_split(loaded.model, same, first_budget))
                 device = backend.describe()["device"]  # a draft model is whole, on rank 0
             pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
             if_it_fails.pop_all()
         self._engine = Engine(backend, pages, prefix_cache, speculator, hooking.hooks)
         chosen = backend.describe()["device"] if loaded.senses.readers else device
-        towers = Towers(loaded.senses, loaded.model, lambda tower: open_backend(chosen, tower, threads))
+        towers = Towers(
+            loaded.senses, loaded.model, lambda tower: open_backend(chosen, tower, threads, None, deterministic)
+        )
         senses = Senses(loaded, self._context, towers)
         self._preparer = Preparer(self._engine, loaded, template, self._context, senses, hooking)
         self._finalizer = weakref.finalize(self, _close, self._engine, senses)
@@ -258,6 +271,13 @@ class LLM:
         finally:
             for job in jobs:
                 job.cancel()
+
+
+def _size(name: str, size: float | None) -> int | None:
+    if size is None:
+        return None
+    require(name, size, 1, math.inf)
+    return int(min(size, 2**62))
 
 
 def _close(engine: Engine, senses: Senses) -> None:

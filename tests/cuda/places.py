@@ -1,6 +1,7 @@
 """Each test of the CUDA back end runs in two places: on the emulator, and with `pytest -m gpu` on a real GPU."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from tenon.backends.cuda import libraries
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.driver import Gpu
 from tenon.backends.cuda.kernel import Kernel
+from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.reference import ReferenceBackend
 from tenon.core.graph import Model
 from tenon.formats.weight import Weight
@@ -54,8 +56,9 @@ def open_device(place, card=None):
 def backends_in(place, tuning=None):
     """While this lasts, an LLM opens every back end there. It opens a tower's only when a request needs it."""
 
-    def open_backend(device, model, threads, kv_dtype=None):
-        return CudaBackend(model, open_device(place), threads, kv_dtype == "fp8", tuning)
+    def open_backend(device, model, threads, kv_dtype=None, deterministic=False, budget=None):
+        own = replace(tuning or Tuning(), deterministic=True) if deterministic else tuning
+        return CudaBackend(model, open_device(place), threads, kv_dtype == "fp8", own, budget=budget)
 
     return mock.patch("tenon.llm.open_backend", open_backend)
 

@@ -26,7 +26,7 @@ def machine_with(monkeypatch):
         monkeypatch.setattr(libraries, "attribute", lambda number, _: capability[number - libraries.CAPABILITY_MAJOR])
         if extra:
             monkeypatch.setattr(libraries, "toolkit", mock.Mock())
-            monkeypatch.setattr("tenon.backends.cuda.driver.Gpu.__init__", lambda _: libraries.require_gpu() and None)
+            monkeypatch.setattr("tenon.backends.cuda.driver.Gpu.__init__", lambda *_: libraries.require_gpu() and None)
         else:
             monkeypatch.setattr(libraries, "toolkit", libraries.toolkit.__wrapped__)
             monkeypatch.setattr(libraries.ctypes, "CDLL", mock.Mock(side_effect=OSError))
@@ -84,8 +84,8 @@ def test_looking_for_a_gpu_imports_none_of_the_back_end():
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_is_read():
-    device = Emulator(memory=100 << 20)
-    with pytest.raises(tenon.TenonError, match=r"needs 2\d\d MB of GPU memory, but 105 MB is free"):
+    device = Emulator(memory=200 << 20)
+    with pytest.raises(tenon.TenonError, match=r"needs 2\d\d MB of GPU memory, but 1\d\d MB is free"):
         CudaBackend(load("shape:smollm2-135m", None).model, device, 1, fp8_cache=False)
     assert not device.ran
 

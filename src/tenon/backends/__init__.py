@@ -1,5 +1,6 @@
 """The back ends, which give the ops their meaning: `reference` plainly, the others fast."""
 
+from tenon.backends.budget import Budget
 from tenon.backends.cuda import libraries
 from tenon.core.graph import Model
 from tenon.core.step import Backend
@@ -8,21 +9,28 @@ from tenon.report import notice
 
 
 def open_backend(
-    device: str, model: Model, threads: int | None, kv_dtype: str | None = None, deterministic: bool = False
+    device: str,
+    model: Model,
+    threads: int | None,
+    kv_dtype: str | None = None,
+    deterministic: bool = False,
+    budget: Budget | None = None,
 ) -> Backend:
     if device not in ("auto", "cpu", "cuda", "reference"):
         raise TenonError(f"There is no device {device!r}. Choose auto, cpu, cuda or reference.")
     if kv_dtype not in (None, "fp8"):
         raise TenonError(f"There is no kv_dtype {kv_dtype!r:.60}. Choose 'fp8', or leave it out for 16 bits.")
-    if device == "cuda" or (device == "auto" and _gpu_is_usable()):
+    if runs_on_gpu(device):
         from tenon.backends.cuda.backend import CudaBackend
         from tenon.backends.cuda.driver import Gpu
         from tenon.backends.cuda.tiling import Tuning
 
         tuning = Tuning(deterministic=True) if deterministic else None
-        return CudaBackend(model, Gpu(), threads, kv_dtype == "fp8", tuning)
+        return CudaBackend(model, Gpu(budget.gpu if budget else 0), threads, kv_dtype == "fp8", tuning, budget=budget)
     if kv_dtype:
         raise TenonError("Keys and values can be held in FP8 only on a GPU. Leave kv_dtype out, or use device='cuda'.")
+    if budget and budget.gpu_memory is not None:
+        raise TenonError("gpu_memory is set, but the model does not run on a GPU. Leave it out, or use device='cuda'.")
     if device == "reference":
         from tenon.backends.reference import ReferenceBackend
 
@@ -32,10 +40,10 @@ def open_backend(
     return CpuBackend(model, threads)
 
 
-def _gpu_is_usable() -> bool:
+def runs_on_gpu(device: str) -> bool:
     """A GPU that is there but cannot be used is worth a word, as the CPU is many times slower."""
-    if not libraries.driver():
-        return False
+    if device != "auto" or not libraries.driver():
+        return device == "cuda"
     try:
         libraries.require_gpu()
     except TenonError as error:

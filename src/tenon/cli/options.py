@@ -53,9 +53,11 @@ class ModelFlags:
     prefix_cache: Annotated[bool, _flag("Reuse the work on a prompt's start.")] = True
     chat_template: Annotated[str | None, _flag("A Jinja chat template: its file, or its text.", "FILE|TEXT")] = None
     draft: Annotated[str, _flag("Speculative decoding: auto, none, mtp, ngram or a MODEL.", "NAME")] = "auto"
-    tp: Annotated[int, _flag("CPU processes to split the model between.", "N")] = 1
+    tp: Annotated[int, _flag("GPUs, or CPU processes, to split the model between.", "N")] = 1
     kv_dtype: Annotated[str | None, _flag("fp8 halves the memory for keys and values, on a GPU.", "TYPE")] = None
     draft_tokens: Annotated[int | None, _flag("The most tokens that a drafter may guess in a step.", "N")] = None
+    gpu_memory: Annotated[int | None, _flag("The most to take of a GPU: 24GB, say.", "SIZE", parser=parse_size)] = None
+    deterministic: Annotated[bool, _flag("On a GPU, give logits that do not depend on the batch.")] = False
     plugin: Annotated[list[Path] | None, _flag("Run this Python file for its family or dialect.", "FILE")] = None
 
     @property

@@ -219,6 +219,7 @@ DSPARK = {
     "dspark_target_layer_ids": [3, 4, 5],  # the last three, as in the release
 }  # fmt: skip
 SHAPES = {
+    "deepseek-v4-flash": FLASH | {"num_hidden_layers": 43},
     "deepseek-v4-flash-6-layers": FLASH | {"num_hidden_layers": 6},
     "deepseek-v4-flash-dspark-6-layers": FLASH | {"num_hidden_layers": 6} | DSPARK,
 }

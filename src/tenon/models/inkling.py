@@ -167,6 +167,7 @@ SHAPES = shapes.table(
     n_routed_experts=256, n_shared_experts=2, num_experts_per_tok=6, route_scale=8,
     mtp_config={"num_nextn_predict_layers": 8, "local_layer_ids": [0, 2, 4, 5, 6, 7]},
 )  # fmt: skip
+SHAPES["inkling-small"] = SHAPES["inkling-small-6-layers"] | {"num_hidden_layers": 42}
 
 FAMILY = Family(
     {"inkling_mm_model": inkling, "inkling_text": inkling},

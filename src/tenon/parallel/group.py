@@ -27,7 +27,7 @@ class Group:
     """It is not torch's default group, so a process can have several, and its own besides."""
 
     def __init__(self, store: Any, rank: int, size: int, loopback: bool) -> None:
-        self.rank, self.size = rank, size
+        self.store, self.rank, self.size, self.is_on_loopback = store, rank, size, loopback
         self.fault: Exception | None = None  # of a sum within a step
         gloo: Any = dist.ProcessGroupGloo
         try:
@@ -68,7 +68,7 @@ class Group:
             self.fault = error
 
     def close(self) -> None:
-        self._gloo = None
+        self._gloo = self.store = None
 
     def _wait(self, start: Any) -> None:
         try:

@@ -4,75 +4,86 @@ import contextlib
 import importlib.util
 import itertools
 import os
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tenon import machine
-from tenon.backends import open_backend
+from tenon.backends import open_backend, runs_on_gpu
+from tenon.backends.budget import Budget
+from tenon.backends.cuda import libraries
 from tenon.core.graph import Model
 from tenon.core.layout import Tail
 from tenon.core.step import Backend, Chunk, Result, Rows
 from tenon.errors import TenonError
-from tenon.parallel import processes
+from tenon.interrupts import interrupts_held
+from tenon.parallel import gpus, processes
 from tenon.parallel.messages import Order, chunks_of, words_of
 from tenon.parallel.plans import require_divisible
 from tenon.parallel.sharding import shard
-from tenon.report import notice
 
 if TYPE_CHECKING:
     from tenon.parallel.group import Group
+    from tenon.parallel.nccl import Nccl
 
 LOST = "A rank has ended or does not answer, so the model cannot go on. Start it again."
 _groups_so_far = itertools.count()
 
 
-def open_split(model: Model, arguments: Mapping[str, Any]) -> Backend:
+def open_split(model: Model, arguments: Mapping[str, Any], budget: Budget) -> Backend:
     """`arguments` are the LLM's. On any rank but 0 this does not return: it follows rank 0, and then exits."""
     ranks, device = arguments["tp"], arguments["device"]
-    if device == "cuda" or arguments["kv_dtype"]:
-        raise TenonError("A model can be split only between CPU processes. Leave tp out, or choose device='cpu'.")
-    if device == "auto" and os.path.exists("/dev/nvidiactl"):
-        notice("Running on the CPU, though there is a GPU: a model can be split only between CPU processes.")
     require_divisible(model, ranks)
+    if on_gpu := runs_on_gpu(device):
+        libraries.require_gpu()
+        if arguments["deterministic"]:
+            raise TenonError("The order of a sum between GPUs depends on the batch. Leave out deterministic, or tp.")
     if not importlib.util.find_spec("torch"):
         raise TenonError("The ranks talk through torch.distributed. Install it: pip install 'tenon-llm[parallel]'")
     from tenon.parallel.group import Broken
 
+    device = "cuda" if on_gpu else "cpu" if device == "auto" else device
     with contextlib.ExitStack() as resources:
         try:
-            group, neighbours = _join(ranks, arguments, resources)
+            group, place, neighbours = _join(ranks, arguments, resources)
             resources.callback(group.close)
             threads = arguments["threads"] or max(machine.cores() // neighbours, 1)
-            own = shard(model, group.rank, ranks, group.add_up)
-            backend = _open_together(group, lambda: open_backend("cpu" if device == "auto" else device, own, threads))
+            if len(set(group.gather(np.array([on_gpu])).flat)) > 1:
+                raise TenonError("Some ranks have a GPU and some have none. Choose device='cpu', or other machines.")
+            nccl = None
+            if on_gpu:
+                budget, nccl = gpus.take(group, place, neighbours, budget, resources)
+            own = shard(model, group.rank, ranks, nccl or group.add_up)
+            backend = _open_together(
+                group, lambda: open_backend(device, own, threads, arguments["kv_dtype"], budget=budget)
+            )
             resources.callback(backend.close)
-            spare = int(group.gather(np.array([backend.spare_bytes() // neighbours])).min())
+            spare = int(group.gather(np.array([backend.spare_bytes() // (1 if on_gpu else neighbours)])).min())
             if group.rank:
-                _follow(group, backend)
+                gpus.drop_results(backend)
+                _follow(group, backend, nccl)
         except Broken:
             raise TenonError(LOST) from None
-        return Leader(group, backend, spare, resources.pop_all())
+        return Leader(group, backend, nccl, spare, resources.pop_all())
 
 
-def _join(ranks: int, arguments: Mapping[str, Any], resources: contextlib.ExitStack) -> tuple["Group", int]:
-    """The group, and how many of its ranks are on this machine."""
+def _join(ranks: int, arguments: Mapping[str, Any], resources: contextlib.ExitStack) -> tuple["Group", int, int]:
+    """The group, this rank's place among those on this machine, and how many those are."""
     from tenon.parallel import group
 
     if folder := os.environ.get(processes.FOLDER):
         processes.announce(folder, rank := int(os.environ[processes.RANK]))
-        return group.in_folder(folder, rank, ranks), ranks
+        return group.in_folder(folder, rank, ranks), rank, ranks
     if "TORCHELASTIC_RUN_ID" in os.environ and (started := int(os.environ["WORLD_SIZE"])) > 1:
         if started != ranks:
             raise TenonError(f"torchrun started {started} processes, but tp is {ranks}. Make them the same.")
-        return group.from_torchrun(next(_groups_so_far)), int(os.environ["LOCAL_WORLD_SIZE"])
+        place, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        return group.from_torchrun(next(_groups_so_far)), place, neighbours
     children = resources.enter_context(contextlib.closing(processes.Children(ranks, arguments)))
     children.await_arrival()
-    return group.in_folder(children.folder, 0, ranks), ranks
+    return group.in_folder(children.folder, 0, ranks), 0, ranks
 
 
 def _open_together(group: "Group", open_own: Callable[[], Backend]) -> Backend:
@@ -94,7 +105,7 @@ def _open_together(group: "Group", open_own: Callable[[], Backend]) -> Backend:
     raise TenonError(f"Rank {first} cannot load its share. {''.join(map(chr, said))}")
 
 
-def _follow(group: "Group", backend: Backend) -> NoReturn:
+def _follow(group: "Group", backend: Backend, nccl: "Nccl | None") -> NoReturn:
     while not group.fault:
         order, *numbers = group.tell(None).tolist()
         if order == Order.CLOSE:
@@ -102,13 +113,20 @@ def _follow(group: "Group", backend: Backend) -> NoReturn:
         if order == Order.ALLOCATE:
             backend.allocate(*numbers)
         else:
-            backend.launch(chunks_of(numbers[1:]), numbers[0])()
+            _step(backend, nccl, chunks_of(numbers[1:]), numbers[0])
     raise TenonError(LOST)
 
 
+def _step(backend: Backend, nccl: "Nccl | None", chunks: list[Chunk], which: int) -> list[Result]:
+    with nccl.watched() if nccl else contextlib.nullcontext():
+        return backend.launch(chunks, which)()
+
+
 class Leader(Backend):
-    def __init__(self, group: "Group", own: Backend, spare: int, resources: contextlib.ExitStack) -> None:
-        self._group, self._own, self._spare, self._resources = group, own, spare, resources
+    def __init__(
+        self, group: "Group", own: Backend, nccl: "Nccl | None", spare: int, resources: contextlib.ExitStack
+    ) -> None:
+        self._group, self._own, self._nccl, self._spare, self._resources = group, own, nccl, spare, resources
         self.step_tokens, self.step_outputs, self.usual_tokens = own.step_tokens, own.step_outputs, own.usual_tokens
         self.layout, self.page_bytes = own.layout, own.page_bytes
         self._is_lost = False
@@ -124,7 +142,7 @@ class Leader(Backend):
     def launch(self, chunks: list[Chunk], which: int = 0) -> Callable[[], list[Result]]:
         with self._together():
             self._group.tell(words_of(Order.STEP, which, chunks=chunks))
-            results = self._own.launch(chunks, which)()
+            results = _step(self._own, self._nccl, chunks, which)
             if self._group.fault:
                 raise self._group.fault
         return lambda: results
@@ -133,7 +151,8 @@ class Leader(Backend):
         return self._own.peek(tail, slot, position)
 
     def describe(self) -> dict[str, str]:
-        return self._own.describe() | {"ranks": f"{self._group.size}, over Gloo. The other figures are rank 0's."}
+        line = "NCCL" if self._nccl else "Gloo"
+        return self._own.describe() | {"ranks": f"{self._group.size}, over {line}. The other figures are rank 0's."}
 
     def read_ceiling(self) -> float:
         raise TenonError("The ranks may share their memory's bandwidth or not, so there is no one ceiling.")
@@ -150,25 +169,10 @@ class Leader(Backend):
 
         if self._is_lost:
             raise TenonError(LOST)
-        with _interrupts_held():
+        with interrupts_held():
             try:
                 yield
             except BaseException as error:
                 self._is_lost = True
                 self._resources.close()
                 raise TenonError(LOST) if isinstance(error, Broken) else error from None
-
-
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    held: list[int] = []
-    usual = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if held:
-            signal.raise_signal(signal.SIGINT)

@@ -7,16 +7,16 @@ whose output is wanted only in part computes that part, from part of its weights
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tenon.core import ops
-from tenon.core.formula import Formula, maximum, minimum
-from tenon.core.graph import Graph, Model, Node, Op, Pass, Plan, Value, trace
+from tenon.core.graph import Graph, Model, Node, Pass, Plan, Value, replay, trace
 from tenon.core.step import Rows
 from tenon.formats.weight import Weight
+from tenon.parallel.rewriting import emit, own_ids, own_shares
 from tenon.parallel.shares import Indices, Indivisible, Shares, runs, spread
 
 AddUp = Callable[[Rows], None]
@@ -48,6 +48,10 @@ def _weights_of(node: Node) -> list[Weight]:
 
 def _whole(x: Value) -> Indices:
     return np.arange(x.width)
+
+
+def _range(experts: Indices) -> range:
+    return range(int(experts[0]), int(experts[-1]) + 1)
 
 
 def _units(columns: Indices, size: int) -> Indices:
@@ -87,11 +91,11 @@ class _Sharder:
             )
             if made:
                 held[node.output] = made, rewrite.makes
-        return lambda tokens: _replay(graph.nodes, {held[self.tokens][0]: tokens})
+        return lambda tokens: replay(graph.nodes, {held[self.tokens][0]: tokens})[graph.nodes[-1].output]
 
     def _unchanged(self, node: Node) -> Rewrite:
         needs = [_whole(x) for x in node.inputs]
-        return Rewrite(_whole(node.output), needs, lambda *inputs: _emit(node.op, inputs, node.output))
+        return Rewrite(_whole(node.output), needs, lambda *inputs: emit(node.op, inputs, node.output.width))
 
     def _rewrite(self, node: Node, columns: Indices) -> Rewrite | None:
         """Ops with state are cut the same way in every pass, whatever is wanted of them."""
@@ -125,14 +129,17 @@ class _Sharder:
                     return ops.all_reduce(_padded(ops.embed(tokens, own), int(columns[0]), table.columns), add_up)
 
                 return Rewrite(everything, [_whole(x)], gathered)
+            case ops.Embed(table) if table.rows >= shares.ranks and self._is_mixed(node.output):  # experts' biases
+                experts = shares.part(table.rows)
+                own = shares.rows(table, experts)
+                return Rewrite(everything, [_whole(x)], lambda ids: ops.embed(self._ids_of(ids, experts), own))
             case ops.Mix(parts, False, None) if routed := self._routed(node.inputs[1]):
                 ids, experts = routed
                 node.inputs = (*node.inputs, ids)
                 self._summed.add(node)
 
                 def mixed(weights: Value, outputs: Value, ids: Value) -> Value:
-                    own = ops.rowwise(lambda weight, id: weight * _is_among(id, experts), weights, ids)
-                    return ops.all_reduce(ops.mix(own, outputs, parts), add_up)
+                    return ops.all_reduce(ops.mix(own_shares(weights, ids, _range(experts)), outputs, parts), add_up)
 
                 return Rewrite(everything, [_whole(x) for x in node.inputs], mixed)
         return None
@@ -147,7 +154,7 @@ class _Sharder:
             case ops.RmsNorm() | ops.Rope() as op:
                 size = op.weight.columns if isinstance(op, ops.RmsNorm) else op.dim
                 heads = spread(_units(columns, size), size)
-                return Rewrite(heads, [heads], lambda x: _emit(op, [x], x))
+                return Rewrite(heads, [heads], lambda x: emit(op, [x], x.width))
             case ops.Rowwise() as op:
                 return self._elementwise(node, op, columns)
             case ops.Columns(start):
@@ -170,7 +177,7 @@ class _Sharder:
                 return None
         vectors = zip(op.vectors, needs[len(node.inputs) :], strict=True)
         own = ops.Rowwise(op.formula, tuple(self.shares.columns(*pair) for pair in vectors))
-        return Rewrite(columns, needs[: len(node.inputs)], lambda *xs: _emit(own, xs, xs[0], len(columns)))
+        return Rewrite(columns, needs[: len(node.inputs)], lambda *xs: emit(own, xs, len(columns)))
 
     def _attention(self, node: Node, op: ops.Attend) -> Rewrite:
         shares, count = self.shares, node.output.width // op.cache.dim
@@ -180,7 +187,7 @@ class _Sharder:
         own = dataclasses.replace(op, cache=cache, sinks=sinks)
         needs = [spread(heads, x.width // count) for x in node.inputs[: 1 + op.biased]]
         needs += [_whole(x) for x in node.inputs[len(needs) :]]
-        return Rewrite(needs[0], needs, lambda *inputs: _emit(own, inputs, inputs[0]))
+        return Rewrite(needs[0], needs, lambda *inputs: emit(own, inputs, inputs[0].width))
 
     def _delta_rule(self, node: Node, op: ops.DeltaRule) -> Rewrite:
         state, key_count = op.state, node.inputs[0].width // op.state.key_dim
@@ -188,7 +195,7 @@ class _Sharder:
         heads = every[np.isin(every % key_count if op.tiled else every // (state.parts // key_count), key_heads)]
         own = ops.DeltaRule(self.shares.state(state, parts=len(heads)), op.tiled)
         keys, values = spread(key_heads, state.key_dim), spread(heads, state.value_dim)
-        return Rewrite(values, [keys, keys, values, heads, heads], lambda *inputs: _emit(own, inputs, inputs[2]))
+        return Rewrite(values, [keys, keys, values, heads, heads], lambda *inputs: emit(own, inputs, inputs[2].width))
 
     def _experts(self, node: Node, weight: Weight, columns: Indices) -> Rewrite | None:
         (x, ids), (count, outputs, inputs) = node.inputs, weight.shape
@@ -204,14 +211,14 @@ class _Sharder:
         if count < self.shares.ranks or not self._is_mixed(node.output):
             return None
         experts = self.shares.part(count)
-        own, first = self.shares.rows(weight, experts), int(experts[0])
+        own, needs = self.shares.rows(weight, experts), [_whole(x), _whole(ids)]
+        return Rewrite(_whole(node.output), needs, lambda x, ids: ops.experts(x, self._ids_of(ids, experts), own))
 
-        def product(x: Value, ids: Value) -> Value:
-            if ids not in self._own_ids:  # once, so that a back end sorts the rows by expert once
-                self._own_ids[ids] = ops.rowwise(lambda id: _is_among(id, experts) * (id - first + 1) - 1, ids)
-            return ops.experts(x, self._own_ids[ids], own)
-
-        return Rewrite(_whole(node.output), [_whole(x), _whole(ids)], product)
+    def _ids_of(self, ids: Value, experts: Indices) -> Value:
+        """Made once, so that a back end sorts the rows by expert once, and adds the biases in the products' kernels."""
+        if ids not in self._own_ids:
+            self._own_ids[ids] = own_ids(ids, _range(experts))
+        return self._own_ids[ids]
 
     # What kind of value it is.
 
@@ -269,17 +276,6 @@ class _Sharder:
         return None
 
 
-def _is_among(id: Formula, experts: Indices) -> Formula:
-    """1 or 0."""
-    return maximum(minimum(minimum(id - int(experts[0]) + 1, int(experts[-1]) + 1 - id), 1), 0)
-
-
-def _emit(op: Op, inputs: Sequence[Value], like: Value, width: int | None = None) -> Value:
-    output = Value(inputs[0].graph, like.width if width is None else width, like.taken)
-    output.graph.add(Node(op, tuple(inputs), output))
-    return output
-
-
 def _pick(x: Value, held: Indices, needed: Indices) -> Value:
     if len(needed) == len(held):
         return x
@@ -295,9 +291,3 @@ def _padded(x: Value, first: int, width: int) -> Value:
         return [ops.rowwise(lambda x, zero: 0 * x + zero, ops.columns(x, 0, 1), blank)] if count else []
 
     return ops.concat(*zeros(first), x, *zeros(width - first - x.width))
-
-
-def _replay(nodes: list[Node], values: dict[Value, Value]) -> Value:
-    for node in nodes:
-        values[node.output] = _emit(node.op, [values[x] for x in node.inputs], node.output)
-    return values[nodes[-1].output]

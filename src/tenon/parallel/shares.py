@@ -1,7 +1,6 @@
 """Which part of a layer is one rank's: its heads, its experts, and its rows or columns of a weight."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from tenon.core.layout import Paged, Recurrent, State, Tail
 from tenon.formats import blocks
 from tenon.formats.weight import Weight
+from tenon.models.shapes import RandomWeight
 
 Indices = NDArray[np.int64]  # in rising order
 S = TypeVar("S", Paged, Tail, Recurrent)
@@ -31,6 +31,20 @@ def runs(indices: Indices) -> list[tuple[int, int]]:
     """(start, stop) for each stretch of consecutive indices."""
     pieces = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if len(piece)]
+
+
+def some_rows(weight: Weight, rows: Indices) -> Weight:
+    """Of a matrix; or of a stack, those matrices. No other row is ever read."""
+    kept, shape = spread(rows, weight.rows // weight.shape[0]), (len(rows), *weight.shape[1:])
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        pieces = [weight.read(*run) for run in runs(kept[start:stop])] or [weight.read(0, 0)]
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    if isinstance(weight, RandomWeight) and len(runs(rows)) == 1:  # a device can still make it without the host
+        first = (weight.first + int(kept[0]) * weight.row_bytes) % len(weight.pool)
+        return dataclasses.replace(weight, shape=shape, read=read, first=first)
+    return Weight(weight.name, shape, weight.format, read)
 
 
 class Shares:
@@ -70,14 +84,7 @@ class Shares:
         return own
 
     def rows(self, weight: Weight, rows: Indices) -> Weight:
-        """Of a matrix; or of a stack, those matrices. No other row is ever read."""
-        each = weight.rows // weight.shape[0]
-        kept = spread(rows, each)
-
-        def read(start: int, stop: int) -> NDArray[np.uint8]:
-            return np.concatenate([weight.read(0, 0), *(weight.read(*run) for run in runs(kept[start:stop]))])
-
-        return self._once(weight, "rows", rows, (len(rows), *weight.shape[1:]), read)
+        return self._once(weight, "rows", rows, some_rows(weight, rows))
 
     def columns(self, weight: Weight, columns: Indices) -> Weight:
         """Whole blocks move as bytes, so what is quantised stays so."""
@@ -91,16 +98,9 @@ class Shares:
             wholes = (weight.read(at, min(at + READ_ROWS, stop)) for at in range(start, stop, READ_ROWS) or [start])
             return np.concatenate([np.hstack([whole[:, a:b] for a, b in spans]) for whole in wholes])
 
-        return self._once(weight, "columns", columns, (*weight.shape[:-1], len(columns)), read)
+        return self._once(
+            weight, "columns", columns, Weight(weight.name, (*weight.shape[:-1], len(columns)), weight.format, read)
+        )
 
-    def _once(
-        self,
-        weight: Weight,
-        kind: str,
-        kept: Indices,
-        shape: tuple[int, ...],
-        read: Callable[[int, int], NDArray[np.uint8]],
-    ) -> Weight:
-        if shape == weight.shape:
-            return weight
-        return self._weights.setdefault((weight, kind, kept.tobytes()), Weight(weight.name, shape, weight.format, read))
+    def _once(self, weight: Weight, kind: str, kept: Indices, part: Weight) -> Weight:
+        return weight if part.shape == weight.shape else self._weights.setdefault((weight, kind, kept.tobytes()), part)

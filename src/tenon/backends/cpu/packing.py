@@ -1,6 +1,7 @@
 """Loads weights into the layouts that the kernels read, a few rows at a time, so that none is in memory twice."""
 
 import ctypes
+import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tenon.backends.cpu.layouts import ROW_MULTIPLE, Layout, layout_of
 from tenon.backends.cpu.memory import Region, round_up
 from tenon.backends.cpu.target import Target
 from tenon.formats.weight import Weight
+from tenon.models.shapes import RandomWeight
 from tenon.report import notice, progress, size_text
 
 PIECE_BYTES = 1 << 19  # read and packed while it is in the core's own cache
@@ -81,6 +83,7 @@ def load_weights(
     region = Region(sum(item.size for item in stored), huge_pages)
     addresses: dict[Matrix | Vector, int] = {}
     jobs: list[tuple[ctypes.CDLL, Layout, Weight, range, int]] = []
+    copies: list[tuple[int, int, int]] = []  # (to, from, bytes)
     offset = 0
     for item in stored:
         addresses[item] = address = region.address + offset
@@ -91,21 +94,38 @@ def load_weights(
             row_bytes, packer = item.layout.row_bytes(item.columns), libraries[item.packer]
             piece_rows = round_up(PIECE_BYTES // row_bytes + 1, ROW_MULTIPLE)
             for weight in item.weights:
-                height, job_rows = weight.shape[-2], piece_rows * PIECES_A_JOB
-                for top in range(0, weight.rows, height):
+                height, job_rows, period = weight.shape[-2], piece_rows * PIECES_A_JOB, _period(weight)
+                size, total = period * row_bytes, weight.rows * row_bytes
+                height = period or height
+                for top in range(0, period or weight.rows, height):
                     for first in range(0, height, job_rows):
                         starts = range(top + first, top + min(first + job_rows, height), piece_rows)
                         jobs.append((packer, item.layout, weight, starts, address + first * row_bytes))
                     address += round_up(height, ROW_MULTIPLE) * row_bytes
+                if period:
+                    first = address - size
+                    copies += [(first + at, first, min(size, total - at)) for at in range(size, total, size)]
+                    address = first + total
         offset += item.size
 
-    with ThreadPoolExecutor(threads) as workers, progress("Loading weights", len(jobs)) as advance:
+    with ThreadPoolExecutor(threads) as workers, progress("Loading weights", len(jobs) + len(copies)) as advance:
         try:
             for _ in workers.map(lambda job: _pack(*job), jobs):
+                advance(1)
+            for _ in workers.map(lambda copy: ctypes.memmove(*copy), copies):
                 advance(1)
         finally:
             workers.shutdown(cancel_futures=True)
     return region, addresses
+
+
+def _period(weight: Weight) -> int:
+    """Random weights repeat, and so do their panels: after so many rows they can be copied. 0 if they cannot."""
+    if not isinstance(weight, RandomWeight) or weight.shape[-2] % ROW_MULTIPLE:
+        return 0
+    rows = math.lcm(len(weight.pool) // math.gcd(len(weight.pool), weight.row_bytes), ROW_MULTIPLE)
+    rows = round_up(PIECE_BYTES * PIECES_A_JOB // 2 // weight.row_bytes + 1, rows)
+    return rows if rows < weight.rows else 0
 
 
 def _pack(packer: ctypes.CDLL, layout: Layout, weight: Weight, starts: range, address: int) -> None:

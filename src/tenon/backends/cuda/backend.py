@@ -1,18 +1,23 @@
 """Runs a model's steps on a GPU: one copy of the step's description, then one replay of its bucket's graph."""
 
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tenon import machine
+from tenon.backends.budget import Budget
 from tenon.backends.cuda import batch, planning
 from tenon.backends.cuda.batch import Bucket
 from tenon.backends.cuda.choices import Choices, TunedLowering, graph_site, hardware, site_of, tuned
 from tenon.backends.cuda.device import Device, Launch
 from tenon.backends.cuda.kernel import Kernel, specialise
 from tenon.backends.cuda.layouts import padded
+from tenon.backends.cuda.offload.placement import fit
 from tenon.backends.cuda.pool import Pool
 from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.sampler import DeviceSampler
@@ -20,7 +25,7 @@ from tenon.backends.cuda.segments import Mailbox, Segments
 from tenon.backends.cuda.stages import matrix_types
 from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.cuda.weights import stack_bytes, upload_matrices
-from tenon.core.graph import Model
+from tenon.core.graph import Model, Plan
 from tenon.core.layout import Paged, Tail
 from tenon.core.step import Backend, Chunk, Result, Rows
 from tenon.errors import TenonError
@@ -28,13 +33,15 @@ from tenon.report import notice, size_text
 from tenon.tune import wisdom
 from tenon.tune.sites import Selection, placement_of, summary
 
+if TYPE_CHECKING:
+    from tenon.backends.cuda.offload.streaming import Streaming
+
 MAX_GRAPHS, GRAPHS_OF_A_PASS = 96, 16  # the second is for each further one
-# Left free beside the state: for graphs, cuBLAS's own kernels and other programs.
-RESERVED_BYTES, RESERVED_SHARE = 512 << 20, 0.05
 
 
 class CudaBackend(Backend):
     step_tokens, step_outputs, overlaps = 2048, 256, True
+    returns_rows = True  # False on a rank that only follows, whose logits nobody reads
 
     def __init__(
         self,
@@ -44,8 +51,15 @@ class CudaBackend(Backend):
         fp8_cache: bool,
         tuning: Tuning | None = None,
         selection: Selection | None = None,
+        budget: Budget | None = None,
     ) -> None:
-        """Takes over `device`, and closes it even if loading fails. With no `tuning` or `selection`, wisdom rules."""
+        """Takes over `device`, and closes it even if loading fails. With no `tuning` or `selection`, wisdom rules.
+
+        With a `budget`, the weights that do not fit it stay in the host's memory. Without one, they are an error.
+        """
+        self._budget, self._host_memory = budget or Budget(), ExitStack()
+        self._budget.devices.append(device)
+        self._streaming: Streaming | None = None
         self._model, self._device, self.fp8_cache = model, device, fp8_cache
         self.hardware, self.choices = hardware(device.card, fp8_cache), Choices(dict(selection or {}))
         self.usual_tokens = self.step_outputs * model.context  # the most that running requests could hold
@@ -57,17 +71,19 @@ class CudaBackend(Backend):
             if entries := wisdom.stored() if tuning is None and selection is None else []:
                 self.choices.selection = wisdom.select(entries, self.hardware, [graph_site(model)])
             tuning = tuned(tuning or Tuning(), placement_of(self.choices.selection))
-            self._targets = planning.targets_of(model, pool.layout, device.card, tuning)
+            plans = planning.plans_of(model)
+            self._targets = planning.targets_of(plans, pool.layout, device.card, tuning)
             stages = (stage for target in self._targets for stage in target.program.stages)
             self.choices.selection |= wisdom.select(entries, self.hardware, map(site_of, stages)) if entries else {}
-            self._resident = self._load(pool, threads or machine.cores())
+            self._resident = self._reserve(pool)
+            self._load(plans if budget else [], threads or machine.cores())
             try:
                 self._prepare_kernels()
             except TenonError as error:
                 self.choices = Choices(wisdom.give_up(self.choices.selection, error))
                 self._prepare_kernels()
         except BaseException:
-            device.close()
+            self.close()
             raise
         if fp8_cache and "f16" in self._cache_types():
             notice("Keys that are their own values stay in 16 bits, whatever kv_dtype says.")
@@ -75,10 +91,10 @@ class CudaBackend(Backend):
         self._turns = itertools.cycle(range(2))
         self._earlier_outputs: list[int] = []
 
-    def _load(self, pool: Pool, threads: int) -> Resident:
+    def _reserve(self, pool: Pool) -> Resident:
+        """All but the matrices."""
         device, targets, rows = self._device, self._targets, self.step_tokens
         programs = [target.program for target in targets]
-        matrices = upload_matrices(device, matrix_types(programs, targets[0].half), threads)
         splits = max(batch.sections_of(self._largest, target.geometry).split_count for target in targets)
         heads = [stage.query_heads for program in programs for stage in planning.attentions_of(program)]
         given = max(sum(target.geometry.given_widths) for target in targets)
@@ -86,14 +102,40 @@ class CudaBackend(Backend):
         resident = Resident(
             DeviceSampler(device, self._model.vocab, self.step_outputs),
             pool,
-            matrices,
+            {},
             arrivals=device.allocate(4 * max(splits * max(heads, default=0), rows)),
             given=device.allocate(4 * rows * given) if given else 0,
             rows=device.allocate(4 * max(made)) if made else 0,
-            mailboxes={name: Mailbox(device, rows, width) for name, width in planning.mail_widths(programs).items()},
         )
         resident.upload_small_weights(device, programs)
         return resident
+
+    def _load(self, plans: list[Plan], threads: int) -> None:
+        """With `plans`, some of their work may go to the host."""
+        device, resident, whole = self._device, self._resident, self._targets
+        types = matrix_types([target.program for target in whole], whole[0].half)
+        placement = fit(plans, whole, *self._room_for_matrices()) if plans else None
+        if placement:
+            from tenon.backends.cuda.offload.host import Host
+            from tenon.backends.cuda.offload.streaming import Streaming
+
+            host = self._host_memory.enter_context(closing(Host(plans, placement, threads)))
+            self._targets, self.overlaps = host.targets_like(whole), False
+            types = matrix_types([target.program for target in self._targets], whole[0].half)
+            resident.upload_small_weights(device, [target.program for target in self._targets])
+        resident.matrices = upload_matrices(device, types, threads)
+        for name, width in planning.mail_widths([target.program for target in self._targets]).items():
+            resident.mailboxes[name] = Mailbox(device, self.step_tokens, width)
+        if placement:
+            self._streaming = Streaming(device, host, whole, resident.matrices)
+
+    def _room_for_matrices(self) -> tuple[int, int]:
+        """The bytes that they and the state can have between them, and those that the state needs."""
+        box = Mailbox(self._device, 1, 1)
+        unloaded = replace(self._resident, matrices=defaultdict(int), mailboxes=defaultdict(lambda: box))
+        arena = TunedLowering(self._targets[0], unloaded, self._largest, self.choices).arena_bytes
+        spare = self._budget.spare_bytes(self._device) - self._budget.later_bytes - arena - arena // 4
+        return spare, self._budget.state_bytes(self.layout, self.page_bytes, self._model.context)
 
     def _most_rows(self, which: int) -> int:
         return self.step_outputs if self._model.drafts_with(which) else self.step_tokens
@@ -103,7 +145,7 @@ class CudaBackend(Backend):
         kernels, self._arena_bytes = [self._resident.pool.copying] * bool(self.layout.slot_pages), 1
         for which, target in enumerate(self._targets):
             for bucket in planning.edge_buckets(target, self._most_rows(which), self.step_outputs):
-                lowering = TunedLowering(target, self._resident, bucket, self.choices)
+                lowering = self._lowering(which, bucket, self.choices)
                 kernels += [launch.work for launch in lowering.launches(0) if isinstance(launch.work, Kernel)]
                 self._arena_bytes = max(self._arena_bytes, lowering.arena_bytes)
         self._device.load(kernels)
@@ -111,7 +153,7 @@ class CudaBackend(Backend):
 
     def spare_bytes(self) -> int:
         self._device.enter()
-        return max(int(self._device.free_bytes() * (1 - RESERVED_SHARE)) - RESERVED_BYTES, 0)
+        return max(self._budget.spare_bytes(self._device), 0)
 
     def allocate(self, pages: int, context: int) -> None:
         device, resident = self._device, self._resident
@@ -145,7 +187,7 @@ class CudaBackend(Backend):
         rows = {  # now, as the next step overwrites them
             index: self._rows(which, chunks[: index + 1])
             for index, chunk in enumerate(chunks)
-            if chunk.outputs and not chunk.samplers
+            if chunk.outputs and not chunk.samplers and self.returns_rows
         }
 
         def results() -> list[Result]:
@@ -168,8 +210,12 @@ class CudaBackend(Backend):
         return self._device
 
     def lowering(self, chunks: list[Chunk], choices: Choices) -> TunedLowering:
-        target = self._targets[0]
-        return TunedLowering(target, self._resident, batch.bucket_of(chunks, target.geometry), choices)
+        return self._lowering(0, batch.bucket_of(chunks, self._targets[0].geometry), choices)
+
+    def _lowering(self, which: int, bucket: Bucket, choices: Choices) -> TunedLowering:
+        if self._streaming and bucket.rows > self._streaming.most_host_rows:
+            return self._streaming.lowering(which, self._resident, bucket, choices)
+        return TunedLowering(self._targets[which], self._resident, bucket, choices)
 
     def record(self, chunks: list[Chunk]) -> None:
         """Makes a step's graph ahead of its launch."""
@@ -179,8 +225,7 @@ class CudaBackend(Backend):
     def _graph(self, which: int, bucket: Bucket) -> Segments:
         if (key := (which, bucket, self.choices)) not in self._graphs:
             assert bucket.rows <= self._most_rows(which)
-            target = self._targets[which]
-            lowering = TunedLowering(target, self._resident, bucket, self.choices)
+            target, lowering = self._targets[which], self._lowering(which, bucket, self.choices)
             if lowering.arena_bytes > self._arena_bytes:  # a smaller step's buffers can happen to pack worse
                 self._discard_graphs(keep=0)
                 smaller, self._arena = self._arena, self._device.allocate(lowering.arena_bytes)
@@ -214,11 +259,14 @@ class CudaBackend(Backend):
             "gpu": f"{card.name} ({card.architecture}, {card.processors} multiprocessors)",
             "kernels": f"NVRTC and cuBLAS; {self._targets[0].half.name.lower()} products, f32 sums",
             "weights": size_text(sum(map(stack_bytes, self._resident.matrices))),
+            **(self._streaming.host.figures() if self._streaming else {}),
             "keys and values": " and ".join(self._cache_types()) or "none",
             **summary(self.choices.selection),
         }
 
     def read_ceiling(self) -> float:
+        if self._streaming:
+            raise TenonError("Some weights are in the host's memory, so there is no one ceiling.")
         device, threads = self._device, 256
         device.enter()
         size = min(device.free_bytes() // 2 >> 20, 2048) << 20
@@ -230,3 +278,4 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         self._device.close()
+        self._host_memory.close()  # after the device, which may be reading it

@@ -1,4 +1,4 @@
-"""The stages whose work is not a kernel's of ours: Python's on the host, or a sum between GPUs."""
+"""The stages whose work is not a kernel's of ours: Python's or the CPU's on the host, or a sum between GPUs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,11 @@ from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.row_stages import IDENTITY
 from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.segments import Mailbox
+from tenon.core.formula import Formula
 from tenon.core.graph import Value
 from tenon.core.step import Rows
+
+SUM = IDENTITY + Formula("input", number=1)
 
 
 @runtime_checkable
@@ -53,6 +56,50 @@ class HostCall(Stateful):
 
             emit.call(Pause(call), (1, 1), ())
         emit.map(self.output, IDENTITY, [place])
+
+
+@dataclass(eq=False)
+class Send(Stateful):
+    source: Value
+
+    def reads(self) -> Sequence[Value]:
+        return [self.source]
+
+    def mail(self) -> dict[str, int]:
+        return {"sent": self.source.width}
+
+    def lower(self, emit: Emitter) -> None:
+        assert isinstance(emit, RowEmitter)
+        box = emit.resident.mailboxes["sent"]
+        copy_to(emit, place_in(box, self.source.width), self.source)
+        emit.call(Pause(lambda rows, outputs: box.written.place()), (1, 1), ())
+
+
+@dataclass(eq=False)
+class Receive(Stateful):
+    """The host works while the GPU does whatever was queued after the `Send`."""
+
+    sent: Value
+    own: Sequence[Value]  # the GPU's part of the sum, if it has one
+    run: Callable[[Rows], Rows]
+
+    def reads(self) -> Sequence[Value]:
+        return self.own
+
+    def mail(self) -> dict[str, int]:
+        return {"received": self.output.width}
+
+    def lower(self, emit: Emitter) -> None:
+        assert isinstance(emit, RowEmitter)
+        sent, received, width = emit.resident.mailboxes["sent"], emit.resident.mailboxes["received"], self.output.width
+
+        def run(rows: int, outputs: int) -> None:
+            sent.written.wait()
+            if count := outputs if self.output.taken else rows:
+                received.rows(count, width)[:] = self.run(sent.rows(count, self.sent.width))
+
+        emit.call(Pause(run), (1, 1), ())
+        emit.map(self.output, SUM if self.own else IDENTITY, [place_in(received, width)], self.own)
 
 
 def place_in(box: Mailbox, width: int) -> Place:

@@ -16,10 +16,14 @@ from tenon.core.layout import Layout
 from tenon.core.step import Channel
 
 
-def targets_of(model: Model, layout: Layout, card: Card, tuning: Tuning) -> list[Target]:
+def plans_of(model: Model) -> list[Plan]:
     plans = [trace(model, which) for which in range(len(model.passes))]
     for plan in plans:
         passes.take_rows_early(plan)
+    return plans
+
+
+def targets_of(plans: list[Plan], layout: Layout, card: Card, tuning: Tuning) -> list[Target]:
     programs = [fusion.fuse(plan, tuning.fused) for plan in plans]
     half = half_type(list({x: None for program in programs for stage in program.stages for x in stage.matrices()}))
     return [

@@ -34,6 +34,8 @@ class Resident:
     def upload_small_weights(self, device: Device, programs: Sequence[Program]) -> None:
         stages = [stage for program in programs for stage in program.stages]
         for item in dict.fromkeys(item for stage in stages for item in stage.small_weights()):
+            if item in self.frequencies or item in self.vectors:
+                continue
             if isinstance(item, ops.Rope):
                 self.frequencies[item] = device.allocate(4 * len(item.frequencies))
                 device.upload(self.frequencies[item], np.array(item.frequencies, np.float32))

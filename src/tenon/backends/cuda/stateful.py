@@ -2,6 +2,7 @@
 
 from tenon.backends.cuda import attention, delta_rule, host_calls, indexer, tails
 from tenon.backends.cuda.emitter import Stateful
+from tenon.backends.cuda.offload import errands
 from tenon.backends.cuda.stages import Fuser
 from tenon.core import ops
 from tenon.core.graph import Node
@@ -25,6 +26,10 @@ def stage(fuser: Fuser, node: Node) -> Stateful:
             return tails.Recall(node.output, node.op)
         case ops.HostCall(change):
             return host_calls.HostCall(node.output, node.inputs[0], change)
+        case errands.Send():
+            return host_calls.Send(node.output, node.inputs[0])
+        case errands.Receive(run):
+            return host_calls.Receive(node.output, node.inputs[0], node.inputs[1:], run)
     raise NotImplementedError(node.op)
 
 

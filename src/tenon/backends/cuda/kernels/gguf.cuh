@@ -1,6 +1,6 @@
 // Reads single fields out of the blocks that files hold. `i` is a value's index in its block.
 #pragma once
-#include "layout.cuh"
+#include "packing.cuh"
 
 enum Format { Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, FP8, NVFP4, PLAIN };
 
@@ -41,12 +41,9 @@ INLINE u32 read_factor(const u8* block, int group, int which) {
         case Q4_K:
         case Q5_K: return half_at(block + 2 * which) ^ sign;
         case Q6_K: return half_at(block + 208);
-        case MXFP4: return f16_pair(exp2f(block[0] - 128.0f), 0);  // the codebook holds doubled values
-        case FP8: return f16_pair(load_as<float>(block) * E4M3_FACTOR, 0);
-        case NVFP4: {
-            const float inner = f16_to_float(e4m3_pair(block[4 + group] << 8)) * E4M3_FACTOR;
-            return f16_pair(load_as<float>(block) * inner / 2, 0);
-        }
+        case MXFP4: return mxfp4_factor(block[0]);
+        case FP8: return fp8_factor(load_as<float>(block));
+        case NVFP4: return nvfp4_factor(load_as<float>(block), block[4 + group]);
         default: return half_at(block + 2 * which);
     }
 }

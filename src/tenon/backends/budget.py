@@ -1,0 +1,34 @@
+"""What an LLM may take of a GPU's memory, and what its weights must leave of that."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tenon.core.layout import Layout
+
+if TYPE_CHECKING:
+    from tenon.backends.cuda.device import Device
+
+# Left free beside the state: for the driver, graphs, cuBLAS's own kernels and other programs.
+RESERVED_BYTES, RESERVED_SHARE = 512 << 20, 0.05
+LEAST_TOKENS = 8192  # weights give way to the state of so many, unless the user has said how much state there is
+
+
+@dataclass(frozen=True)
+class Budget:
+    gpu_memory: int | None = None  # these three are the LLM's arguments
+    context: int | None = None
+    cache_bytes: int | None = None
+    later_bytes: int = 0  # for what is loaded after the model: a draft model, and towers
+    gpu: int = 0  # which card
+    devices: list["Device"] = field(default_factory=list)  # whose memory counts against `gpu_memory`
+
+    def spare_bytes(self, device: "Device") -> int:
+        """It may be negative."""
+        spare = int(device.free_bytes() * (1 - RESERVED_SHARE))
+        if self.gpu_memory is not None:
+            spare = min(spare, self.gpu_memory - sum(one.held_bytes for one in self.devices))
+        return spare - RESERVED_BYTES
+
+    def state_bytes(self, layout: Layout, page_bytes: int, model_context: int) -> int:
+        tokens = min(self.context or LEAST_TOKENS, model_context)
+        return self.cache_bytes or layout.sequence_pages(tokens) * page_bytes

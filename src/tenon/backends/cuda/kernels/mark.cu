@@ -1,0 +1,19 @@
+// Flags the experts that any token has chosen, in one block.
+#include "common.cuh"
+
+struct Args {
+    int* flags;
+    const float* ids;
+    const int* tokens;  // how many are real
+};
+
+KERNEL(1) {
+    __shared__ int counts[EXPERTS];
+    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
+    __syncthreads();
+    wait_for_inputs();
+    for (int pair = threadIdx.x; pair < *args.tokens * CHOSEN; pair += THREADS)
+        atomicAdd(counts + to_index(args.ids[pair / CHOSEN * IDS_STRIDE + pair % CHOSEN], EXPERTS), 1);
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) args.flags[expert] = counts[expert];
+}

@@ -1,0 +1,89 @@
+"""The host's share of a model: a model of its own for the CPU back end, with a pass for each errand."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenon.backends.cpu.backend import CpuBackend
+from tenon.backends.cpu.packing import Matrix
+from tenon.backends.cuda import fusion
+from tenon.backends.cuda.offload.errands import Receive, delegate, errands_in
+from tenon.backends.cuda.offload.placement import Placement
+from tenon.backends.cuda.row_stages import ExactProduct
+from tenon.backends.cuda.target import Target
+from tenon.core.graph import Model, Pass, Plan
+from tenon.core.step import Channel, Chunk, Rows
+from tenon.formats.weight import Weight
+from tenon.parallel.shares import some_rows
+from tenon.report import size_text
+
+MOST_ROWS = 256  # a longer step is sooner done by bringing the weights to the GPU
+
+
+class Host(CpuBackend):
+    def __init__(self, plans: Sequence[Plan], placement: Placement, threads: int) -> None:
+        self._summary, self._kept, self._cuts = placement.summary, dict(placement.kept), functools.cache(_cut)
+        self._plans_left: list[Plan] = []
+        passes: list[Pass] = []
+        for plan in plans:
+            errands = {}
+            for errand in errands_in(plan, placement.movable):
+                if moved := [placement.kept[weight] for weight in errand.weights if weight in placement.kept]:
+                    self._kept |= dict.fromkeys(errand.weights, moved[0])
+                    errands[errand] = moved[0], Receive(functools.partial(self._run_errand, len(passes)))
+                    passes.append(errand.on_host(range(moved[0], errand.experts), self._cuts))
+            self._plans_left.append(delegate(plan, errands, self._cuts))
+        own = [part for weight in self._kept if (part := self.host_part(weight))]
+        super().__init__(Model(passes[0], [], own, vocab=1, context=MOST_ROWS, more_passes=passes[1:]), threads)
+        self.allocate(1, MOST_ROWS)
+
+    def targets_like(self, whole: Sequence[Target]) -> list[Target]:
+        """What is left for the GPU, in the types that the whole model would have there."""
+        targets = []
+        routers = {x.weights: x.table for one in whole for x in one.program.stages if isinstance(x, ExactProduct)}
+        for plan, target in zip(self._plans_left, whole, strict=True):
+            program = fusion.fuse(plan, target.tuning.fused)
+            program.unbounded = {part for weight in target.program.unbounded if (part := self.gpu_part(weight))}
+            for stage in program.stages:
+                if isinstance(stage, ExactProduct) and stage.weights in routers:  # so that they share its memory
+                    stage.table = routers[stage.weights]
+            targets.append(replace(target, program=program))
+        return targets
+
+    def figures(self) -> dict[str, str]:
+        weights = size_text(self.memory.nbytes)
+        return {"host memory": f"{weights}: {self._summary}", "threads": f"{self.threads}, {self.target.title}"}
+
+    def gpu_part(self, weight: Weight) -> Weight | None:
+        kept = self._kept.get(weight, weight.shape[0])
+        return self._cuts(weight, range(kept)) if kept else None
+
+    def host_part(self, weight: Weight) -> Weight | None:
+        return self._cuts(weight, range(self._kept[weight], weight.shape[0])) if weight in self._kept else None
+
+    @property
+    def memory(self) -> NDArray[np.uint8]:
+        """With all of its weights."""
+        return self._regions["weights"].bytes
+
+    def offsets(self) -> dict[Weight, int]:
+        """Where each weight's panels start in `memory`."""
+        return {
+            weight: address - self.memory.ctypes.data + Matrix(matrix.weights[:index], self.target).rows * row_bytes
+            for matrix, address in self._addresses.items()
+            if isinstance(matrix, Matrix) and (row_bytes := matrix.layout.row_bytes(matrix.columns))
+            for index, weight in enumerate(matrix.weights)
+        }
+
+    def _run_errand(self, which: int, inputs: Rows) -> Rows:
+        count = len(inputs)
+        [rows] = self.launch([Chunk([0] * count, 0, [], count, (), given=[(Channel.ROWS, 0, inputs)])], which)()
+        assert isinstance(rows, np.ndarray)
+        return rows
+
+
+def _cut(weight: Weight, kept: range) -> Weight:
+    return weight if len(kept) == weight.shape[0] else some_rows(weight, np.array(kept))

@@ -1,0 +1,169 @@
+"""Models whose weights are partly in the host's memory: run by the CPU in short steps, and fetched in long ones."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+import tiny
+from emulated import SMALL_CARD, Emulator
+from places import cases, open_device, open_llm
+from test_cuda_families import BF16, FAMILIES, errors, prompts_for
+from test_cuda_models import F16, OPTIONS, assert_follows_reference
+from test_cuda_products import FORMATS, matrix
+
+import tenon
+from tenon import models
+from tenon.backends.budget import RESERVED_BYTES, Budget
+from tenon.backends.cpu import compiler, packing
+from tenon.backends.cpu import target as cpu_targets
+from tenon.backends.cuda import backend, planning
+from tenon.backends.cuda.device import Launch, Type
+from tenon.backends.cuda.offload import placement, streaming
+from tenon.backends.cuda.pool import Pool
+from tenon.backends.cuda.tiling import Tuning
+from tenon.backends.cuda.weights import stack_bytes, upload_matrices
+from tenon.formats.weight import Weight
+from tenon.loading import load
+from tenon.models.shapes import RandomTensors
+from tenon.parallel.shares import some_rows
+
+
+def stacks_of(targets):
+    return {stack for target in targets for stage in target.program.stages for stack in stage.matrices()}
+
+
+@pytest.fixture
+def offload(monkeypatch):
+    """Moves half of the experts or all that can move, whatever the room. Steps of over 16 rows count as long."""
+
+    def arrange(what):
+        def fit(plans, targets, *_):
+            stacks = stacks_of(targets)
+            experts = [stack_bytes(stack) for stack in stacks if len(stack[0].shape) == 3]
+            room = sum(map(stack_bytes, stacks)) - sum(experts) // 2 + max(experts) if what == "half" else 0
+            made.append(placement.place(plans, stacks, room))
+            return made[-1]
+
+        made, start = [], functools.partialmethod(backend.CudaBackend.__init__, budget=Budget())
+        monkeypatch.setattr(backend, "fit", fit)
+        monkeypatch.setattr(backend.CudaBackend, "__init__", start)
+        monkeypatch.setattr(streaming.Streaming, "most_host_rows", 16)
+        return made
+
+    return arrange
+
+
+@pytest.mark.parametrize(("place", "format"), cases(*FORMATS, "f32", "iq3_s", quick=["mxfp4", "q5_k"]))
+def test_the_cpus_panels_become_the_bytes_that_the_file_would(place, format):
+    columns = 768 if format.endswith(("_k", "_xs", "_s")) else 384 if format == "fp8" else 320
+    flat = matrix(format, 3 * 72, columns)
+    weight, device = Weight("experts", (3, 72, columns), format, flat.read), open_device(place)
+    try:
+        expected, got = np.empty((2, 3, stack_bytes((weight,)) // 3), np.uint8)
+        device.download(expected, upload_matrices(device, {(weight,): Type.F16}, 1)[weight,])
+        expected[1] = 0
+        device.upload(chosen := device.allocate(16), np.array([0, 1, 0, 1], np.int32))
+        for target in {(x.lanes, x.signed_bytes, x.int_tile[0]): x for x in cpu_targets.supported()}.values():
+            panels = packing.Matrix((weight,), target)
+            region, _ = packing.load_weights([panels], compiler.load([panels.packer], target), 1)
+            arguments = device.allocate(got.nbytes), device.pin(region.bytes), chosen, 1
+            device.run(Launch(*streaming.repack_kernel(panels, Type.F16), arguments))
+            device.download(got, arguments[0])
+            assert np.array_equal(got, expected), target.name
+    finally:
+        device.close()
+
+
+LARGER = "deepseek-v4 half", "deepseek-v4 all", "inkling half", "inkling all", "gemma-4-moe half", "gemma-4-small all"
+
+
+@pytest.mark.parametrize(("place", "case"), cases("gpt-oss half", *LARGER, quick=(), gpu_only=LARGER))
+def test_each_family_keeps_the_bound_that_it_has_on_the_gpu_alone(place, case, offload, tmp_path):
+    name, what = case.split()
+    FAMILIES[name]().make().save_pretrained(tmp_path)
+    made, bound = offload(what), BF16 if "gemma" in name else F16
+    assert errors(place, tmp_path, prompts_for(place), bound)[0].max() < bound
+    assert any(made[0].kept.values()) == (what == "half") and ("dense" in made[0].summary) == (what == "all")
+
+
+@pytest.mark.parametrize(("place", "name"), cases("llama-odd", quick=()))
+def test_a_dense_model_samples_in_ragged_batches(place, name, offload, tiny_folder):
+    made, folder, prompts = offload("all"), tiny_folder(name), [tiny.ids(n, seed=n) for n in (1, 40, 3)]
+    with open_llm(place, folder) as llm:
+        replies = llm.generate(prompts, 3, seed=1, **OPTIONS)
+    assert_follows_reference(folder, prompts, replies)
+    assert made[0].summary == "21 of the layers' 21 dense matrices"
+
+
+@pytest.fixture
+def open_shape(monkeypatch):
+    """At its true width, with two layers and few experts, on a card that computes nothing."""
+
+    class Counter(Emulator):
+        held_bytes = property(lambda self: sum(self.loaded_sizes))
+        run = upload = free = lambda *_: None
+
+        def allocate(self, size):
+            self.loaded_sizes.append(size)
+            return 256
+
+    def open_backend(device, model, threads, kv_dtype, deterministic, budget):
+        card = Counter(memory=80 << 30)
+        card.loaded_sizes = []
+        return backend.CudaBackend(model, card, threads, False, Tuning(deterministic=deterministic), budget=budget)
+
+    monkeypatch.setattr("tenon.llm.open_backend", open_backend)
+    monkeypatch.setitem(
+        models.SHAPES, "few", models.SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2, "vocab_size": 512}
+    )
+    return functools.partial(tenon.LLM, "shape:few", context=4096)
+
+
+def test_gpu_memory_caps_what_is_taken_and_the_placement_is_told(open_shape, caplog):
+    with open_shape(gpu_memory=4 * 10**9) as llm:
+        assert "host memory" not in llm._engine.backend.describe() and "host's memory" not in caplog.text
+    with open_shape(gpu_memory=(cap := 1.6e9)) as llm:
+        held, described = llm._engine.backend.device.held_bytes, llm._engine.backend.describe()
+        assert held + RESERVED_BYTES == pytest.approx(cap, abs=1e6) and llm.context == 4096  # steps use the reserve
+    assert re.search(r"host's memory keeps \d+ of 64 experts\.", caplog.text) and "of 64" in described["host memory"]
+    with pytest.raises(tenon.TenonError, match=r"needs \d+ MB more GPU memory.*Raise gpu_memory"):
+        open_shape(gpu_memory=RESERVED_BYTES)
+    with pytest.raises(tenon.TenonError, match="Leave deterministic out"):
+        open_shape(gpu_memory=cap, deterministic=True)
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"), [(0, "gpu_memory must be"), ("24GB", "gpu_memory must be"), (1e9, "not run on a GPU")]
+)
+def test_a_cap_that_makes_no_sense_is_refused(size, cause):
+    with pytest.raises(tenon.TenonError, match=cause):
+        tenon.LLM("shape:smollm2-135m", "cpu", gpu_memory=size)
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek-v4-flash-6-layers", "inkling-small-6-layers", "gemma-4-26b-a4b", "qwen3.5-35b-a3b", "qwen3-32b"]
+)
+def test_every_layers_matrices_can_leave_and_experts_go_first(name):
+    model = load(f"shape:{name}", None).model
+    plans = planning.plans_of(model)
+    targets = planning.targets_of(plans, Pool(model, None, False).layout, SMALL_CARD, Tuning())
+    stacks = stacks_of(targets)
+    staying = {weight for stack in stacks for weight in stack} - placement.place(plans, stacks, 0).kept.keys()
+    assert all(weight.rows >= model.vocab or "wo_a" in weight.name for weight in staying)
+    whole = sum(map(stack_bytes, stacks))
+    some = placement.place(plans, stacks, room := int(0.7 * whole))
+    assert room - 0.02 * whole < some.gpu_bytes <= room
+    assert all(re.search(r"\.experts\." if name != "qwen3-32b" else "mlp", weight.name) for weight in some.kept)
+    assert max(some.kept.values()) - min(some.kept.values()) <= 1
+
+
+def test_random_weights_that_are_copied_are_those_that_would_be_packed():
+    weight = RandomTensors("q4_0", {}).matrix("experts", 20, 256, 4096)
+    part = some_rows(weight, np.arange(3, 20))
+    plain, target = Weight("plain", part.shape, part.format, part.read), cpu_targets.choose()
+    assert packing._period(part) and np.array_equal(part.read(0, 9), weight.read(3 * 256, 3 * 256 + 9))
+    assert np.array_equal(part.read(0, 1)[0], np.roll(part.pool, -part.first)[: part.row_bytes])
+    libraries = compiler.load([packing.Matrix((part,), target).packer], target)
+    copied, packed = (packing.load_weights([packing.Matrix((x,), target)], libraries, 2)[0] for x in (part, plain))
+    assert np.array_equal(copied.bytes, packed.bytes)
