@@ -99,6 +99,13 @@ def test_the_flag(granite, capsys):
     assert outcome.status == 0 and json.loads(outcome.out)["model"]["architecture"] == "granite"
 
 
+@pytest.mark.slow
+def test_the_profiler_loads_the_plugin_too(granite, capsys, tmp_path):
+    flags = "--device", "cpu", "--plugin", GRANITE, "--prompt", 0, "--gen", 2, "--runs", 1, "--profile"
+    outcome = run(capsys, "bench", granite[0], *flags, "--trace", tmp_path / "trace.json")
+    assert outcome.status == 0 and json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
 def test_a_family_with_its_own_attention_block_names_and_taps(tmp_path):
     (model := tiny.make("olmo2")).save_pretrained(tmp_path)
     with tenon.LLM(tmp_path, device="reference", plugins=written(tmp_path, OLMO)) as llm:

@@ -45,7 +45,7 @@ class Hooking:
     def apply(self, request: Request, engine: Engine, strengths: object, watchers: object) -> None:
         """Gives a request its options `hooks` and `taps`, and a key that keeps its cached state apart."""
         if strengths is not None and any(own := self._strengths(strengths)):
-            request.strengths, request.salt = own, repr(own).encode()
+            request.strengths, request.salt = np.array([own], np.float32), repr(own).encode()
         if watchers is None:
             return
         for tap, functions in functions_by_name(watchers, "taps", self.taps, "tap").items():

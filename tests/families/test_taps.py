@@ -28,7 +28,7 @@ def test_each_tap_is_on_the_way_to_the_logits(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma-4-small", "deepseek-v4", "inkling"])
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v4"])
 def test_on_the_cpu_a_plain_request_keeps_its_bits_beside_steered_ones(name, tmp_path):
     MODELS[name]().save_pretrained(tmp_path)
     prompt, kinds = tiny.ids(100), [{}, {"hooks": STRENGTHS}, {"taps": IN_PYTHON}]

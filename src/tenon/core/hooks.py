@@ -42,6 +42,7 @@ class Hooks:
 
     def __init__(self, model: Model, hooks: Sequence[Hook], open_taps: Collection[str]) -> None:
         self._forward, self._hooks, self._open_taps = model.forward, hooks, open_taps
+        self._zeros = np.zeros((1, len(hooks)), np.float32)
         self._to_come: dict[str, deque[tuple[Request, Chunk]]] = {}  # in this step, those yet to pass each open tap
         passes = [functools.partial(self._pass, ())] * bool(hooks)
         passes += [functools.partial(self._pass, open_taps)] * bool(open_taps)
@@ -52,10 +53,11 @@ class Hooks:
         """Starts a step, through the fastest pass that has all that its requests want."""
         chunks = [chunk for _, chunk in batch]
         is_watched = any(request.watchers for request, _ in batch)
-        if not is_watched and not any(request.strengths for request, _ in batch):
+        if not is_watched and all(request.strengths is None for request, _ in batch):
             return backend.launch(chunks)
         for request, chunk in batch if self._hooks else ():
-            rows = np.full((len(chunk.tokens), len(self._hooks)), request.strengths or 0, np.float32)
+            row = self._zeros if request.strengths is None else request.strengths
+            rows = row if len(chunk.tokens) == 1 else row.repeat(len(chunk.tokens), axis=0)
             chunk.given = [*chunk.given, (Channel.STRENGTHS, 0, rows)]
         if not is_watched:
             return backend.launch(chunks, self._compiled_pass)

@@ -1,6 +1,6 @@
 """One sequence on its way through the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tenon.core.layout import PAGE_TOKENS
@@ -27,7 +27,7 @@ class Request:
 
     # The user's own code:
     choose: Callable[[list[int], Rows], Choice] | None = None  # (tokens, logits), in place of the back end's sampling
-    strengths: Sequence[float] = ()  # of each hook; empty if all are 0
+    strengths: Rows | None = None  # [1, hooks]; None if all are 0
     watchers: dict[str, Callable[[Rows, range], Rows]] = field(default_factory=dict)  # by tap: (rows, positions)
     salt: bytes = b""  # stands for the last two in the prefix cache's keys
 

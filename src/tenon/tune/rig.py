@@ -14,6 +14,7 @@ from tenon.core.sampling import require
 from tenon.core.step import Backend, Chunk, Result
 from tenon.drafting import Drafting
 from tenon.errors import TenonError
+from tenon.plugin_files import load_plugins
 from tenon.tune.ratio import Pair
 from tenon.tune.sites import Choice, Selection, Site
 from tenon.tune.work import Ceilings, Work
@@ -90,6 +91,7 @@ class Subject:
     kv_dtype: str | None = None
     draft: str | None = "auto"
     draft_tokens: int | None = None
+    plugins: tuple[Path, ...] = ()
 
     def check(self) -> None:
         if self.device == "reference":
@@ -99,7 +101,8 @@ class Subject:
 
     def open(self) -> tuple[str, Model, Rig]:
         self.check()
-        loaded = Drafting(self.model, self.quant, self.draft, self.draft_tokens).target
+        plugged = load_plugins(self.plugins).families
+        loaded = Drafting(self.model, self.quant, self.draft, self.draft_tokens, plugged).target
         model = loaded.model
         if any(isinstance(state, Recurrent) for state in model.states):
             model = replace(model, drafts=0)  # its log of drafts would make a step that is run twice do nothing

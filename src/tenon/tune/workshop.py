@@ -83,14 +83,16 @@ class Workshop:
             subject = dataclasses.replace(subject, model=str(Path(subject.model).absolute()))
         if subject.draft not in (None, "auto", "mtp", "ngram") and Path(subject.draft or "").exists():
             subject = dataclasses.replace(subject, draft=str(Path(subject.draft or "").absolute()))
-        manifest = {"version": VERSION, "subject": dataclasses.asdict(subject), "kernels": list(map(_name, sites))}
+        recorded = dataclasses.asdict(subject)
+        del recorded["plugins"]  # only the command line may name Python to run
+        manifest = {"version": VERSION, "subject": recorded, "kernels": list(map(_name, sites))}
         self._write("export.json", json.dumps(manifest, indent=2) + "\n")
         return sites
 
     def subject(self) -> Subject:
         given = self._manifest()["subject"]
         kinds = {"threads": int, "draft_tokens": int}
-        known = {field.name for field in dataclasses.fields(Subject)}
+        known = {field.name for field in dataclasses.fields(Subject)} - {"plugins"}
         if not (isinstance(given, dict) and given.keys() == known and given["model"]):
             raise self._not_an_export()
         if not all(value is None or type(value) is kinds.get(name, str) for name, value in given.items()):
