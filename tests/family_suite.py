@@ -173,12 +173,27 @@ def without_near_ties(path, ids):
     raise AssertionError("no input without near-ties was found")
 
 
-class Suite:
+class Oracle:
+    """The fixtures of a class that can `make` a model in transformers."""
+
+    length = 300  # several pages, more than one step, and well past every window
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def model(cls):
+        return cls().make()
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ids(cls):
+        return tiny.ids(cls.length)
+
+
+class Suite(Oracle):
     """Set `kind` and `settings`, and write `publish` and `convert`. Override `make` for a model that needs more."""
 
     kind: str  # the oracle's model_type
     settings: dict  # what differs from tiny.BASE
-    length = 300  # several pages, more than one step, and well past every window
     tie_free_length = 150  # still past every window; the search for such an input takes time as its square
     cpu_is_slow = False  # True for a variant that adds no kind of kernel: only `-m slow` then compiles it
 
@@ -199,16 +214,6 @@ class Suite:
     def convert(self, model, path):
         """Writes `model` as llama.cpp's converter would, under the same rule."""
         raise NotImplementedError
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def model(cls):
-        return cls().make()
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def ids(cls):
-        return tiny.ids(cls.length)
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -68,6 +68,13 @@ def scores(out):
     return pairs[:, :, 0].astype(int), pairs[:, :, 1]
 
 
+class PartsLeftOut:
+    """Lets one of transformers' processors be made without its parts for video and sound."""
+
+    def check_argument_for_proper_class(self, name, argument):
+        pass
+
+
 class MediaSuite:
     """Set `special` and `template`, and write `make`, `processor`, `features` and, if there is a GGUF, `convert`."""
 
@@ -232,11 +239,11 @@ class MediaSuite:
                     llm.chat([drawn.user(self.items()[0])])
 
     def test_a_bad_setting_is_refused_or_harmless(self, folder):
-        checkpoint, text, refused = open_checkpoint(folder), read(folder, None).config, 0
+        checkpoint, source, refused = open_checkpoint(folder), read(folder, None), 0
         whole = {key: value for key, value in checkpoint.config.items() if key != "text_config"}
         for config in family_suite.damaged(whole):
             checkpoint.config.update(config)
-            if reader := find_readers(checkpoint, text, None).readers.get(self.kind):
+            if reader := find_readers(checkpoint, source.family, source.config, None).readers.get(self.kind):
                 trace(reader.tower, len(reader.tower.passes) - 1)
             refused += not reader
         assert refused > 5

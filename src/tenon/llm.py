@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import os
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -27,6 +26,7 @@ from tenon.formats.saving import save
 from tenon.formats.tokenizer import Tokenizer
 from tenon.hooking import Hooking
 from tenon.job import Job
+from tenon.loading import Loaded
 from tenon.media.opening import Towers, device_bytes
 from tenon.media.prompts import Senses
 from tenon.media.sources import OWNER, STRANGER, Access
@@ -42,9 +42,9 @@ from tenon.options import (
     is_list,
     is_messages,
 )
-from tenon.parallel import MOST_RANKS
 from tenon.plugin_files import load_plugins
 from tenon.prepare import Preparer
+from tenon.settings import Settings
 
 
 class LLM:
@@ -72,19 +72,16 @@ class LLM:
         gpu_memory: int | None = None,
         deterministic: bool = False,
     ) -> None:
-        require("tp", tp, 1, MOST_RANKS, whole=True)
+        plugged = load_plugins(plugins)
+        settings = Settings(
+            model, device, quant, context, threads, cache_bytes, prefix_cache, draft, tp, kv_dtype, draft_tokens,
+            plugged.files, gpu_memory, deterministic,
+        )  # fmt: skip
         if tp > 1 and any(functions is not None for functions in (hooks, taps, transforms)):
             raise TenonError(
                 "The ranks are separate processes, which cannot share the functions in hooks, taps or transforms. "
                 "Leave tp out. A transformed model can be saved first, and then split."
             )
-        for name, switch in ("prefix_cache", prefix_cache), ("deterministic", deterministic):
-            if not isinstance(switch, bool):
-                raise TenonError(f"{name} must be True or False, not {switch!r:.60}.")
-        if threads is not None:
-            require("threads", threads, 1, 256, whole=True)
-        cache_bytes, gpu_memory = _size("cache_bytes", cache_bytes), _size("gpu_memory", gpu_memory)
-        plugged = load_plugins(plugins)
         drafting = Drafting(model, quant, draft, draft_tokens, plugged.families, transforms)
         self._loaded = loaded = drafting.target
         hooking = Hooking(loaded.model, hooks, taps)
@@ -93,39 +90,8 @@ class LLM:
         if chat_template is not None and loaded.tokenizer is None:
             raise TenonError(f"{loaded.name} has no tokenizer, so it cannot chat. Leave chat_template out.")
         template = ChatTemplate(loaded.tokenizer, chat_template, plugged.dialect) if loaded.tokenizer else None
-        tower_bytes = device_bytes(reader.tower for reader in loaded.senses.readers.values())
-        budget = Budget(gpu_memory, context, cache_bytes, tower_bytes)
-        first_budget = dataclasses.replace(budget, later_bytes=tower_bytes + device_bytes(drafting.smaller(context)))
-        with contextlib.ExitStack() as if_it_fails:
-
-            def open_model(model: Model, budget: Budget = budget) -> Backend:
-                return keep(open_backend(device, model, threads, kv_dtype, deterministic, budget))
-
-            def keep(backend: Backend) -> Backend:
-                if_it_fails.callback(backend.close)
-                if tower_bytes and backend.describe()["device"] == "cuda":
-                    backend.set_aside = tower_bytes
-                return backend
-
-            if tp == 1:
-                backend = open_model(hooking.model, first_budget)
-            else:
-                from tenon.parallel.ranks import open_split
-
-                same: dict[str, Any] = {"model": model, "device": device, "quant": quant, "threads": threads, "tp": tp}
-                same |= {"draft": draft, "kv_dtype": kv_dtype, "draft_tokens": draft_tokens, "plugins": plugged.files}
-                same |= {"context": context, "cache_bytes": cache_bytes, "gpu_memory": gpu_memory}
-                same["deterministic"] = deterministic
-                backend = keep(open_split(loaded.model, same, first_budget))
-                device = backend.describe()["device"]  # a draft model is whole, on rank 0
-            pages, self._context, speculator = drafting.start(backend, open_model, context, cache_bytes, prefix_cache)
-            if_it_fails.pop_all()
-        self._engine = Engine(backend, pages, prefix_cache, speculator, hooking.hooks)
-        chosen = backend.describe()["device"] if loaded.senses.readers else device
-        towers = Towers(
-            loaded.senses, loaded.model, lambda tower: open_backend(chosen, tower, threads, None, deterministic)
-        )
-        senses = Senses(loaded, self._context, towers)
+        self._engine, self._context = _start_engine(settings, drafting, hooking)
+        senses = Senses(loaded, self._context, _towers(settings, loaded, self._engine.backend))
         self._preparer = Preparer(self._engine, loaded, template, self._context, senses, hooking)
         self._finalizer = weakref.finalize(self, _close, self._engine, senses)
         self._finalizer.atexit = False  # the process's end frees everything, and need not wait for a step
@@ -273,11 +239,46 @@ class LLM:
                 job.cancel()
 
 
-def _size(name: str, size: float | None) -> int | None:
-    if size is None:
-        return None
-    require(name, size, 1, math.inf)
-    return int(min(size, 2**62))
+def _start_engine(settings: Settings, drafting: Drafting, hooking: Hooking) -> tuple[Engine, int]:
+    """Loads the model and any draft model, and gives them their state. Returns the context too."""
+    tower_bytes = device_bytes(reader.tower for reader in drafting.target.senses.readers.values())
+    budget = Budget(settings.gpu_memory, settings.context, settings.cache_bytes, tower_bytes)
+    first = dataclasses.replace(budget, later_bytes=tower_bytes + device_bytes(drafting.smaller(settings.context)))
+    device = settings.device
+    with contextlib.ExitStack() as if_it_fails:
+
+        def open_model(model: Model, budget: Budget = budget) -> Backend:
+            return keep(
+                open_backend(device, model, settings.threads, settings.kv_dtype, settings.deterministic, budget)
+            )
+
+        def keep(backend: Backend) -> Backend:
+            if_it_fails.callback(backend.close)
+            if tower_bytes and backend.describe()["device"] == "cuda":
+                backend.set_aside = tower_bytes
+            return backend
+
+        if settings.tp == 1:
+            backend = open_model(hooking.model, first)
+        else:
+            from tenon.parallel.ranks import open_split
+
+            backend = keep(open_split(hooking.model, vars(settings), first))
+            device = backend.describe()["device"]  # a draft model is whole, on rank 0
+        pages, context, speculator = drafting.start(
+            backend, open_model, settings.context, settings.cache_bytes, settings.prefix_cache
+        )
+        if_it_fails.pop_all()
+    return Engine(backend, pages, settings.prefix_cache, speculator, hooking.hooks), context
+
+
+def _towers(settings: Settings, loaded: Loaded, beside: Backend) -> Towers:
+    """Each is opened when a request first needs it, on the device that the model has got."""
+
+    def open_tower(tower: Model) -> Backend:
+        return open_backend(beside.describe()["device"], tower, settings.threads, None, settings.deterministic)
+
+    return Towers(loaded.senses, loaded.model, open_tower)
 
 
 def _close(engine: Engine, senses: Senses) -> None:

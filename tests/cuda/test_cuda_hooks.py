@@ -8,6 +8,7 @@ from every_family import MODELS
 from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, together
 from places import cases, error, open_llm
 from speculating import script_guesses
+from test_cuda_offload import offload  # noqa: F401
 
 import tenon
 
@@ -42,6 +43,17 @@ def test_a_logit_processor_sees_each_token_before_the_next_step(place, _, tiny_f
     with open_llm(place, tiny_folder("llama")) as llm:
         counted, plain = together(llm, [([7], {"logit_processors": [count_up], "max_tokens": 5}), ([7], {})])
         assert counted.token_ids == [8, 9, 10, 11, 12] and plain.token_ids == llm.generate([7], **OPTIONS).token_ids
+
+
+@pytest.mark.parametrize(("place", "name"), cases("llama", quick=["never"]))
+def test_hooks_beside_weights_in_the_hosts_memory(place, name, offload, tiny_folder):  # noqa: F811
+    made, arguments = offload("all"), {"hooks": HOOKS, "taps": "layers.1"}
+    options = {"hooks": STRENGTHS, "taps": {"layers.1": lambda tap, x, positions: -x}}
+    folder = tiny_folder(name)
+    with open_llm(place, folder, **arguments) as llm, tenon.LLM(folder, device="reference", **arguments) as truth:
+        for ids in IDS[:3], IDS[:20]:  # the host computes a short step, and sends its weights for a long one
+            assert error(llm.logits(ids, **options), truth.logits(ids, **options)) < CLOSE
+    assert made[0].summary == "21 of the layers' 21 dense matrices"
 
 
 @pytest.mark.gpu

@@ -5,10 +5,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from drafter_suite import DrafterSuite, logits_of_drafts
-from family_suite import EXACT, damaged, read_folder, write_folder
+from family_suite import EXACT, Oracle, damaged, read_folder, write_folder
 
 import tenon
 from tenon import models
@@ -32,20 +31,10 @@ def remove(module, name):
     setattr(module, name, torch.nn.Identity())
 
 
-class DrafterChecks(DrafterSuite):
+class DrafterChecks(Oracle, DrafterSuite):
     """Write `make` too. Each of `faults` changes the oracle's drafter as a slip in reading its source would."""
 
     faults: dict
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def model(cls):
-        return cls().make()
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def ids(cls):
-        return tiny.ids(300)
 
     @pytest.fixture(scope="class", params=[pytest.param("cpu", marks=pytest.mark.slow)])
     @classmethod

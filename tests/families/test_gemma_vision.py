@@ -36,11 +36,8 @@ with pytest.MonkeyPatch.context() as patch:  # the processor imports two names f
     from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
 
 
-class Processor(Gemma4Processor):
+class Processor(media_suite.PartsLeftOut, Gemma4Processor):
     """transformers' own, without the parts for video and sound."""
-
-    def check_argument_for_proper_class(self, name, argument):
-        pass
 
 
 class Gemma4Suite(media_suite.MediaSuite):

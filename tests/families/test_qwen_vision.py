@@ -29,11 +29,8 @@ COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
 TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>", "vision_start": "<|vision_start|>"}
 
 
-class Processor(transformers.Qwen3VLProcessor):
+class Processor(media_suite.PartsLeftOut, transformers.Qwen3VLProcessor):
     """transformers' own, without the part for video."""
-
-    def check_argument_for_proper_class(self, name, argument):
-        pass
 
 
 class TestQwen35(media_suite.MediaSuite):
