@@ -156,8 +156,9 @@ def test_each_delta_net(place, name, tmp_path):
 
 @pytest.mark.parametrize(("place", "name"), cases(*FAMILIES, quick=(), gpu_only=FAMILIES.keys() - {"qwen3.5"}))
 def test_kl_is_at_most_one_and_a_half_times_that_of_transformers_in_bf16(place, name, tmp_path):
-    """Both read one bf16 checkpoint, and each makes its own choices."""
-    model, prompts = FAMILIES[name]().make(), prompts_for(place)
+    """Both read one bf16 checkpoint, and each makes its own choices. It takes many tokens to average their flips."""
+    model = FAMILIES[name]().make()
+    prompts = prompts_for(place) + [tiny.ids(128, seed=seed) for seed in range(24) if place == "gpu"]
     model.bfloat16().save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
     for key, parameter in model.named_parameters():
