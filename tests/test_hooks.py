@@ -7,7 +7,7 @@ import pytest
 import seer
 import tiny
 import torch
-from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, steer, together, unit, vector
+from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, every_op, steer, together, unit, vector
 from PIL import Image
 from speculating import script_guesses
 
@@ -61,6 +61,13 @@ def test_hooks_in_ops_and_in_python_change_what_hooks_in_torch_do(llm, plain, de
     assert np.abs(plain.logits(IDS) - truth).max() > 1
     for options in {"hooks": STRENGTHS}, {"taps": IN_PYTHON}:
         assert np.abs(llm.logits(IDS, **options) - truth).max() < (1e-4 if device == "reference" else 1e-2)
+
+
+def test_a_hook_of_every_public_op(tiny_folder):
+    folder, hooks, on = tiny_folder("llama"), {"all": {"layers.1": every_op}}, {"hooks": {"all": 1}}
+    with tenon.LLM(folder, "cpu", hooks=hooks) as llm, tenon.LLM(folder, "reference", hooks=hooks) as truth:
+        assert np.abs(llm.logits(IDS, **on) - truth.logits(IDS, **on)).max() < 1e-2
+        assert np.abs(llm.logits(IDS, **on) - llm.logits(IDS)).max() > 1
 
 
 def test_python_sees_a_hooks_result_and_may_work_in_place(llm):

@@ -11,6 +11,8 @@ from talker import HELLO, Puppet
 
 import tenon
 from tenon import TenonError
+from tenon.cli.options import ModelFlags
+from tenon.cli.tune import subject_of
 
 GRANITE = Path(__file__).parents[1] / "examples" / "new_family.py"
 MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1}
@@ -99,11 +101,10 @@ def test_the_flag(granite, capsys):
     assert outcome.status == 0 and json.loads(outcome.out)["model"]["architecture"] == "granite"
 
 
-@pytest.mark.slow
-def test_the_profiler_loads_the_plugin_too(granite, capsys, tmp_path):
-    flags = "--device", "cpu", "--plugin", GRANITE, "--prompt", 0, "--gen", 2, "--runs", 1, "--profile"
-    outcome = run(capsys, "bench", granite[0], *flags, "--trace", tmp_path / "trace.json")
-    assert outcome.status == 0 and json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+def test_the_tuner_loads_the_plugin_too(granite):
+    _, model, rig = subject_of(str(granite[0]), ModelFlags(device="cpu", plugin=[GRANITE])).open()
+    rig.backend.close()
+    assert model.vocab == tiny.VOCAB
 
 
 def test_a_family_with_its_own_attention_block_names_and_taps(tmp_path):

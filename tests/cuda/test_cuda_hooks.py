@@ -5,7 +5,7 @@ import pytest
 import test_qwen
 import tiny
 from every_family import MODELS
-from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, together
+from hook_checks import HOOKS, IN_PYTHON, OPTIONS, STRENGTHS, TAPS, activations, every_op, together
 from places import cases, error, open_llm
 from speculating import script_guesses
 from test_cuda_offload import offload  # noqa: F401
@@ -45,7 +45,7 @@ def test_a_logit_processor_sees_each_token_before_the_next_step(place, _, tiny_f
         assert counted.token_ids == [8, 9, 10, 11, 12] and plain.token_ids == llm.generate([7], **OPTIONS).token_ids
 
 
-@pytest.mark.parametrize(("place", "name"), cases("llama", quick=["never"]))
+@pytest.mark.parametrize(("place", "name"), cases("llama", quick=[]))
 def test_hooks_beside_weights_in_the_hosts_memory(place, name, offload, tiny_folder):  # noqa: F811
     made, arguments = offload("all"), {"hooks": HOOKS, "taps": "layers.1"}
     options = {"hooks": STRENGTHS, "taps": {"layers.1": lambda tap, x, positions: -x}}
@@ -54,6 +54,13 @@ def test_hooks_beside_weights_in_the_hosts_memory(place, name, offload, tiny_fol
         for ids in IDS[:3], IDS[:20]:  # the host computes a short step, and sends its weights for a long one
             assert error(llm.logits(ids, **options), truth.logits(ids, **options)) < CLOSE
     assert made[0].summary == "21 of the layers' 21 dense matrices"
+
+
+@pytest.mark.parametrize(("place", "name"), cases("llama", quick=["never"]))
+def test_a_hook_of_every_public_op(place, name, tiny_folder):
+    folder, hooks = tiny_folder(name), {"all": {"layers.1": every_op}}
+    with open_llm(place, folder, hooks=hooks) as llm, tenon.LLM(folder, device="reference", hooks=hooks) as truth:
+        assert error(llm.logits(IDS[:3], hooks={"all": 1}), truth.logits(IDS[:3], hooks={"all": 1})) < CLOSE
 
 
 @pytest.mark.gpu
