@@ -22,9 +22,10 @@ from tenon.core.sampling import require
 from tenon.core.step import Backend
 from tenon.drafting import Drafting
 from tenon.errors import TenonError
+from tenon.extensions.hooking import Hooking
+from tenon.extensions.plugins import load_plugins
 from tenon.formats.saving import save
 from tenon.formats.tokenizer import Tokenizer
-from tenon.hooking import Hooking
 from tenon.job import Job
 from tenon.loading import Loaded
 from tenon.media.opening import Towers, device_bytes
@@ -42,7 +43,6 @@ from tenon.options import (
     is_list,
     is_messages,
 )
-from tenon.plugin_files import load_plugins
 from tenon.prepare import Preparer
 from tenon.settings import Settings
 

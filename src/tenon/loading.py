@@ -10,11 +10,11 @@ from tenon import models
 from tenon.core.graph import Model
 from tenon.core.sampling import Sampling, require
 from tenon.errors import TenonError
+from tenon.extensions.transforms import transformed
 from tenon.formats.checkpoint import Checkpoint, open_checkpoint
 from tenon.formats.locate import locate
 from tenon.formats.quantize import FORMATS
 from tenon.formats.tokenizer import Tokenizer, tokenizer_of
-from tenon.formats.transform import transformed
 from tenon.formats.vocab import reply_ends
 from tenon.media.finding import Found, find_readers
 from tenon.models.family import Family

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tenon import choosing
 from tenon.chat.attachments import Attachments
 from tenon.chat.dialects import Parser
 from tenon.chat.messages import clean_messages, clean_tools, plain_data
@@ -24,8 +23,9 @@ from tenon.core.request import Request
 from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling, require
 from tenon.core.text import TextStream
 from tenon.errors import PromptTooLong, TenonError
+from tenon.extensions import choosing
+from tenon.extensions.hooking import Hooking
 from tenon.formats.tokenizer import Tokenizer
-from tenon.hooking import Hooking
 from tenon.job import Job
 from tenon.loading import Loaded
 from tenon.media.prompts import MediaPrompt, Senses

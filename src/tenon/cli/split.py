@@ -8,9 +8,9 @@ def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
     from tenon.core.layout import PAGE_TOKENS, lay_out
     from tenon.core.sampling import require
     from tenon.drafting import Drafting
+    from tenon.extensions.plugins import load_plugins
     from tenon.parallel import MOST_RANKS
     from tenon.parallel.plans import require_divisible, share_of
-    from tenon.plugin_files import load_plugins
 
     require("tp", flags.tp, 1, MOST_RANKS, whole=True)
     plugged = load_plugins(flags.plugin).families

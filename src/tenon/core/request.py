@@ -31,6 +31,7 @@ class Request:
     watchers: dict[str, Callable[[Rows, range], Rows]] = field(default_factory=dict)  # by tap: (rows, positions)
     salt: bytes = b""  # stands for the last two in the prefix cache's keys
 
+    prompt_tokens: int = field(init=False)
     logprobs: list[Logprob] = field(default_factory=list)
     rows_scored: int = 0
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"

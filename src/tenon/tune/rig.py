@@ -14,7 +14,7 @@ from tenon.core.sampling import require
 from tenon.core.step import Backend, Chunk, Result
 from tenon.drafting import Drafting
 from tenon.errors import TenonError
-from tenon.plugin_files import load_plugins
+from tenon.extensions.plugins import load_plugins
 from tenon.tune.ratio import Pair
 from tenon.tune.sites import Choice, Selection, Site
 from tenon.tune.work import Ceilings, Work

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.errors import TenonError
+from tenon.extensions.patterns import functions_by_name
 from tenon.formats.checkpoint import Checkpoint
 from tenon.formats.quantize import FORMATS, encoded
 from tenon.formats.weight import Weight
-from tenon.patterns import functions_by_name
 from tenon.report import progress
 from tenon.user_code import blamed_on, returned_array
 

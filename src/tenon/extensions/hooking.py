@@ -15,8 +15,8 @@ from tenon.core.request import Request
 from tenon.core.sampling import require
 from tenon.core.step import Rows
 from tenon.errors import TenonError
+from tenon.extensions.patterns import functions_by_name, matching
 from tenon.options import is_list
-from tenon.patterns import functions_by_name, matching
 from tenon.user_code import blamed_on, returned_array
 
 MOST_STRENGTH = 1e6
