@@ -146,6 +146,14 @@ def test_a_shared_system_prompt_is_computed_at_most_twice(layout, limits, system
         assert sum(0 <= position - chunk.start < len(chunk.tokens) for chunk in chunks) <= 2
 
 
+def test_dear_steps_are_cut_short_only_at_forks():
+    engine, prompt = modest_engine(Layout(slot_pages=2, dear_steps=True), DEVICES["cuda"], 4000, 8), text(3000, 0)
+    run(engine, Case(prompt, 1))
+    assert [len(chunk.tokens) for [chunk] in engine.backend.steps] == [2048, 928, 24]
+    run(engine, again := Case(prompt, 1))
+    assert again.request.cached_tokens == 2976
+
+
 def test_a_prompt_that_shares_half_of_one_three_windows_long(limits):
     layout, prompt = Layout(windows=(128,)), text(3 * 128, 0)
     for pages in range(layout.sequence_pages(400), 40):

@@ -5,9 +5,11 @@ import re
 
 import numpy as np
 import pytest
+import test_cuda_engine
 import tiny
 from emulated import SMALL_CARD, Emulator
 from places import cases, open_device, open_llm
+from test_cuda_engine import steady  # noqa: F401
 from test_cuda_families import BF16, FAMILIES, errors, prompts_for
 from test_cuda_models import F16, OPTIONS, assert_follows_reference
 from test_cuda_products import FORMATS, matrix
@@ -19,7 +21,7 @@ from tenon.backends.cpu import compiler, packing
 from tenon.backends.cpu import target as cpu_targets
 from tenon.backends.cuda import backend, planning
 from tenon.backends.cuda.device import Launch, Type
-from tenon.backends.cuda.offload import placement, streaming
+from tenon.backends.cuda.offload import host, placement, streaming
 from tenon.backends.cuda.pool import Pool
 from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.cuda.weights import stack_bytes, upload_matrices
@@ -48,7 +50,7 @@ def offload(monkeypatch):
         made, start = [], functools.partialmethod(backend.CudaBackend.__init__, budget=Budget())
         monkeypatch.setattr(backend, "fit", fit)
         monkeypatch.setattr(backend.CudaBackend, "__init__", start)
-        monkeypatch.setattr(streaming.Streaming, "most_host_rows", 16)
+        monkeypatch.setattr(host, "MOST_ROWS", 16)
         return made
 
     return arrange
@@ -96,6 +98,13 @@ def test_a_dense_model_samples_in_ragged_batches(place, name, offload, tiny_fold
     assert made[0].summary == "21 of the layers' 21 dense matrices"
 
 
+@pytest.mark.parametrize(("place", "name"), cases("deepseek-v4", "inkling", quick=[]))
+def test_a_checkpoints_own_drafter_is_placed_like_its_model(place, name, offload, tmp_path, steady):  # noqa: F811
+    made = offload("half")
+    test_cuda_engine.test_each_drafter(place, name, tmp_path, steady)
+    assert any("mtp" in weight.name for weight in made[0].kept)
+
+
 @pytest.fixture
 def open_shape(monkeypatch):
     """At its true width, with two layers and few experts, on a card that computes nothing."""
@@ -125,6 +134,7 @@ def test_gpu_memory_caps_what_is_taken_and_the_placement_is_told(open_shape, cap
         assert "host memory" not in llm._engine.backend.describe() and "host's memory" not in caplog.text
     with open_shape(gpu_memory=(cap := 1.6e9)) as llm:
         held, described = llm._engine.backend.device.held_bytes, llm._engine.backend.describe()
+        assert llm._engine.backend._streaming.host.most_rows == 16 * 32 // 4
         assert held + RESERVED_BYTES == pytest.approx(cap, abs=1e6) and llm.context == 4096  # steps use the reserve
     assert re.search(r"host's memory keeps \d+ of 64 experts\.", caplog.text) and "of 64" in described["host memory"]
     with pytest.raises(tenon.TenonError, match=r"needs \d+ MB more GPU memory.*Raise gpu_memory"):

@@ -84,6 +84,7 @@ class Layout:
     sizes: dict[State, int] = field(default_factory=dict)  # the bytes of a part
     drafts: int = 0  # as in `Model`
     block_tokens: int = 0
+    dear_steps: bool = False  # a step of any length takes long, so only a fork is worth ending a chunk for
 
     @property
     def forgets(self) -> bool:

@@ -99,7 +99,8 @@ class Scheduler:
         if tables.windows:  # half of them, so that a long chunk does not empty the cache
             end = min(end, tables.room + self.pool.available // 2 // len(tables.windows) * PAGE_TOKENS)
         if tables.slot and self.cache.takes_snapshots:
-            end = min(cuts_between(request, start + 1, end), default=end)
+            cuts = cuts_between(request, start + 1, end)
+            end = min((cut for cut in cuts if cut in request.forks or not self.layout.dear_steps), default=end)
         return max(end - start, 1)
 
     def _next_chunk(self, request: Request, tokens_left: int, outputs_left: int) -> Chunk | None:

@@ -121,17 +121,18 @@ class CudaBackend(Backend):
 
             host = self._host_memory.enter_context(closing(Host(plans, placement, threads)))
             self._targets, self.overlaps = host.targets_like(whole), False
+            self.layout = replace(self.layout, dear_steps=True)
             types = matrix_types([target.program for target in self._targets], whole[0].half)
             resident.upload_small_weights(device, [target.program for target in self._targets])
         resident.matrices = upload_matrices(device, types, threads)
-        for name, width in planning.mail_widths([target.program for target in self._targets]).items():
-            resident.mailboxes[name] = Mailbox(device, self.step_tokens, width)
+        sizes = planning.mail_sizes(self._targets, self._largest)
+        resident.mailboxes = {name: Mailbox(device, size) for name, size in sizes.items()}
         if placement:
             self._streaming = Streaming(device, host, whole, resident.matrices)
 
     def _room_for_matrices(self) -> tuple[int, int]:
         """The bytes that they and the state can have between them, and those that the state needs."""
-        box = Mailbox(self._device, 1, 1)
+        box = Mailbox(self._device, 1)
         unloaded = replace(self._resident, matrices=defaultdict(int), mailboxes=defaultdict(lambda: box))
         arena = TunedLowering(self._targets[0], unloaded, self._largest, self.choices).arena_bytes
         spare = self._budget.spare_bytes(self._device) - self._budget.later_bytes - arena - arena // 4
@@ -143,8 +144,9 @@ class CudaBackend(Backend):
     def _prepare_kernels(self) -> None:
         """Compiles what any step could need, so that no request waits for it, and sizes the arena for the largest."""
         kernels, self._arena_bytes = [self._resident.pool.copying] * bool(self.layout.slot_pages), 1
+        turn = [self._streaming.host.most_rows] if self._streaming else []
         for which, target in enumerate(self._targets):
-            for bucket in planning.edge_buckets(target, self._most_rows(which), self.step_outputs):
+            for bucket in planning.edge_buckets(target, self._most_rows(which), self.step_outputs, turn):
                 lowering = self._lowering(which, bucket, self.choices)
                 kernels += [launch.work for launch in lowering.launches(0) if isinstance(launch.work, Kernel)]
                 self._arena_bytes = max(self._arena_bytes, lowering.arena_bytes)
@@ -213,7 +215,7 @@ class CudaBackend(Backend):
         return self._lowering(0, batch.bucket_of(chunks, self._targets[0].geometry), choices)
 
     def _lowering(self, which: int, bucket: Bucket, choices: Choices) -> TunedLowering:
-        if self._streaming and bucket.rows > self._streaming.most_host_rows:
+        if self._streaming and bucket.rows > self._streaming.host.most_rows:
             return self._streaming.lowering(which, self._resident, bucket, choices)
         return TunedLowering(self._targets[which], self._resident, bucket, choices)
 

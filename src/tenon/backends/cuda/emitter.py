@@ -81,9 +81,10 @@ class Emitter:
 class Stateful(Stage):
     """A stage that looks across tokens, or beyond the device. It lowers itself."""
 
-    def mail(self) -> dict[str, int]:
-        """The mailboxes that it uses, and the width of its rows in each."""
-        return {}
+    @property
+    def mailbox(self) -> str | None:
+        """The one through which its output passes, if any."""
+        return None
 
     @abstractmethod
     def lower(self, emit: Emitter) -> None: ...

@@ -35,8 +35,9 @@ class HostCall(Stateful):
     def reads(self) -> Sequence[Value]:
         return [self.source]
 
-    def mail(self) -> dict[str, int]:
-        return {} if isinstance(self.change, OnDevice) else {"call": self.output.width}
+    @property
+    def mailbox(self) -> str | None:
+        return None if isinstance(self.change, OnDevice) else "call"
 
     def lower(self, emit: Emitter) -> None:
         assert isinstance(emit, RowEmitter)
@@ -61,12 +62,10 @@ class HostCall(Stateful):
 @dataclass(eq=False)
 class Send(Stateful):
     source: Value
+    mailbox = "sent"
 
     def reads(self) -> Sequence[Value]:
         return [self.source]
-
-    def mail(self) -> dict[str, int]:
-        return {"sent": self.source.width}
 
     def lower(self, emit: Emitter) -> None:
         assert isinstance(emit, RowEmitter)
@@ -82,12 +81,10 @@ class Receive(Stateful):
     sent: Value
     own: Sequence[Value]  # the GPU's part of the sum, if it has one
     run: Callable[[Rows], Rows]
+    mailbox = "received"
 
     def reads(self) -> Sequence[Value]:
         return self.own
-
-    def mail(self) -> dict[str, int]:
-        return {"received": self.output.width}
 
     def lower(self, emit: Emitter) -> None:
         assert isinstance(emit, RowEmitter)

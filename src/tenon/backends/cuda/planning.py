@@ -1,11 +1,14 @@
 """From a model to a target for each of its passes, and the buckets that show every kernel a pass can need."""
 
+from collections.abc import Sequence
+
 from tenon.backends import passes
 from tenon.backends.cuda import fusion
 from tenon.backends.cuda.attention import Attention
 from tenon.backends.cuda.batch import Bucket, Geometry
 from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.emitter import Stateful
+from tenon.backends.cuda.layouts import padded
 from tenon.backends.cuda.stages import Program
 from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.tiling import Tuning
@@ -36,9 +39,14 @@ def attentions_of(program: Program) -> list[Attention]:
     return [stage for stage in program.stages if isinstance(stage, Attention)]
 
 
-def mail_widths(programs: list[Program]) -> dict[str, int]:
-    mail = [x for one in programs for stage in one.stages if isinstance(stage, Stateful) for x in stage.mail().items()]
-    return dict(sorted(mail))  # the widest of each name comes last
+def mail_sizes(targets: list[Target], largest: Bucket) -> dict[str, int]:
+    """The most values that each mailbox has to hold."""
+    stages = [stage for target in targets for stage in target.program.stages if isinstance(stage, Stateful)]
+    sizes = [
+        (stage.mailbox, (largest.outputs if stage.output.taken else largest.rows) * padded(stage.output.width))
+        for stage in stages
+    ]
+    return dict(sorted((name, size) for name, size in sizes if name))  # the largest of each comes last
 
 
 def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: Tuning) -> Geometry:
@@ -62,8 +70,8 @@ def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: 
     )
 
 
-def edge_buckets(target: Target, most_rows: int, most_outputs: int) -> list[Bucket]:
-    edges = sorted({*(count for count in target.tuning.edges() if count <= most_rows), most_outputs})
+def edge_buckets(target: Target, most_rows: int, most_outputs: int, more: Sequence[int] = ()) -> list[Bucket]:
+    edges = sorted({*(count for count in (*target.tuning.edges(), *more) if count <= most_rows), most_outputs})
     counts = [count for count in edges if count <= most_outputs]
     buckets = [Bucket(max(count, 8), 1, True) for count in edges]
     if target.geometry.gives_logits:

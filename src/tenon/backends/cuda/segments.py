@@ -38,8 +38,8 @@ class Segments:
 class Mailbox:
     """Rows of f32 in the host's memory, which kernels write and read as they would the device's."""
 
-    def __init__(self, device: Device, rows: int, width: int) -> None:
-        self._values: NDArray[Any] = device.allocate_host(4 * rows * padded(width)).view(np.float32)
+    def __init__(self, device: Device, values: int) -> None:
+        self._values: NDArray[Any] = device.allocate_host(4 * values).view(np.float32)
         self.address, self.written = self._values.ctypes.data, device.fence()
 
     def rows(self, count: int, width: int) -> Rows:

@@ -49,6 +49,11 @@ class Errand:
         count = self.weights[0].shape[0]
         return count if self.ids and self.ids.width < count else 0
 
+    @property
+    def use(self) -> float:
+        """The share of its weights that one token needs."""
+        return self.ids.width / self.experts if self.ids and self.experts else 1
+
     def call(self, values: dict[Value, Value], experts: range, cut: Cut) -> list[Value]:
         """Its outputs, from what stands for its inputs. A mixture's sum has only the terms of `experts`."""
         values = {x: values[x] for x in self.inputs}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tenon.backends.cpu.backend import CpuBackend
 from tenon.backends.cpu.packing import Matrix
 from tenon.backends.cuda import fusion
+from tenon.backends.cuda.batch import round_up
 from tenon.backends.cuda.offload.errands import Receive, delegate, errands_in
 from tenon.backends.cuda.offload.placement import Placement
 from tenon.backends.cuda.row_stages import ExactProduct
@@ -20,7 +21,8 @@ from tenon.formats.weight import Weight
 from tenon.parallel.shares import some_rows
 from tenon.report import size_text
 
-MOST_ROWS = 256  # a longer step is sooner done by bringing the weights to the GPU
+MOST_ROWS = 256
+ROWS_A_WEIGHT = 16  # the CPU multiplies a weight by about so many rows in the time that it would take to cross the bus
 
 
 class Host(CpuBackend):
@@ -28,16 +30,20 @@ class Host(CpuBackend):
         self._summary, self._kept, self._cuts = placement.summary, dict(placement.kept), functools.cache(_cut)
         self._plans_left: list[Plan] = []
         passes: list[Pass] = []
+        use: dict[Weight, float] = {}  # the share of each weight that one token reads
         for plan in plans:
             errands = {}
             for errand in errands_in(plan, placement.movable):
                 if moved := [placement.kept[weight] for weight in errand.weights if weight in placement.kept]:
                     self._kept |= dict.fromkeys(errand.weights, moved[0])
+                    use |= dict.fromkeys(errand.weights, errand.use)
                     errands[errand] = moved[0], Receive(functools.partial(self._run_errand, len(passes)))
                     passes.append(errand.on_host(range(moved[0], errand.experts), self._cuts))
             self._plans_left.append(delegate(plan, errands, self._cuts))
-        own = [part for weight in self._kept if (part := self.host_part(weight))]
-        super().__init__(Model(passes[0], [], own, vocab=1, context=MOST_ROWS, more_passes=passes[1:]), threads)
+        own = {part: share for weight, share in use.items() if (part := self.host_part(weight))}
+        rows = ROWS_A_WEIGHT * sum(x.nbytes for x in own) / sum(x.nbytes * share for x, share in own.items())
+        self.most_rows = min(round_up(int(rows)), MOST_ROWS)  # a longer step is sooner done by the GPU
+        super().__init__(Model(passes[0], [], [*own], vocab=1, context=MOST_ROWS, more_passes=passes[1:]), threads)
         self.allocate(1, MOST_ROWS)
 
     def targets_like(self, whole: Sequence[Target]) -> list[Target]:

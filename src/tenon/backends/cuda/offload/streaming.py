@@ -10,7 +10,7 @@ from tenon.backends.cuda.device import Device, Pause, Type
 from tenon.backends.cuda.emitter import ROW_THREADS, Argument
 from tenon.backends.cuda.kernel import Kernel, specialise
 from tenon.backends.cuda.layouts import layout_of, tiles_for
-from tenon.backends.cuda.offload.host import MOST_ROWS, Host
+from tenon.backends.cuda.offload.host import Host
 from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.row_stages import Experts
 from tenon.backends.cuda.stages import Stage
@@ -26,8 +26,6 @@ SCALED_FLOATS = "fp8", nvfp4.FORMAT  # numbered from 1 in kernels/panels.cuh
 
 class Streaming:
     """Where the parts of each weight are, and the room in which they come together."""
-
-    most_host_rows = MOST_ROWS
 
     def __init__(self, device: Device, host: Host, targets: list[Target], matrices: dict[Stack, int]) -> None:
         self.host, self.targets, pinned = host, targets, device.pin(host.memory)
