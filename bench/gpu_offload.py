@@ -30,7 +30,7 @@ MODELS = {
 }
 LEAST_RATE = {"gpt-oss-120b": 35}
 LEAST_SPREAD = 0.85  # of the host's experts that uniform routing would touch; with fewer, the caches would flatter
-PROMPT, GEN, RUNS = 2048, 24, 3
+PROMPT, GEN, RUNS = 4096, 24, 3
 HEADER = "shape", "on the GPU", "in host memory", "decode", "its floor", f"prefill {PROMPT:,}", "its floor", "load"
 
 
@@ -76,7 +76,7 @@ class Visits:
 def load(shape: str) -> tuple[tenon.LLM, Visits, float]:
     visits, started = Visits(), time.perf_counter()
     with visits.noting():
-        llm = tenon.LLM(f"shape:{shape}", "cuda", context=2 * PROMPT, **MODELS[shape])
+        llm = tenon.LLM(f"shape:{shape}", "cuda", context=PROMPT + 1, **MODELS[shape])
     return llm, visits, time.perf_counter() - started
 
 

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import choices
 import numpy as np
 import pytest
 import test_cuda_engine
@@ -13,10 +14,11 @@ from test_cuda_engine import steady  # noqa: F401
 from test_cuda_families import BF16, FAMILIES, errors, prompts_for
 from test_cuda_models import F16, OPTIONS, assert_follows_reference
 from test_cuda_products import FORMATS, matrix
+from test_cuda_real_weights import decoded_logits, in_bf16, real  # noqa: F401
 
 import tenon
 from tenon import models
-from tenon.backends.budget import RESERVED_BYTES, Budget
+from tenon.backends.budget import DRIVER_BYTES, RESERVED_BYTES, Budget
 from tenon.backends.cpu import compiler, packing
 from tenon.backends.cpu import target as cpu_targets
 from tenon.backends.cuda import backend, planning
@@ -29,6 +31,8 @@ from tenon.formats.weight import Weight
 from tenon.loading import load
 from tenon.models.shapes import RandomTensors
 from tenon.parallel.shares import some_rows
+
+FEW = {"num_hidden_layers": 2, "vocab_size": 512}
 
 
 def stacks_of(targets):
@@ -89,6 +93,44 @@ def test_each_family_keeps_the_bound_that_it_has_on_the_gpu_alone(place, case, o
     assert any(made[0].kept.values()) == (what == "half") and ("dense" in made[0].summary) == (what == "all")
 
 
+@pytest.mark.parametrize(("place", "name"), cases("gpt-oss", "deepseek-v4", quick=[]))
+def test_4_bit_experts_keep_the_bound_that_they_have_on_the_cpu(place, name, offload, tmp_path, monkeypatch):
+    suite, made = FAMILIES[name](), offload("half")
+    suite.publish(suite.make(), tmp_path)
+    monkeypatch.setattr(planning, "half_type", lambda matrices: Type.F16)  # as at the true size
+    monkeypatch.setattr("tenon.backends.cuda.driver.Gpu", lambda index: open_device(place))
+    choices.check_against_reference(tmp_path, tiny.ids(16), "cuda")
+    assert {weight.format for weight in made[0].kept} == {"mxfp4"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("source", "quant"), [("bf16", None), ("f32", "q8_0"), ("f32", "q4_k")])
+def test_real_weights_keep_the_bound_of_whichever_processor_multiplies_them(real, source, quant, offload):  # noqa: F811
+    folder, model, ids = real
+    ids, arguments = ids[:256], {"quant": quant, "cache_bytes": 1 << 28, "threads": 2}
+    with tenon.LLM(folder / source, "reference", **arguments) as llm:
+        truth = llm.logits(ids)
+        bound = 1.5 * tiny.mean_kl(truth, tiny.logits(in_bf16(model, llm._loaded.model.weights), ids))
+    with tenon.LLM(folder / source, "cpu", **arguments) as llm:
+        on_cpu = tiny.mean_kl(truth, llm.logits(ids))
+    made = offload("all")
+    with open_llm("gpu", folder / source, **arguments) as llm:
+        long, short = (tiny.mean_kl(truth, x) for x in (llm.logits(ids), decoded_logits(llm, ids, 1)))
+    print(f"\nKL of {quant or source}: long {long:.2g}, short {short:.2g}, CPU {on_cpu:.2g}, bound {bound:.2g}")
+    assert made[0].summary.startswith("84 of") and long <= bound and short <= max(bound, 1.1 * on_cpu)
+
+
+@pytest.mark.gpu
+def test_a_step_of_twice_the_usual_length_agrees_with_the_whole_model(monkeypatch):
+    monkeypatch.setitem(models.SHAPES, "few", models.SHAPES["gpt-oss-20b"] | FEW)
+    prompt, replies = tiny.ids(4000), []
+    for cap in 6e9, 2.05e9:
+        with open_llm("gpu", "shape:few", gpu_memory=cap, threads=2, context=4096, cache_bytes=None) as llm:
+            replies.append(dict(llm.generate(prompt, 1, logprobs=20).logprobs[0].top))
+            assert llm._engine.backend.step_tokens == (2048 if cap == 6e9 else 4096)
+    assert max(abs(replies[1][token] - logprob) for token, logprob in list(replies[0].items())[:10]) < F16
+
+
 @pytest.mark.parametrize(("place", "name"), cases("llama-odd", quick=()))
 def test_a_dense_model_samples_in_ragged_batches(place, name, offload, tiny_folder):
     made, folder, prompts = offload("all"), tiny_folder(name), [tiny.ids(n, seed=n) for n in (1, 40, 3)]
@@ -123,21 +165,22 @@ def open_shape(monkeypatch):
         return backend.CudaBackend(model, card, threads, False, Tuning(deterministic=deterministic), budget=budget)
 
     monkeypatch.setattr("tenon.llm.open_backend", open_backend)
-    monkeypatch.setitem(
-        models.SHAPES, "few", models.SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2, "vocab_size": 512}
-    )
+    monkeypatch.setitem(models.SHAPES, "few", models.SHAPES["gpt-oss-20b"] | FEW)
     return functools.partial(tenon.LLM, "shape:few", context=4096)
 
 
 def test_gpu_memory_caps_what_is_taken_and_the_placement_is_told(open_shape, caplog):
     with open_shape(gpu_memory=4 * 10**9) as llm:
         assert "host memory" not in llm._engine.backend.describe() and "host's memory" not in caplog.text
-    with open_shape(gpu_memory=(cap := 1.6e9)) as llm:
+    with open_shape(gpu_memory=(cap := 2.05e9)) as llm:
         held, described = llm._engine.backend.device.held_bytes, llm._engine.backend.describe()
+        assert llm._engine.backend.step_tokens == 4096
         assert llm._engine.backend._streaming.host.most_rows == 16 * 32 // 4
-        assert held + RESERVED_BYTES == pytest.approx(cap, abs=1e6) and llm.context == 4096  # steps use the reserve
+        assert (
+            held + DRIVER_BYTES + RESERVED_BYTES == pytest.approx(cap, abs=1e6) and llm.context == 4096
+        )  # steps use the reserve
     assert re.search(r"host's memory keeps \d+ of 64 experts\.", caplog.text) and "of 64" in described["host memory"]
-    with pytest.raises(tenon.TenonError, match=r"needs \d+ MB more GPU memory.*Raise gpu_memory"):
+    with pytest.raises(tenon.TenonError, match=r"needs [\d.]+ [MG]B more GPU memory.*Raise gpu_memory"):
         open_shape(gpu_memory=RESERVED_BYTES)
     with pytest.raises(tenon.TenonError, match="Leave deterministic out"):
         open_shape(gpu_memory=cap, deterministic=True)

@@ -1,7 +1,10 @@
 """A model split between ranks on GPUs. There is one card at most, so they share it, or NCCL has a world of one."""
 
 import contextlib
+import datetime
 import threading
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ import tenon
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.core import ops
 from tenon.core.step import Chunk
-from tenon.parallel import group
+from tenon.parallel import group, ranks
 from tenon.parallel.sharding import shard
 
 
@@ -106,3 +109,30 @@ def test_nccl_runs_inside_the_graph(tmp_path):
                 assert error(got, reference.launch(chunks)()[0]) < 2e-3
             [step] = cuda._graphs.values()
             assert len(queued) == 2 and len(step._parts) == 1
+
+
+@pytest.mark.gpu
+def test_a_lone_rank_serves_over_nccl_and_gives_up_on_a_late_step(tiny_folder, monkeypatch):
+    open_device("gpu").close()
+    from tenon.parallel import nccl
+
+    def open_backend(device, model, threads, kv_dtype, deterministic, budget):
+        arguments = {"tp": 1, "device": device, "threads": 2, "kv_dtype": None, "deterministic": False}
+        return ranks.open_split(model, arguments, budget)
+
+    folder, prompts = tiny_folder("mistral"), [tiny.ids(length, seed=length) for length in (1, 150, 3)]
+    with mock.patch("tenon.llm.open_backend", open_backend), tenon.LLM(folder, "cuda", cache_bytes=1 << 26) as llm:
+        leader = llm._engine.backend
+        assert leader.describe()["ranks"].startswith("1, over NCCL")
+        replies, launch = llm.generate(prompts, 20, seed=1, **OPTIONS), leader._own.launch
+
+        def late(*arguments):
+            results = launch(*arguments)
+            time.sleep(4 * nccl.POLL_SECONDS)
+            return results
+
+        monkeypatch.setattr(nccl, "STEP_TIMEOUT", datetime.timedelta(seconds=nccl.POLL_SECONDS))
+        monkeypatch.setattr(leader._own, "launch", late)
+        with pytest.raises(tenon.TenonError, match="A rank has ended or does not answer"):
+            llm.generate([5], 2)
+    assert_follows_reference(folder, prompts, replies)

@@ -8,8 +8,9 @@ from tenon.core.layout import Layout
 if TYPE_CHECKING:
     from tenon.backends.cuda.device import Device
 
-# Left free beside the state: for the driver, graphs, cuBLAS's own kernels and other programs.
+# Left free beside the state: for graphs, cuBLAS's own kernels and other programs.
 RESERVED_BYTES, RESERVED_SHARE = 512 << 20, 0.05
+DRIVER_BYTES = 512 << 20  # what a process takes of a card before it allocates anything
 LEAST_TOKENS = 8192  # weights give way to the state of so many, unless the user has said how much state there is
 
 
@@ -26,7 +27,7 @@ class Budget:
         """It may be negative."""
         spare = int(device.free_bytes() * (1 - RESERVED_SHARE))
         if self.gpu_memory is not None:
-            spare = min(spare, self.gpu_memory - sum(one.held_bytes for one in self.devices))
+            spare = min(spare, self.gpu_memory - DRIVER_BYTES - sum(one.held_bytes for one in self.devices))
         return spare - RESERVED_BYTES
 
     def state_bytes(self, layout: Layout, page_bytes: int, model_context: int) -> int:

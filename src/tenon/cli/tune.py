@@ -88,6 +88,8 @@ def subject_of(model: str, flags: ModelFlags) -> "Subject":
 
     if flags.tp != 1:
         raise TenonError(f"Tensor parallelism (tp={flags.tp}) is not supported here. Leave tp out.")
+    if flags.gpu_memory is not None:
+        raise TenonError("A model is tuned with all its weights on one device. Leave gpu_memory out.")
     drafting, plugins = (flags.drafter, flags.draft_tokens), tuple(flags.plugin or ())
     return Subject(model, flags.device, flags.quant, flags.threads, flags.kv_dtype, *drafting, plugins)
 

@@ -60,7 +60,8 @@ def open_split(model: Model, arguments: Mapping[str, Any], budget: Budget) -> Ba
                 group, lambda: open_backend(device, own, threads, arguments["kv_dtype"], budget=budget)
             )
             resources.callback(backend.close)
-            spare = int(group.gather(np.array([backend.spare_bytes() // (1 if on_gpu else neighbours)])).min())
+            limits = [backend.spare_bytes() // (1 if on_gpu else neighbours), backend.step_tokens]
+            spare, backend.step_tokens = group.gather(np.array(limits)).min(axis=0).tolist()
             if group.rank:
                 gpus.drop_results(backend)
                 _follow(group, backend, nccl)
@@ -132,7 +133,7 @@ class Leader(Backend):
         self._is_lost = False
 
     def spare_bytes(self) -> int:
-        return self._spare
+        return min(self._spare, self._own.spare_bytes())  # a draft model may have been loaded since
 
     def allocate(self, pages: int, context: int) -> None:
         with self._together():

@@ -63,6 +63,8 @@ class CudaBackend(Backend):
         self._model, self._device, self.fp8_cache = model, device, fp8_cache
         self.hardware, self.choices = hardware(device.card, fp8_cache), Choices(dict(selection or {}))
         self.usual_tokens = self.step_outputs * model.context  # the most that running requests could hold
+        if budget and sum(weight.nbytes for weight in model.weights) > budget.spare_bytes(device):
+            self.step_tokens *= 2  # the host's weights cross the bus once a step, however long that is
         self.step_tokens = batch.round_up(max(self.step_tokens, model.block_tokens + self.step_outputs))
         self._largest = Bucket(self.step_tokens, self.step_outputs, mixed=True)
         try:

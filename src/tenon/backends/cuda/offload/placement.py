@@ -41,8 +41,8 @@ def fit(plans: Sequence[Plan], targets: Sequence[Target], spare: int, state: int
         lacking = min(placement.gpu_bytes, whole) + state - spare
         raise TenonError(
             f"This model needs {size_text(lacking)} more GPU memory than it can have, even with its layers' weights in "
-            "the host's memory. Raise gpu_memory, close other programs that use the GPU, lower the context or "
-            "cache_bytes, or use device='cpu'."
+            "the host's memory. Raise gpu_memory, close other programs that use the GPU, give other open LLMs a "
+            "cache_bytes, lower the context or cache_bytes, or use device='cpu'."
         )
     if targets[0].tuning.deterministic:
         raise TenonError(
