@@ -32,7 +32,7 @@ from tenon.loading import load
 from tenon.models.shapes import RandomTensors
 from tenon.parallel.shares import some_rows
 
-FEW = {"num_hidden_layers": 2, "vocab_size": 512}
+FEW = {"num_hidden_layers": 4, "vocab_size": 512}
 
 
 def stacks_of(targets):
@@ -124,7 +124,7 @@ def test_real_weights_keep_the_bound_of_whichever_processor_multiplies_them(real
 def test_a_step_of_twice_the_usual_length_agrees_with_the_whole_model(monkeypatch):
     monkeypatch.setitem(models.SHAPES, "few", models.SHAPES["gpt-oss-20b"] | FEW)
     prompt, replies = tiny.ids(4000), []
-    for cap in 6e9, 2.05e9:
+    for cap in 6e9, 2.5e9:
         with open_llm("gpu", "shape:few", gpu_memory=cap, threads=2, context=4096, cache_bytes=None) as llm:
             replies.append(dict(llm.generate(prompt, 1, logprobs=20).logprobs[0].top))
             assert llm._engine.backend.step_tokens == (2048 if cap == 6e9 else 4096)
@@ -149,7 +149,7 @@ def test_a_checkpoints_own_drafter_is_placed_like_its_model(place, name, offload
 
 @pytest.fixture
 def open_shape(monkeypatch):
-    """At its true width, with two layers and few experts, on a card that computes nothing."""
+    """At its true width, with few layers, on a card that computes nothing."""
 
     class Counter(Emulator):
         held_bytes = property(lambda self: sum(self.loaded_sizes))
@@ -170,16 +170,16 @@ def open_shape(monkeypatch):
 
 
 def test_gpu_memory_caps_what_is_taken_and_the_placement_is_told(open_shape, caplog):
-    with open_shape(gpu_memory=4 * 10**9) as llm:
+    with open_shape(gpu_memory=6e9) as llm:
         assert "host memory" not in llm._engine.backend.describe() and "host's memory" not in caplog.text
-    with open_shape(gpu_memory=(cap := 2.05e9)) as llm:
+    with open_shape(gpu_memory=(cap := 2.5e9)) as llm:
         held, described = llm._engine.backend.device.held_bytes, llm._engine.backend.describe()
         assert llm._engine.backend.step_tokens == 4096
         assert llm._engine.backend._streaming.host.most_rows == 16 * 32 // 4
         assert (
             held + DRIVER_BYTES + RESERVED_BYTES == pytest.approx(cap, abs=1e6) and llm.context == 4096
         )  # steps use the reserve
-    assert re.search(r"host's memory keeps \d+ of 64 experts\.", caplog.text) and "of 64" in described["host memory"]
+    assert re.search(r"host's memory keeps \d+ of 128 experts\.", caplog.text) and "of 128" in described["host memory"]
     with pytest.raises(tenon.TenonError, match=r"needs [\d.]+ [MG]B more GPU memory.*Raise gpu_memory"):
         open_shape(gpu_memory=RESERVED_BYTES)
     with pytest.raises(tenon.TenonError, match="Leave deterministic out"):
