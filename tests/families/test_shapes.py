@@ -15,7 +15,8 @@ BILLIONS = {
     "gpt-oss-20b": 20.9, "gpt-oss-120b": 116.8, "qwen3-30b-a3b": 30.5, "qwen3-235b-a22b": 235.1, "qwen3.8-27b": 26.9,
     "qwen3.5-35b-a3b": 34.7, "qwen3.5-0.8b": 0.8, "qwen3.5-4b": 4.2, "qwen3.5-9b": 9.0, "gemma-3-270m": 0.3,
     "gemma-3-1b": 1.0, "gemma-3-4b": 3.9, "gemma-3-12b": 11.8, "gemma-3-27b": 27.0, "gemma-4-e2b": 4.6,
-    "gemma-4-e4b": 7.5, "gemma-4-26b-a4b": 25.2, "gemma-4-31b": 30.7,
+    "gemma-4-e4b": 7.5, "gemma-4-26b-a4b": 25.2, "gemma-4-31b": 30.7, "deepseek-v4-flash": 284.3,
+    "inkling-small": 263.7,
 }  # fmt: skip
 
 
@@ -24,7 +25,9 @@ def test_size(name):
     model = load(f"shape:{name}", None).model
     assert trace(model).nodes
     assert round(sum(weight.rows * weight.columns for weight in model.weights) / 1e9, 1) == BILLIONS[name]
-    assert all(isinstance(weight, RandomWeight) for weight in model.weights if weight.rows > 1)
+    assert all(
+        isinstance(weight, RandomWeight) for weight in model.weights if weight.rows > 1 and "tid2eid" not in weight.name
+    )
 
 
 @pytest.mark.parametrize("quant", [None, "q8_0", "q4_0"])
