@@ -126,6 +126,21 @@ def test_ngrams(text, expected):
     assert draft.tokens[1:] == expected
 
 
+def test_ngrams_resume_a_copy_after_an_edit():
+    original, drafter = [*range(10, 20), 1, 2, 3, 4, 5, 6, 2, 7, 8], Ngrams(2)
+    request = Request([*original, 10], 99)
+
+    def guess_after(*news):
+        request.tokens += news
+        draft = Draft(request, Chunk(request.tokens[-1:], len(request.tokens) - 1, [], 1, ()), 2, [])
+        guess = drafter.guess([draft])[0]
+        return guess and guess[0]
+
+    assert guess_after() == 11
+    assert guess_after(*range(11, 20), 50) is None  # 50 replaces the 1
+    assert guess_after(2) == 3  # although a 7 followed the latest 2
+
+
 def paced(right, step_seconds, round_seconds, requests=1, steps=1000, pacer=None):
     """(speed against plain decoding, mean drafts a request and step), on a simulated clock with some noise."""
     pacer, rng, tokens, clock, checked = pacer or Pacer(overlaps=False), random.Random(0), 0, 0.0, 0

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 from tenon.core import media
 from tenon.core.graph import Head, Model, Run
@@ -12,6 +14,8 @@ from tenon.core.state import PagePool
 from tenon.core.step import NO_TOKEN, Backend, Chunk, Result
 
 MATCH_TOKENS = 24, 12, 6, 4, 3, 2, 1
+# After an edit, a copy of some length usually goes on within a few tokens. A match there counts as that much longer.
+LONG_COPY, EDIT_TOKENS, RESUMED = 8, 8, 4
 
 
 @dataclass
@@ -19,6 +23,18 @@ class _Lookup:
     text: str = ""  # a character for each token, since searching a str is fast
     source: int = 0  # where the draft under way is being copied from
     matched: int = 0  # how many tokens before that are the same as before the draft
+    left: int = 0  # where the last long copy was left
+
+    def look_up(self, news: str) -> None:
+        self.text = text = self.text + news
+        copied = sum(takewhile(bool, map(eq, news, text[self.source :]))) if self.matched else 0
+        self.left = self.source + copied if self.matched + copied >= LONG_COPY else self.left
+        found = [(size, at + size) for size in MATCH_TOKENS if (at := text.rfind(text[-size:], 0, -1)) >= 0]
+        stop = min(self.left + EDIT_TOKENS, len(text) - 1)
+        for size in MATCH_TOKENS if self.left else ():
+            if (at := text.find(text[-size:], max(self.left - size, 0), stop)) >= 0:
+                found.append((size + RESUMED, at + size))
+        self.matched, self.source = max(found, default=(0, 0))
 
 
 class Ngrams(Drafter):
@@ -36,9 +52,7 @@ class Ngrams(Drafter):
     def _guess(self, draft: Draft, own: _Lookup) -> Guess | None:
         tokens, index = draft.request.tokens, len(draft.guesses)
         if index == 0:
-            own.text = text = own.text + "".join(map(chr, tokens[len(own.text) :]))
-            found = ((at + size, size) for size in MATCH_TOKENS if (at := text.rfind(text[-size:], 0, -1)) >= 0)
-            own.source, own.matched = next(found, (0, 0))
+            own.look_up("".join(map(chr, tokens[len(own.text) :])))
         if not own.matched:
             return None
         matched = own.matched + index
