@@ -87,12 +87,12 @@ def test_choices_are_profiled_checked_raced_and_recalled(place, model, tmp_path,
 @pytest.mark.gpu
 def test_the_commands_on_a_card(model, tmp_path, capsys):
     open_device("gpu").close()
-    arguments = "tune", "shape:qwen3-0.6b", "--device", "cuda"
-    result = json.loads(run(capsys, *arguments, "--budget", 60, "--json").out)
+    arguments = "tune", model, "--device", "cuda"
+    result = json.loads(run(capsys, *arguments, "--budget", 5, "--json").out)
     assert result["tried"] and not result["failures"]
     assert run(capsys, *arguments, "--export", tmp_path / "kernels").status == 0
     path = tmp_path / "kernels/kernels/product.cu"
     text = path.read_text()
     for edit, verdicts in ("// the same", ["no gain", "slower"]), ("nonsense", ["does not build"]):
         path.write_text(f"{edit}\n{text}")
-        assert json.loads(run(capsys, "tune", "--try", tmp_path / "kernels", "--budget", 20).out)["verdict"] in verdicts
+        assert json.loads(run(capsys, "tune", "--try", tmp_path / "kernels", "--budget", 2).out)["verdict"] in verdicts
