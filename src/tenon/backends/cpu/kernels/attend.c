@@ -83,39 +83,69 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
 
 #define EACH(q, w, wide) UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int w = 0; w < (wide); w++)
 
-// sum[q] += the rows `from` to `to` of an f16 matrix, each times a factor of query q. Fetches `soon` at the same pace.
-INLINE void add_rows(vf sum[][WIDE], int queries, int wide, const float *factors, int factor_stride, const u16 *matrix,
-                     int stride, int from, int to, const u16 *soon) {
-  _Pragma("GCC unroll 2") for (i64 i = from; i < to; i++) {
-    prefetch(soon + i * stride, wide * sizeof(vhalf));
-    vf row[WIDE];
-    UNROLLED for (int w = 0; w < wide; w++) row[w] = load_f16((const vhalf *)(matrix + i * stride) + w);
-    EACH(q, w, wide) sum[q][w] = fused(row[w], splat(factors[q * factor_stride + i]), sum[q][w]);
-  }
-}
+#define SEGMENT_PAGES (SEGMENT / PAGE_TOKENS)
+#define MOST_WIDE MAX(WIDE, 4)
+#define WIDE_FOR(queries) ((queries) <= 3 ? MOST_WIDE : WIDE)  // a few leave registers, and need more sums under way
 
 // The keys that a tile of queries looks at, counted from the segment's start.
 typedef struct {
   int from, to;
-  u16 *keys[SEGMENT / PAGE_TOKENS];
-  const u16 *afterwards;        // what the thread will probably read next
-  int first[TILE], last[TILE];  // of each query
-  const float *bias[TILE];      // by distance from its last key, or null
+  u16 *keys[SEGMENT_PAGES];
+  u16 *afterwards[SEGMENT_PAGES];  // the keys that the thread will probably read next
+  int is_cold;                     // no other tile has read this segment
+  int first[TILE], last[TILE];     // of each query
+  const float *bias[TILE];         // by distance from its last key, or null
 } Reach;
+
+// A cold segment's values are fetched while its keys are scored, and the next keys while the values are mixed. That
+// goes in streams, from several pages at once.
+#define STREAMS 4
+typedef struct { const char *streams[STREAMS]; } Soon;
+
+// What to fetch in the `nth` pass over a page, if each takes `passes`: of the `halves` from `offset` on in every page.
+INLINE Soon share_of(u16 *const *pages, i64 offset, int halves, int passes, int nth) {
+  Soon soon;
+  int pieces = passes * STREAMS;
+  UNROLLED for (int s = 0; s < STREAMS; s++)
+    soon.streams[s] = (const char *)(pages[nth / pieces * STREAMS + s] + offset + nth % pieces * halves / pieces);
+  return soon;
+}
+
+// Whichever are fewer, the factors or the row's vectors, wait in registers.
+INLINE void add_row(vf sum[][MOST_WIDE], int queries, int wide, const float *factors, int factor_stride, const vhalf *halves) {
+  vf row[MOST_WIDE], factor[TILE];
+  UNROLLED for (int q = 0; q < queries; q++) if (queries < wide) factor[q] = splat(factors[q * factor_stride]);
+  UNROLLED for (int w = 0; w < wide; w++) {
+    row[w] = load_f16(halves + w);
+    UNROLLED for (int q = 0; q < queries; q++) if (queries < wide) sum[q][w] = fused(row[w], factor[q], sum[q][w]);
+  }
+  EACH(q, w, wide) if (queries >= wide) sum[q][w] = fused(row[w], splat(factors[q * factor_stride]), sum[q][w]);
+}
+
+// sum[q] += the rows `from` to `to` of an f16 matrix, each times a factor of query q. Fetches as much as it reads.
+INLINE void add_rows(vf sum[][MOST_WIDE], int queries, int wide, const float *factors, int factor_stride, const u16 *matrix,
+                     int stride, i64 from, int to, int is_cold, const Soon soon) {
+  const int row_bytes = wide * sizeof(vhalf), cold_end = is_cold ? to : 0;
+  ROLLED for (i64 fetched = 0; from + STREAMS <= cold_end; fetched += row_bytes)
+    UNROLLED for (int s = 0; s < STREAMS; s++, from++) {
+      prefetch_far(soon.streams[s] + fetched, row_bytes);
+      add_row(sum, queries, wide, factors + from, factor_stride, (const vhalf *)(matrix + from * stride));
+    }
+  _Pragma("GCC unroll 2") for (; from < to; from++)
+    add_row(sum, queries, wide, factors + from, factor_stride, (const vhalf *)(matrix + from * stride));
+}
 
 #define EACH_PAGE(page, reach) for (int page = (reach)->from / PAGE_TOKENS; page * PAGE_TOKENS < (reach)->to; page++)
 
 INLINE void score(Scratch *own, const float *query, const Reach *reach, int queries) {
-  enum { wide = MIN(WIDE, PAGE_VECTORS) };
-  EACH_PAGE(page, reach) {
-    int is_last = (page + 1) * PAGE_TOKENS >= reach->to;
-    const u16 *soon = is_last ? values_after(reach->keys[reach->from / PAGE_TOKENS], DIM) : reach->keys[page + 1];
-    ROLLED for (int slot = 0; slot < PAGE_TOKENS; slot += wide * LANES) {
-      vf sum[TILE][WIDE];
-      EACH(q, w, wide) sum[q][w] = splat(0);
-      add_rows(sum, queries, wide, query, DIM, reach->keys[page] + slot, PAGE_TOKENS, 0, DIM, soon + slot);
-      EACH(q, w, wide) ((vf *)(own->weights[q] + page * PAGE_TOKENS + slot))[w] = sum[q][w];
-    }
+  const int wide = MIN(WIDE_FOR(queries), PAGE_VECTORS), passes = PAGE_VECTORS / wide;
+  EACH_PAGE(page, reach) ROLLED for (int pass = 0; pass < passes; pass++) {
+    int slot = pass * wide * LANES;
+    vf sum[TILE][MOST_WIDE];
+    EACH(q, w, wide) sum[q][w] = splat(0);
+    Soon values = share_of(reach->keys, PAGE_TOKENS * DIM, PAGE_TOKENS * PADDED(DIM), passes, page * passes + pass);
+    add_rows(sum, queries, wide, query, DIM, reach->keys[page] + slot, PAGE_TOKENS, 0, DIM, reach->is_cold, values);
+    EACH(q, w, wide) ((vf *)(own->weights[q] + page * PAGE_TOKENS + slot))[w] = sum[q][w];
   }
 }
 
@@ -137,15 +167,15 @@ static void weigh(float *scores, const Reach *reach, int q, Mix *mix) {
 }
 
 INLINE void mix_values(Scratch *own, const Reach *reach, int queries) {
-  enum { wide = DIM_VECTORS % WIDE == 0 ? WIDE : DIM_VECTORS % 2 == 0 ? 2 : 1 };
-  ROLLED for (int v = 0; v < DIM_VECTORS; v += wide) {
-    vf sum[TILE][WIDE];
+  const int wide = DIM_VECTORS % WIDE_FOR(queries) == 0 ? WIDE_FOR(queries) : DIM_VECTORS % 2 == 0 ? 2 : 1;
+  ROLLED for (int v = 0, nth = 0; v < DIM_VECTORS; v += wide) {
+    vf sum[TILE][MOST_WIDE];
     EACH(q, w, wide) sum[q][w] = splat(0);
     EACH_PAGE(page, reach) {
-      int start = page * PAGE_TOKENS, is_last = start + PAGE_TOKENS >= reach->to;
-      const u16 *soon = is_last ? reach->afterwards : values_after(reach->keys[page + 1], DIM);
+      int start = page * PAGE_TOKENS;
+      Soon keys = share_of(reach->afterwards, 0, PAGE_TOKENS * DIM, DIM_VECTORS / wide, nth++);
       add_rows(sum, queries, wide, own->weights[0] + start, SEGMENT + 16, values_after(reach->keys[page], DIM) + v * LANES,
-               PADDED(DIM), MAX(reach->from - start, 0), MIN(reach->to - start, PAGE_TOKENS), soon + v * LANES);
+               PADDED(DIM), MAX(reach->from - start, 0), MIN(reach->to - start, PAGE_TOKENS), reach->is_cold, keys);
     }
     EACH(q, w, wide) own->latest[q].values[v + w] = sum[q][w];
   }
@@ -186,6 +216,7 @@ static void take_segment(const Task *task, Reach *reach, int base, int from, int
     reach->from = MAX(reach->first[0], 0), reach->to = MIN(reach->last[queries - 1] + 1, SEGMENT);
     if (reach->from >= reach->to) continue;
     tiles[queries - 1](own, own->queries[from], reach);
+    reach->is_cold = 0;
     for (int q = 0; q < queries; q++) {
       if (reach->last[q] < 0 || reach->first[q] >= SEGMENT) continue;
       int nth = base / SEGMENT - (base + reach->first[q]) / SEGMENT;
@@ -200,7 +231,6 @@ static void take_segment(const Task *task, Reach *reach, int base, int from, int
 // Copies a row that is both key and value into the scratch, in the form of a page.
 static void gather(Scratch *own, Reach *reach, int index, const vhalf *row) {
   u16 *keys = reach->keys[index / PAGE_TOKENS] = own->gathered[index / PAGE_TOKENS];
-  reach->afterwards = own->gathered[0];
   for (int v = 0; v < DIM_VECTORS; v++) put_vectors(keys, index % PAGE_TOKENS, v * LANES, DIM, row[v], row[v]);
 }
 
@@ -212,11 +242,15 @@ static void take_own_keys(const Task *task, int part) {
   int start = (first / SEGMENT + part) * SEGMENT;
 #define KEYS_AT(position, head) (page_at(task->step, run->lists, place, position) + (i64)(head) * HEAD_HALVES(DIM))
   for (int base = start; base < (task->is_split ? MIN(start + 1, end) : end); base += SEGMENT) {
-    Reach reach;
+    Reach reach = {.is_cold = !PLAIN};
     for (int at = MAX(base, PLAIN ? first : first / PAGE_TOKENS * PAGE_TOKENS); at < MIN(base + SEGMENT, end); at += PLAIN ? 1 : PAGE_TOKENS)
       if (PLAIN) gather(task->own, &reach, at - base, plain_row(task->step, run->lists, place, at, 1, KV_HEADS, DIM) + kv_head * DIM_VECTORS);
       else reach.keys[(at - base) / PAGE_TOKENS] = KEYS_AT(at, kv_head);
-    if (!PLAIN) reach.afterwards = base + SEGMENT < end ? KEYS_AT(base + SEGMENT, kv_head) : KEYS_AT(first, kv_head + 1);
+    int is_last = base + SEGMENT >= end, next = is_last ? first / SEGMENT * SEGMENT : base + SEGMENT;
+    for (int page = 0; page < SEGMENT_PAGES && !PLAIN; page++) {
+      reach.afterwards[page] = KEYS_AT(MIN(MAX(next + page * PAGE_TOKENS, first), end - 1), kv_head + is_last);
+      if (!reach.keys[page]) reach.keys[page] = KEYS_AT(MAX(base, first), kv_head);  // only fetched
+    }
     take_segment(task, &reach, base, 0, run->rows * SHARING, 0);
   }
 }
@@ -224,7 +258,7 @@ static void take_own_keys(const Task *task, int part) {
 // The first `count` compressed rows, or the first `count` of those that were `chosen`.
 static void take_compressed(const Task *task, int from, int to, int count, const float *chosen) {
   for (int base = 0; base < count; base += SEGMENT) {
-    Reach reach;
+    Reach reach = {0};
     for (int i = base; i < MIN(base + SEGMENT, count); i++) {
       int n = chosen ? chosen[i] : i;
       gather(task->own, &reach, i - base, plain_row(task->step, task->run->lists, (const Place *)task->arg[6], n, MAX(STRIDE, 1), 1, DIM));

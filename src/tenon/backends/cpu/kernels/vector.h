@@ -108,3 +108,8 @@ INLINE void store_some(float *values, vf x, int count) {
 INLINE void prefetch(const void *start, int bytes) {
   UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch((const char *)start + line);
 }
+
+// Into the second cache, for more than the first would hold.
+INLINE void prefetch_far(const void *start, int bytes) {
+  UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch((const char *)start + line, 0, 2);
+}
