@@ -3,7 +3,9 @@
 import numpy as np
 import tiny_gguf
 
+from tenon.backends.cpu import target
 from tenon.backends.cpu.backend import CpuBackend
+from tenon.backends.cpu.layouts import Integers, layout_of
 from tenon.backends.reference import ReferenceBackend
 from tenon.core import ops
 from tenon.core.graph import Model
@@ -66,3 +68,12 @@ def rounded(x, span):
     spans = x.reshape(-1, span)
     limit = np.maximum(np.abs(spans).max(axis=1, keepdims=True), np.float32(1e-30))
     return (np.rint(spans * (127 / limit)) * (limit.astype(np.float64) / 127)).reshape(x.shape)
+
+
+def as_input(x, format):
+    """What a product with weights of this format makes of x."""
+    layout = layout_of(format, target.choose())
+    if isinstance(layout, Integers):
+        return rounded(x, layout.span)
+    fraction, exponent = np.frexp(x.astype(np.float64))
+    return np.ldexp(np.rint(fraction * 256) / 256 if layout.rounded else fraction, exponent)  # bf16 has 8 bits

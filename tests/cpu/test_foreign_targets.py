@@ -30,6 +30,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
         *(("neon", format) for format in ("q8_0", "q4_k", "iq4_xs", "f16")),
         *(("i8mm", format) for format in ("q8_0", "q6_k", "q5_1")),
         ("avx_vnni", "q4_k"),
+        ("avx512_bf16", "bf16"),
     ],
 )
 def test_product(use_foreign, name, format):
@@ -52,7 +53,7 @@ def test_amx_gives_the_bits_of_avx512(use_foreign, format):
     use_foreign("amx")
     probe = Probe(x, lambda x: ops.linear(x, weight), 77, threads=1)
     few_rows = probe.run(sizes=(15, 6))
-    for sizes in (64,), (16, 17, 31):
+    for sizes in (64,), (33, 31):
         np.testing.assert_array_equal(probe.run(sizes), few_rows)
     assert np.abs(few_rows - x @ weight.values().T).max() < 0.03 * np.abs(few_rows).max()
 
@@ -101,13 +102,15 @@ def pretend(monkeypatch):
     [
         (target.AVX2, "flags\t\t: fpu avx2 avx512_vnni", "avx2"),
         (target.AVX2, "flags\t\t: fpu avx_vnni avx2", "avx_vnni"),
-        (target.AVX512, "flags\t\t: avx_vnni amx_tile amx_int8", "avx512"),
+        (target.AVX512, "flags\t\t: avx_vnni amx_tile amx_int8", "amx"),
+        (target.AVX512, "flags\t\t: avx512_bf16", "avx512"),
         ((), "Features\t: fp asimd", "portable"),
         ((), "Features\t: fp asimd asimddp svei8mm", "neon"),
         ((), "Features\t: fp asimd asimddp i8mm", "i8mm"),
     ],
 )
-def test_the_automatic_choice(pretend, features, line, name):
+def test_the_automatic_choice(pretend, monkeypatch, features, line, name):
+    monkeypatch.setattr(target, "_may_use_amx", lambda: True)
     pretend(features, line)
     assert target.choose().name == name
 
@@ -123,7 +126,6 @@ def test_the_choice_on_macos(pretend, monkeypatch):
 @pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux")
 def test_amx_that_the_system_refuses_is_done_without(pretend, monkeypatch, caplog):
     pretend(target.AVX512, "flags\t\t: amx_tile amx_int8")
-    monkeypatch.setenv("TENON_CPU", "amx")
     monkeypatch.setattr(target, "_may_use_amx", target._may_use_amx.__wrapped__)
     monkeypatch.setattr(target, "TILE_STATE", 0)  # which no process is granted
     assert target.choose().name == "avx512"

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from probe import Probe, random, random_weight, rounded
+from probe import Probe, as_input, random, random_weight, rounded
 
 from tenon.backends import reference
-from tenon.backends.cpu.layouts import LAYOUTS, Integers
 from tenon.core import formula, ops
 from tenon.core.layout import Paged, Recurrent, Tail
 from tenon.formats.weight import Weight
@@ -36,7 +35,7 @@ def in_f16(x):
     [("mxfp4", 128, False), ("q4_k", 75, True), ("bf16", 75, False), ("fp8", 64, True), ("q8_0", 64, True)],
 )
 def test_experts(format, outputs, each):
-    weight, width, layout = random_weight(format, 7, outputs, 256), 768 if each else 256, LAYOUTS[format]
+    weight, width = random_weight(format, 7, outputs, 256), 768 if each else 256
     x, scores, bias = random(50, width), random(50, 7, seed=1), random(7, outputs)
     scores[:, 2], scores[:, 4] = 9, -9  # one expert has every row, and one has none
 
@@ -45,8 +44,7 @@ def test_experts(format, outputs, each):
         return ops.experts(x, ops.topk(scores, 3), weight, Weight.of("bias", bias))
 
     probe, ids = Probe(np.hstack([x, scores]), fn, 3 * outputs), np.argsort(-scores)[:, :3]
-    inputs = rounded(x, layout.span) if isinstance(layout, Integers) else x
-    expected = reference.experts(inputs, ids, weight.values().reshape(weight.shape)) + bias[ids]
+    expected = reference.experts(as_input(x, format), ids, weight.values().reshape(weight.shape)) + bias[ids]
     np.testing.assert_allclose(probe.run(), expected.reshape(50, -1), atol=1e-5)
     np.testing.assert_array_equal(probe.run(sizes=range(1, 8)), probe.run())
 

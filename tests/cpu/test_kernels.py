@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny_gguf
-from probe import Probe, random, random_weight, rounded
+from probe import Probe, as_input, random, random_weight, rounded
 
 from tenon.backends import reference
 from tenon.backends.cpu import target
@@ -28,11 +28,11 @@ def test_packing_loses_nothing(format):
 
 @pytest.mark.parametrize("format", LAYOUTS)
 def test_product(format):
-    weight, x, layout = random_weight(format, 77, 512), random(45, 512), LAYOUTS[format]
+    weight, x = random_weight(format, 77, 512), random(45, 512)
     x[0], x[1], x[2], x[3, 5] = 1, -1, 0, 300  # every input at the limit is what overflows a 16-bit sum
     probe = Probe(x, lambda x: ops.linear(x, weight), 77)
     y = probe.run()
-    inputs = rounded(x, layout.span) if isinstance(layout, Integers) else x.astype(np.float64)
+    inputs = as_input(x, format)
     size = np.abs(inputs) @ np.abs(weight.values().T)
     assert (np.abs(y - inputs @ weight.values().T) <= 2e-6 * size).all()
     np.testing.assert_array_equal(probe.run(sizes=range(1, 10)), y)

@@ -16,6 +16,7 @@ class Floats:
     """See kernels/panel_float.h."""
 
     format: str
+    rounded: bool = False  # its inputs are rounded to bf16: see kernels/linear_float.c
     kind = "float"
 
     def row_bytes(self, columns: int) -> int:
@@ -32,7 +33,8 @@ class Floats:
         return "linear_float.c"
 
     def constants(self, target: Target) -> Constants:
-        return {f"FORMAT_{self.format.upper()}": 1, "BLOCK": blocks.SIZES[self.format][0], "WIDE": target.float_tile[0]}
+        sizes = {"BLOCK": blocks.SIZES[self.format][0], "WIDE": target.float_tile[0]}
+        return {f"FORMAT_{self.format.upper()}": 1, **sizes, "ROUNDED_INPUTS": self.rounded}
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ LAYOUTS: dict[str, Layout] = {
 def layout_of(format: str, target: Target) -> Layout:
     """A format with no kernel of its own is decoded at loading."""
     layout = LAYOUTS.get(format, LAYOUTS["f32" if format in blocks.PLAIN else "f16"])
+    if layout.format == "bf16" and target.bf16_products:
+        return Floats("bf16", rounded=True)
     if isinstance(layout, Integers) and layout.zero == 128 and target.signed_bytes:
         return replace(layout, zero=0, flipped=target.name == "avx2" and layout.span == layout.group)
     if isinstance(layout, Integers) and layout.zero and target.name == "avx2":

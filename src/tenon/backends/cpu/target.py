@@ -27,6 +27,7 @@ class Target:
     prefetch_bytes: int = 8192  # how far ahead of itself a stream asks for them
     int_product: str = "linear_int.c"
     signed_bytes: bool = False  # it cannot multiply by unsigned codes of 8 bits, so those stay signed
+    bf16_products: bool = False  # it multiplies bf16 weights by inputs that are rounded to bf16
     proven: bool = True  # it has run on real hardware. If not, each process first checks its dot products.
 
     @property
@@ -38,10 +39,11 @@ AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 AMX = (*AVX512, "amx-tile", "amx-int8")
 TARGETS = (  # in order of preference
+    Target("amx", "AMX", AMX, 16, (2, 6), (4, 6), int_product="linear_amx.c"),
     Target("avx512", "AVX-512 with VNNI", AVX512, 16, (2, 6), (4, 6)),
-    # Behind AVX-512 until it has run on real hardware, so that only TENON_CPU chooses it.
-    Target("amx", "AMX", AMX, 16, (2, 6), (4, 6), int_product="linear_amx.c", proven=False),
-    Target("avx_vnni", "AVX-VNNI", (*AVX2, "avxvnni"), 8, (2, 4), (2, 6), proven=False),
+    # Only TENON_CPU chooses it: on a Xeon, its products have half the rate of those in f32.
+    Target("avx512_bf16", "AVX-512 with BF16", (*AVX512, "avx512bf16"), 16, (2, 6), (4, 6), bf16_products=True),
+    Target("avx_vnni", "AVX-VNNI", (*AVX2, "avxvnni"), 8, (2, 4), (2, 6)),
     Target("avx2", "AVX2", AVX2, 8, (1, 8), (2, 6), 4, 640, int_product="linear_avx2.c", signed_bytes=True),
     Target("i8mm", "NEON with i8mm", ("dotprod", "i8mm"), 4, (2, 6), (4, 6), signed_bytes=True, proven=False),
     Target("neon", "NEON with dotprod", ("dotprod",), 4, (2, 4), (4, 6), signed_bytes=True, proven=False),
@@ -50,6 +52,7 @@ TARGETS = (  # in order of preference
 # The features that NumPy does not report everywhere, as the systems spell them.
 LINUX_FLAGS = {
     "avxvnni": "avx_vnni",
+    "avx512bf16": "avx512_bf16",
     "amx-tile": "amx_tile",
     "amx-int8": "amx_int8",
     "dotprod": "asimddp",

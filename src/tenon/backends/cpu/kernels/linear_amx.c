@@ -5,6 +5,7 @@
 #include "linear_int.c"
 
 #define BLOCK_ROWS 16
+#define FEWEST_ROWS 32  // that repay unpacking the codes
 #define DEPTH MIN(SPAN, 64)  // the columns that one instruction takes
 // A span's groups have different scales, so its codes are multiplied by them first. That makes two bytes of each.
 #define BYTES (GROUPS == 1 ? 1 : 2)
@@ -71,10 +72,7 @@ INLINE void add_block(Totals totals, const Span *restrict span, const Input *x, 
   for (i64 row = from; row < to; row++) {
     const Input *input = (const Input *)((const char *)x + X_OFFSET(at, row));
     vf *sum = (vf *)(y + Y_OFFSET(at, row));
-#if MINIMUM && GROUPS > 1
-    vi minimums[1][WIDE] = {0};
-    weigh_sums(span, input, GROUPS / 4, minimums, (Offsets){0}, 1);
-#endif
+    prefetch_far((const char *)(input + 1) + 63, sizeof(Input));  // a step's inputs may not fit the second cache
     UNROLLED for (int w = 0; w < WIDE; w++) {
       vi total = totals[0][w][row - first];
 #if GROUPS > 1
@@ -108,7 +106,7 @@ static void multiply_panel(const Span *span, const Input *x, char *y, const Plac
 }
 
 INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows) {
-  if (rows < BLOCK_ROWS) return multiply_tiles(panel, x, y, at, rows);
+  if (rows < FEWEST_ROWS) return multiply_tiles(panel, x, y, at, rows);
   CONFIGURE_TILES(tile_settings);
   for (int stream = 0; stream < STREAMS; stream++)
     multiply_panel((const Span *)(panel + stream * STREAM_BYTES), (const Input *)x, y + stream * STREAM_OUTPUT_BYTES, at, rows);

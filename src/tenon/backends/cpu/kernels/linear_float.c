@@ -6,6 +6,33 @@
 #define STRIP_BYTES (sizeof(Block) * STRIP / BLOCK)
 #define TURN_BYTES 256  // that a stream reads before the next one's turn, for each row
 
+#if ROUNDED_INPUTS && STRIP == 2  // to bf16, as the weights are. One instruction then takes both columns of a strip.
+
+INLINE void add_strips(vf sum[][WIDE], const char *panel, const char *x, const Offsets at, int rows, u64 from, u64 to) {
+  enum { vectors = 8, most = vectors * LANES / 2 };  // of inputs, and so of strips, that are rounded at a time
+  ROLLED for (; from < to; from += most) {
+    u64 strips = MIN(most, to - from);
+    vhalf inputs[TILE][vectors];
+    for (u64 v = 0; v < CEIL_DIV(2 * strips, LANES); v++)
+      UNROLLED for (int r = 0; r < rows; r++) inputs[r][v] = to_bf16(((const vf *)(x + at.x[r] + 8 * from))[v]);
+    ROLLED for (u64 strip = 0; strip < strips; strip++) {
+      const Block *columns = (const Block *)panel + 2 * (from + strip);
+      if (PREFETCH_BYTES) prefetch((const char *)columns + PREFETCH_BYTES, STRIP_BYTES);
+      vu weights[WIDE];
+      UNROLLED for (int w = 0; w < WIDE; w++) {
+        vu first = ((const vu *)columns)[w / 2], second = ((const vu *)(columns + 1))[w / 2];
+        weights[w] = w % 2 ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+      }
+      UNROLLED for (int r = 0; r < rows; r++) {
+        vu pair = (vu)splat_word((const char *)inputs[r] + 4 * strip);
+        UNROLLED for (int w = 0; w < WIDE; w++) sum[r][w] = dot2_bf16(sum[r][w], weights[w], pair);
+      }
+    }
+  }
+}
+
+#else
+
 // Adds the strips `from` to `to`.
 INLINE void add_strips(vf sum[][WIDE], const char *panel, const char *x, const Offsets at, int rows, u64 from, u64 to) {
   ROLLED for (u64 strip = from; strip < to; strip++) {
@@ -21,6 +48,8 @@ INLINE void add_strips(vf sum[][WIDE], const char *panel, const char *x, const O
     }
   }
 }
+
+#endif
 
 INLINE void tile(const char *panel, const char *x, char *y, const Offsets at, int rows) {
   enum { strips = COLUMNS / STRIP };

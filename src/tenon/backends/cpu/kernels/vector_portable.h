@@ -45,3 +45,14 @@ INLINE vi look_up(const u8 *table, vi codes) {
   for (int i = 0; i < 4 * LANES; i++) bytes[i] = table[bytes[i]];
   return (vi)bytes;
 }
+
+// To the nearest, and a tie to the even one.
+INLINE vhalf to_bf16(vf x) {
+  vu bits = (vu)choose(x == x, x, splat(__builtin_nanf("")));
+  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, vhalf);
+}
+
+// Each lane adds two products of bf16 numbers: the upper halves' first.
+INLINE vf dot2_bf16(vf sum, vu a, vu b) {
+  return fused((vf)(a << 16), (vf)(b << 16), fused((vf)(a & 0xffff0000), (vf)(b & 0xffff0000), sum));
+}

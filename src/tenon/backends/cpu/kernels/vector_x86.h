@@ -74,6 +74,21 @@ INLINE vi dot4(vi sum, vi codes, vi x) {
 
 #endif
 
+#if TARGET_AVX512_BF16
+
+INLINE vhalf to_bf16(vf x) {
+  vhalf result;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(x));
+  return result;
+}
+
+INLINE vf dot2_bf16(vf sum, vu a, vu b) {
+  ACCUMULATE("vdpbf16ps", sum, a, b);
+  return sum;
+}
+
+#endif
+
 #if TARGET_AMX  // A tile register holds up to 16 rows of 64 bytes. `tile` is its number, as a literal.
 
 #define CONFIGURE_TILES(settings) __asm__ volatile("ldtilecfg %0" ::"m"(settings))
