@@ -48,11 +48,11 @@ def test_largest_codes_do_not_overflow(format):
     for row, byte in enumerate([0xFF, 0x00, 0x80, 0x7F, 0x77]):
         blocks[row] = byte
     blocks[..., floats] = scales
-    weight, x = Weight(format, (77, 512), format, lambda start, stop: raw[start:stop]), np.ones((17, 512), np.float32)
-    x[1:] = np.tile(1 - 2 * (np.arange(16)[:, None] >> np.arange(4) & 1), 128)  # every pattern of four signs
+    weight, x = Weight(format, (77, 512), format, lambda start, stop: raw[start:stop]), np.ones((33, 512), np.float32)
+    x[1:] = np.tile(1 - 2 * (np.arange(32)[:, None] >> np.arange(4) & 1), 128)  # every pattern of four signs
     values = weight.values().astype(np.float64)
     probe = Probe(x, lambda x: ops.linear(x, weight), 77)
-    for sizes in (17,), (6,):
+    for sizes in (33,), (6,), (1, 2):
         assert (np.abs(probe.run(sizes) - x @ values.T) <= 1e-5 * np.abs(values).sum(axis=1)).all()
 
 

@@ -7,8 +7,6 @@ from tenon.formats import blocks
 
 Constants = dict[str, int | float | tuple[int, ...]]
 ROW_MULTIPLE = 64  # a matrix is padded to this many rows, which is whole panels on every target
-FLIPPED_ROWS = 16  # the fewest that repay the work of kernels/flipped.h
-SLAB_SPANS = 4  # how many it takes at a time
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,8 @@ class Integers:
     scale_zero: int = 0  # what is stored for a group's scale of 0
     table: tuple[int, ...] = ()  # if given, a code stands for its entry here
     power_scale: bool = False  # the span's scale is a power of two, in one byte
-    centred: bool = False  # see kernels/linear_avx2.c
-    flipped: bool = False  # see kernels/flipped.h
+    centred: bool = False  # see kernels/linear_avx2.c for both
+    flipped: bool = False
     kind = "int"
 
     def row_bytes(self, columns: int) -> int:
@@ -64,9 +62,9 @@ class Integers:
 
     def input_bytes(self, columns: int) -> int:
         """Of a row that was rounded for this layout: `Input` in kernels/input_int.h."""
-        group_bytes = 4 if self.centred else 2
+        group_bytes = 4 if self.centred or self.flipped else 2
         sums_bytes = max(4, self.span // self.group * group_bytes)
-        return columns // self.span * (self.span + 4 + sums_bytes + 40 * self.flipped)
+        return columns // self.span * (self.span + 4 + sums_bytes + self.flipped * self.span)
 
     def tile(self, target: Target) -> tuple[int, int]:
         return target.int_tile
@@ -90,7 +88,6 @@ class Integers:
             "SCALE_ZERO": self.scale_zero,
             "POWER_SCALE": self.power_scale,
             **({"TABLE": table} if table else {}),
-            **({"FLIPPED_ROWS": FLIPPED_ROWS, "SLAB_SPANS": SLAB_SPANS} if self.flipped else {}),
         }
 
 
@@ -129,7 +126,7 @@ def layout_of(format: str, target: Target) -> Layout:
     if layout.format == "bf16" and target.bf16_products:
         return Floats("bf16", rounded=True)
     if isinstance(layout, Integers) and layout.zero == 128 and target.signed_bytes:
-        return replace(layout, zero=0, flipped=target.name == "avx2" and layout.span == layout.group)
+        return replace(layout, zero=0)
     if isinstance(layout, Integers) and layout.zero and target.name == "avx2":
-        return replace(layout, centred=True)
+        return replace(layout, centred=layout.zero < 128, flipped=layout.zero == 128)
     return layout

@@ -2,8 +2,8 @@
 #pragma once
 #include "panel_int.h"
 
-#define CENTRED (TARGET_AVX2 && ZERO)  // see linear_avx2.c
-#define FLIPPED (TARGET_AVX2 && SIGNED && GROUPS == 1)  // see flipped.h
+#define FLIPPED (TARGET_AVX2 && ZERO == 128)  // see linear_avx2.c for both
+#define CENTRED (TARGET_AVX2 && ZERO && !FLIPPED)
 #if FLIPPED
 #define MOST_ROWS MAX_ROWS
 #endif
@@ -16,9 +16,8 @@ typedef struct {
 #if CENTRED
   i16 starts[GROUPS][2];  // -ZERO times the sum of a group's values: of the first two in each four, and of the others
 #elif FLIPPED
-  i32 start;
-  i8 flipped[SPAN];
-  u8 variants[SPAN / 4];  // for each quad: how far its variant of the codes is from the first, in 8 bytes
+  i32 starts[GROUPS];
+  u8 flips[SPAN];  // 255 for each value that is negated
 #elif GROUPS > 1
   i16 sums[GROUPS];  // of each group's values; each four in the order 0, 2, 1, 3
 #elif MINIMUM
@@ -37,12 +36,14 @@ INLINE void fetch_ahead(const Span *span, int unit, int q) {
   if (PREFETCH_BYTES) prefetch(ahead + lines * q / 8 * 64, (lines * (q + 1) / 8 - lines * q / 8) * 64);
 }
 
-#if GROUPS > 1 && !CENTRED
-// Adds each group's sum of inputs times its scale (`first` is 0) or minimum (GROUPS / 4).
-INLINE void weigh_sums(const Span *span, const Input *x, int first, vi total[][WIDE], const Offsets at, int rows) {
-  UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++) EACH(r, w) {
+#if GROUPS > 1 && !CENTRED && !FLIPPED
+// Each group's sum of inputs times its scale (`first` is 0) or minimum (GROUPS / 4), added up.
+INLINE vi weighed_sums(const Span *span, int w, const Input *x, int first) {
+  vi total = splat_int(0);
+  UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++) {
     vpairs two = (vpairs)(scale_quad(span, w, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff) - SCALE_ZERO;
-    total[r][w] = dot2(total[r][w], (vi)two, splat_word(INPUT(r)->sums + 2 * pair));
+    total = dot2(total, (vi)two, splat_word(x->sums + 2 * pair));
   }
+  return total;
 }
 #endif

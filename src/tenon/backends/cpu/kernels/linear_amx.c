@@ -81,7 +81,7 @@ INLINE void add_block(Totals totals, const Span *restrict span, const Input *x, 
       total += input->start;
 #endif
 #if MINIMUM && GROUPS > 1
-      sum[w] = fused(to_float(minimums[0][w]), from_f16(span->minimum[w]) * input->scale, sum[w]);
+      sum[w] = fused(to_float(weighed_sums(span, w, input, GROUPS / 4)), from_f16(span->minimum[w]) * input->scale, sum[w]);
 #elif MINIMUM
       sum[w] = fused(from_f16(span->minimum[w]), splat(input->sum), sum[w]);
 #endif

@@ -79,8 +79,7 @@ INLINE void tile(const char *panel, const char *inputs, char *outputs, const Off
     UNROLLED for (int group = 0; group < GROUPS; group++)
       UNROLLED for (int w = 0; w < WIDE; w++)
         scales[group][w] = (scale_quad(span, w, group / 4) >> group % 4 * 8 & 255) - SCALE_ZERO;
-    EACH(r, w) total[r][w] = splat_int(0);
-    if (MINIMUM || ZERO) weigh_sums(span, x, MINIMUM ? GROUPS / 4 : 0, total, at, rows);
+    EACH(r, w) total[r][w] = MINIMUM || ZERO ? weighed_sums(span, w, INPUT(r), MINIMUM ? GROUPS / 4 : 0) : splat_int(0);
 #if MINIMUM
     EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), from_f16(span->minimum[w]) * INPUT(r)->scale, OUTPUT(r, w));
 #endif

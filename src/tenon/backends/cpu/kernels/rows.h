@@ -132,23 +132,23 @@ INLINE void store_plain(const Step *step, int row, const Place *place, const flo
 }
 
 #if TARGET_AVX2
-// Completes a FLIPPED `Input` from its values. See flipped.h.
-INLINE void flip(char *input) {
+// Completes a group of a FLIPPED `Input` from its values. See linear_avx2.c.
+INLINE void flip(char *input, int span, int group) {
   typedef VECTOR(i8, 32) Bytes;
-  vpairs pairs = *(vpairs *)input, flips = (pairs ^ pairs << 8) >= 0;
-  Bytes seconds = (Bytes)(flips << 8);
-  *(Bytes *)(input + 40) = ((Bytes)pairs ^ seconds) - seconds;
+  char *values = input + 32 * group, *starts = input + span + 4, *masks = starts + span / 8;
+  vpairs pairs = *(vpairs *)values, flips = (pairs ^ pairs << 8) >= 0;
+  Bytes seconds = ((Bytes *)masks)[group] = (Bytes)(flips << 8);
+  *(Bytes *)values = ((Bytes)pairs ^ seconds) - seconds;
   vi sums = multiply_pairs((vi)((pairs & flips) >> 8), splat_int(255 * 0x10001));
   sums -= multiply_pairs(multiply_bytes(splat_int(0x01010101), (vi)pairs), splat_int(128 * 0x10001));
-  copy_bytes(input + 36, &(i32){lanes_sum_int(sums)[0]}, 4);
-  *(vbyte *)(input + 72) = __builtin_convertvector(multiply_pairs((vi)flips, splat_int((u32)-32 << 16 | (u16)-16)), vbyte);
+  copy_bytes(starts + 4 * group, &(i32){lanes_sum_int(sums)[0]}, 4);
 }
 #endif
 
 // Rounds a row to 8 bits, with a scale for each span, as the `Input` of input_int.h. A NaN reaches the scale.
 INLINE void quantize(char *restrict y, const float *x, int width, int span, int group, int zero, int has_minimum) {
-  int centred = TARGET_AVX2 && zero, flipped = TARGET_AVX2 && !zero && !has_minimum && span == group;
-  int span_bytes = span + 4 + MAX(4, span / group * (centred ? 4 : 2)) + flipped * 40;
+  int flipped = TARGET_AVX2 && zero == 128, centred = TARGET_AVX2 && zero && !flipped;
+  int span_bytes = span + 4 + MAX(4, span / group * (centred || flipped ? 4 : 2)) + flipped * span;
   for (const float *end = x + width; x < end; x += span, y += span_bytes) {
     vi largest = (vi)splat(1e-30f);
     for (int i = 0; i < span; i += LANES) largest = larger_int(largest, *(const vi *)(x + i) & 0x7fffffff);
@@ -162,6 +162,7 @@ INLINE void quantize(char *restrict y, const float *x, int width, int span, int 
         *(vbyte *)(y + i) = __builtin_convertvector(rounded, vbyte);
         sums += (vu)rounded;
       }
+      if (flipped) continue;
       i16 sum = lanes_sum_int((vi)sums)[0];
       char *after = y + span + 4;
       vi halves = (vi)sums + SWAPPED((vi)sums, 4);
@@ -173,6 +174,7 @@ INLINE void quantize(char *restrict y, const float *x, int width, int span, int 
     }
   }
 #if TARGET_AVX2
-  for (char *input = y - width / span * span_bytes; flipped && input < y; input += span_bytes) flip(input);
+  for (char *input = y - width / span * span_bytes; flipped && input < y; input += span_bytes)
+    for (int g = 0; g < span / group; g++) flip(input, span, g);
 #endif
 }
