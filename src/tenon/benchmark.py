@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tenon.checks import require
 from tenon.core import ops
 from tenon.core.cuts import LOOSE_TOKENS
 from tenon.core.graph import Model, trace
 from tenon.core.layout import PAGE_TOKENS, Paged, pages_for
-from tenon.core.sampling import GREEDY_BELOW, require
+from tenon.core.sampling import GREEDY_BELOW
 from tenon.core.step import Backend
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight

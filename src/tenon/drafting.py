@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from tenon import loading, models
 from tenon.backends.budget import LEAST_TOKENS
+from tenon.checks import require
 from tenon.core.budget import plan_memory
 from tenon.core.drafters import Ngrams, OwnHead, SmallerModel
 from tenon.core.graph import Model
 from tenon.core.pacing import Pacer
-from tenon.core.sampling import require
 from tenon.core.speculation import Drafter, Speculator
 from tenon.core.step import Backend
 from tenon.errors import TenonError

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.core.sampling import require
+from tenon.checks import require
 from tenon.errors import TenonError
 from tenon.formats.tokenizer import Tokenizer
 from tenon.llm import LLM

@@ -14,11 +14,11 @@ from tenon import machine
 from tenon.backends import open_backend
 from tenon.backends.budget import Budget
 from tenon.chat.template import ChatTemplate
+from tenon.checks import require
 from tenon.completion import Completion, Piece
 from tenon.core.engine import Engine
 from tenon.core.graph import Model, Value
 from tenon.core.request import Request
-from tenon.core.sampling import require
 from tenon.core.step import Backend
 from tenon.drafting import Drafting
 from tenon.errors import TenonError

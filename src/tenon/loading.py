@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenon import models
+from tenon.checks import require
 from tenon.core.graph import Model
-from tenon.core.sampling import Sampling, require
+from tenon.core.sampling import Sampling
 from tenon.errors import TenonError
 from tenon.extensions.transforms import transformed
 from tenon.formats.checkpoint import Checkpoint, open_checkpoint

@@ -18,9 +18,10 @@ from tenon.chat.dialects import Parser
 from tenon.chat.messages import clean_messages, clean_tools, plain_data
 from tenon.chat.template import ChatTemplate
 from tenon.chat.thinking import wants_thinking
+from tenon.checks import require, require_flag
 from tenon.core.engine import Engine
 from tenon.core.request import Request
-from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling, require
+from tenon.core.sampling import MAX_LOGPROBS, Sampler, Sampling
 from tenon.core.text import TextStream
 from tenon.errors import PromptTooLong, TenonError
 from tenon.extensions import choosing
@@ -194,8 +195,7 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
         raise TenonError(f"There is no option {min(unknown)}. Choose from: {', '.join(ChatOptions.__annotations__)}.")
     given = {name: value for name, value in options.items() if value is not None}
     for name in FLAGS:
-        if not isinstance(given.get(name, False), bool):
-            raise TenonError(f"{name} must be True or False, not {given[name]!r:.60}.")
+        require_flag(name, given.get(name, False))
     return given
 
 

@@ -4,8 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 
-from tenon.core.sampling import require
-from tenon.errors import TenonError
+from tenon.checks import require, require_flag
 from tenon.parallel import MOST_RANKS
 
 
@@ -32,9 +31,8 @@ class Settings:
         require("tp", self.tp, 1, MOST_RANKS, whole=True)
         if self.threads is not None:
             require("threads", self.threads, 1, 256, whole=True)
-        for name, switch in ("prefix_cache", self.prefix_cache), ("deterministic", self.deterministic):
-            if not isinstance(switch, bool):
-                raise TenonError(f"{name} must be True or False, not {switch!r:.60}.")
+        require_flag("prefix_cache", self.prefix_cache)
+        require_flag("deterministic", self.deterministic)
         self.cache_bytes, self.gpu_memory = _size("cache_bytes", self.cache_bytes), _size("gpu_memory", self.gpu_memory)
 
 

@@ -344,7 +344,9 @@ def compress(rows: Array, positions: Array, offsets: Array, overlap: bool) -> Ar
     for row in np.flatnonzero((positions + 1) % group == 0):
         pooled = rows[row : row + span].reshape(-1, group, 2, width)  # [the group before, this one]
         pooled = np.stack([pooled[:, :, 0], pooled[:, :, 1] + offsets])
-        groups = [pooled[:, -1, :, -dim:]] + [pooled[:, 0, :, :dim]] * bool(overlap and positions[row] >= group)
+        groups = [pooled[:, -1, :, -dim:]]
+        if overlap and positions[row] >= group:
+            groups.append(pooled[:, 0, :, :dim])
         values, scores = np.concatenate(groups, axis=1)
         y[row] = (np.exp(log_softmax(scores.T)) * values.T).sum(axis=1)
     return y

@@ -90,7 +90,9 @@ def _rows(result: "Benchmark") -> Iterator[tuple[str, str]]:
         read = f"{result.decode_gb_s:,.2f} GB/s"
         if result.ceiling_share is not None:
             read += f", {result.ceiling_share:.0%} of the {result.ceiling_gb_s:,.1f} GB/s that this device can read"
-        yield "decode reads", read + ", besides the drafter's own" * (result.drafted_tokens is not None)
+        if result.drafted_tokens is not None:
+            read += ", besides the drafter's own"
+        yield "decode reads", read
     if result.drafted_tokens is not None and result.accepted_tokens is not None:
         share = f" ({result.accepted_tokens / result.drafted_tokens:.0%})" if result.drafted_tokens else ""
         yield "drafts", f"{result.accepted_tokens:,} accepted of {result.drafted_tokens:,}{share}"

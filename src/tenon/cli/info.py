@@ -101,5 +101,6 @@ def _memory(llm: "LLM") -> dict[str, str]:
         + (", snapshots included" if layout.forgets else f", for {pages * PAGE_TOKENS:,} tokens"),
         "state a token": size_text(layout.keeps_history * page_bytes / PAGE_TOKENS),
         "more state a sequence": f"up to {size_text(fixed_pages * page_bytes)}" if fixed_pages else "none",
-        "context": f"{llm.context:,} tokens" + (f", of the model's {model.context:,}" * (llm.context < model.context)),
+        "context": f"{llm.context:,} tokens"
+        + (f", of the model's {model.context:,}" if llm.context < model.context else ""),
     }

@@ -5,8 +5,8 @@ from tenon.report import size_text
 
 
 def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
+    from tenon.checks import require
     from tenon.core.layout import PAGE_TOKENS, lay_out
-    from tenon.core.sampling import require
     from tenon.drafting import Drafting
     from tenon.extensions.plugins import load_plugins
     from tenon.parallel import MOST_RANKS

@@ -47,9 +47,8 @@ def take(file: File) -> None:
     from tenon.tune import wisdom
 
     taken, refused = wisdom.import_from(file, {"cpu": cpu.SPACES, "cuda": cuda.SPACES})
-    terminal.out(
-        f"Entries taken: {taken}.{f' Left out, as no kernel takes their values: {refused}.' * bool(refused)}\n"
-    )
+    left_out = f" Left out, as no kernel takes their values: {refused}." if refused else ""
+    terminal.out(f"Entries taken: {taken}.{left_out}\n")
 
 
 @app.command()

@@ -23,7 +23,12 @@ class Encoder:
 
     def work(self, scheduler: Scheduler, batch: Batch) -> None:
         """Spends what `batch` left of the step's budget on the media that running requests have yet to get past."""
-        wanted = [x for r in scheduler.running for x in r.media if x.rows is None and x.stop > r.computed]
+        wanted = [
+            item
+            for request in scheduler.running
+            for item in request.media
+            if item.rows is None and item.stop > request.computed
+        ]
         if self._under_way and self._under_way[0] not in wanted:
             self.abandon()
         if not wanted:

@@ -44,8 +44,9 @@ class Hooks:
         self._forward, self._hooks, self._open_taps = model.forward, hooks, open_taps
         self._zeros = np.zeros((1, len(hooks)), np.float32)
         self._to_come: dict[str, deque[tuple[Request, Chunk]]] = {}  # in this step, those yet to pass each open tap
-        passes = [functools.partial(self._pass, ())] * bool(hooks)
-        passes += [functools.partial(self._pass, open_taps)] * bool(open_taps)
+        passes = [functools.partial(self._pass, ())] if hooks else []
+        if open_taps:
+            passes.append(functools.partial(self._pass, open_taps))
         self.model = dataclasses.replace(model, more_passes=[*model.more_passes, *passes], hooked=len(passes))
         self._compiled_pass, self._python_pass = len(model.passes), len(self.model.passes) - 1
 
@@ -55,15 +56,19 @@ class Hooks:
         is_watched = any(request.watchers for request, _ in batch)
         if not is_watched and all(request.strengths is None for request, _ in batch):
             return backend.launch(chunks)
-        for request, chunk in batch if self._hooks else ():
-            row = self._zeros if request.strengths is None else request.strengths
-            rows = row if len(chunk.tokens) == 1 else row.repeat(len(chunk.tokens), axis=0)
-            chunk.given = [*chunk.given, (Channel.STRENGTHS, 0, rows)]
+        if self._hooks:
+            self._give_strengths(batch)
         if not is_watched:
             return backend.launch(chunks, self._compiled_pass)
         self._to_come = {tap: deque(batch) for tap in self._open_taps}
         with interrupts_held():  # native code calls Python, and has no way to pass an exception on
             return backend.launch(chunks, self._python_pass)
+
+    def _give_strengths(self, batch: Batch) -> None:
+        for request, chunk in batch:
+            row = self._zeros if request.strengths is None else request.strengths
+            rows = row if len(chunk.tokens) == 1 else row.repeat(len(chunk.tokens), axis=0)
+            chunk.given = [*chunk.given, (Channel.STRENGTHS, 0, rows)]
 
     def _pass(self, open_taps: Collection[str], tokens: Value) -> Value:
         def at_tap(name: str, x: Value) -> Value:

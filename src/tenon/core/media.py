@@ -74,7 +74,8 @@ def attach(media: list[Media], chunk: Chunk) -> None:
         if first < stop:
             assert item.rows is not None
             given.append((Channel.ROWS, first - chunk.start, item.rows[first - item.start : stop - item.start]))
-            blocks += [range(item.start, item.stop)] * item.both_ways
+            if item.both_ways:
+                blocks.append(range(item.start, item.stop))
     if placed := [(item, item.places) for item in media if item.places is not None]:
         given.append((Channel.PLACES, 0, _places(placed, np.arange(chunk.start, chunk.end))))
     chunk.given, chunk.blocks = given, blocks

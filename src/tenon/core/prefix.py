@@ -114,8 +114,9 @@ class PrefixCache:
         full = min(computed, tables.room) // PAGE_TOKENS  # it has no room if it was preempted since
         if full > tables.published and self.enabled:
             keys = request.keys(full)
-            for page in range(tables.published, full) if self.layout.keeps_history else ():
-                tables.history[page] = self.pool.publish(keys[page], tables.history[page])
+            if self.layout.keeps_history:
+                for page in range(tables.published, full):
+                    tables.history[page] = self.pool.publish(keys[page], tables.history[page])
             tables.published = full
         while tables.snapshots and (cut := min(tables.snapshots)) < computed:
             self._publish_snapshot(request, cut, tables.snapshots.pop(cut))

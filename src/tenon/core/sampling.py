@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import numbers
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tenon.checks import require as require
 from tenon.errors import TenonError
 
 MAX_LOGPROBS = 20
@@ -54,14 +54,6 @@ class Sampling:
     @property
     def penalised(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
-
-
-def require(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
-    """Refuses anything but a number from `low` to `high`."""
-    kind = numbers.Integral if whole else numbers.Real
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-        bounds = "" if low == -math.inf else f" of at least {low}" if high == math.inf else f" from {low} to {high}"
-        raise TenonError(f"{name} must be a {'whole ' * whole}number{bounds}, not {value!r:.60}.")
 
 
 class Constraint(Protocol):

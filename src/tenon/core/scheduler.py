@@ -32,9 +32,8 @@ class Scheduler:
         self._refused: tuple[Request, int] | None = None  # who last did not fit, and in how many pages
 
     def schedule(self) -> Batch:
-        for request in self.running if self.layout.windows else ():
-            if request.computed // PAGE_TOKENS > request.tables.page:
-                request.tables.slide(self.pool, self.layout, request.computed // PAGE_TOKENS)
+        if self.layout.windows:
+            self._slide_windows()
         batch: Batch = []
         tokens_left, outputs_left = self.step_tokens, self.step_outputs
         preemptions, turn = self.preemptions, 0
@@ -90,6 +89,11 @@ class Scheduler:
             request.tables, request.computed = Tables(), 0
         self.running, self.waiting, self._refused = [], deque(requests), None
 
+    def _slide_windows(self) -> None:
+        for request in self.running:
+            if (page := request.computed // PAGE_TOKENS) > request.tables.page:
+                request.tables.slide(self.pool, self.layout, page)
+
     def _most_tokens(self, request: Request, tokens_left: int) -> int:
         """A chunk ends where window pages run out, and at a cut, since a slot can be copied only between steps."""
         start, tables = request.computed, request.tables
@@ -116,7 +120,8 @@ class Scheduler:
             return None if is_last else Chunk([~request.place], start, pages, 1, [request.sampler])
         tokens = request.tokens[start : start + tokens_left]
         caught_up = start + len(tokens) == known
-        return Chunk(tokens, start, pages, int(caught_up), [request.sampler] * (caught_up and not request.choose))
+        samplers = [request.sampler] if caught_up and not request.choose else []
+        return Chunk(tokens, start, pages, int(caught_up), samplers)
 
     def _give_state(self, request: Request, chunk: Chunk) -> None:
         chunk.windows, chunk.slot = request.tables.windows, request.tables.slot
@@ -160,8 +165,9 @@ class Scheduler:
         needed = layout.sequence_pages(len(request.tokens))
         if prefix.tokens:
             needed -= len(prefix.pages) - layout.slot_pages  # the slot is copied, and the rest is shared
-        for other in self.running if layout.windows else ():  # a prefill under way has yet to fill its windows
-            needed += min(other.tables.lacks(layout, len(other.tokens)), layout.snapshot_pages(len(other.tokens)))
+        if layout.windows:  # a prefill under way has yet to fill its windows
+            for other in self.running:
+                needed += min(other.tables.lacks(layout, len(other.tokens)), layout.snapshot_pages(len(other.tokens)))
         return needed <= self.pool.room_beside(prefix.pages)
 
     def _make_room(self, request: Request, tokens: int) -> bool:
@@ -169,8 +175,9 @@ class Scheduler:
         if tokens <= request.tables.room:
             return True
         lacking = request.tables.lacks(self.layout, tokens)
-        for other in self.running if lacking > self.pool.available else ():
-            self.cache.abandon_snapshots(other)
+        if lacking > self.pool.available:
+            for other in self.running:
+                self.cache.abandon_snapshots(other)
         while lacking > self.pool.available:
             if len(self.running) == 1 and self.cache.pinned:
                 self.cache.pin([])

@@ -74,7 +74,8 @@ class Speculator:
             # A drafter runs before the step's copies, one of which may be what fills the request's slot.
             if chunk.start >= request.prompt_tokens and not chunk.copies and chunk.end + most <= self._context:
                 room = min(scheduler.room_for_drafts(request, most), request.limit - chunk.end - 1)
-                self._drafts += [Draft(request, chunk, room, list(chunk.samplers))] * (room > 0)
+                if room > 0:
+                    self._drafts.append(Draft(request, chunk, room, list(chunk.samplers)))
         growing, spent = self._drafts, 0.0
         while growing:
             started = time.perf_counter()

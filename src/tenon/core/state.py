@@ -6,7 +6,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from tenon.core.layout import PAGE_TOKENS as PAGE_TOKENS
-from tenon.core.layout import Paged as Paged
 from tenon.core.layout import pages_for as pages_for
 
 Key = bytes | tuple[bytes, int]  # of a page of history; of a page of a snapshot

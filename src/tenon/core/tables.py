@@ -53,7 +53,7 @@ class Tables:
 
     def lacks(self, layout: Layout, tokens: int) -> int:
         """How many pages `grow` would take."""
-        tables = [self.history] * layout.keeps_history + self.windows
+        tables = [self.history, *self.windows] if layout.keeps_history else self.windows
         return sum(max(pages_for(tokens) - len(table), 0) for table in tables)
 
     def grow(self, pool: PagePool, layout: Layout, tokens: int) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from tenon.backends import reference
+from tenon.checks import require
 from tenon.core.engine import Engine
 from tenon.core.request import Request
-from tenon.core.sampling import Sampler, require
+from tenon.core.sampling import Sampler
 from tenon.core.step import NO_TOKEN, Choice, Rows
 from tenon.errors import TenonError
 from tenon.options import is_list

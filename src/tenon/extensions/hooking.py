@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tenon.checks import require
 from tenon.core import ops
 from tenon.core.engine import Engine
 from tenon.core.graph import Graph, Model, Value, replay
 from tenon.core.hooks import Hook, Hooks, taps_of
 from tenon.core.request import Request
-from tenon.core.sampling import require
 from tenon.core.step import Rows
 from tenon.errors import TenonError
 from tenon.extensions.patterns import functions_by_name, matching

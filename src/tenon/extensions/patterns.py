@@ -16,7 +16,8 @@ def matching(pattern: object, names: Collection[str], noun: str) -> list[str]:
     if found := [name for name in names if regex.fullmatch(name)]:
         return found
     nearest = difflib.get_close_matches(pattern, names, n=4, cutoff=0)
-    raise TenonError(f"There is no {noun} {pattern!r:.100}." + f" The nearest are: {', '.join(nearest)}." * bool(names))
+    hint = f" The nearest are: {', '.join(nearest)}." if nearest else ""
+    raise TenonError(f"There is no {noun} {pattern!r:.100}.{hint}")
 
 
 def functions_by_name(

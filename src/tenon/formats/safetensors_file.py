@@ -115,9 +115,7 @@ def _read_header(file: ModelFile) -> tuple[dict[str, Any], int]:
 
 def _entry(file: ModelFile, name: str, fields: object) -> Entry:
     match fields:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_DIMENSIONS and all(map(_is_size, [*shape, begin, end])):
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if _are_sizes(shape, begin, end):
             if dtype.lower() not in blocks.PLAIN:
                 raise TenonError(
                     f"Tensor {quote(name)} of {file.path} has the unknown type {quote(dtype)}. "
@@ -127,5 +125,6 @@ def _entry(file: ModelFile, name: str, fields: object) -> Entry:
     raise file.damaged(f"tensor {quote(name)} has no valid dtype, shape and data_offsets")
 
 
-def _is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 64  # not isinstance: to Python, True is an int
+def _are_sizes(shape: list[object], *offsets: object) -> bool:
+    """By `type`, since to `isinstance` True is an int."""
+    return len(shape) <= MAX_DIMENSIONS and all(type(x) is int and 0 <= x < 1 << 64 for x in (*shape, *offsets))

@@ -113,7 +113,7 @@ def _in_mmproj(kind: str, checkpoint: Checkpoint, text: Config, quant: str | Non
 
 def _mmproj_files(model: Path) -> list[Path]:
     """A repository keeps its larger models in subfolders that are named after their quantisation."""
-    folders = [model.parent, *[model.parent.parent] * gguf_names.is_tag(model.parent.name)]
+    folders = [model.parent, model.parent.parent] if gguf_names.is_tag(model.parent.name) else [model.parent]
     return [
         folder / name
         for folder in folders

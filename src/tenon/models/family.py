@@ -34,9 +34,7 @@ class Family:
     shapes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the config of each `shape:NAME`
     draws: Mapping[str, Draw] = field(default_factory=dict)  # its random tensors, by a pattern found in their names
     head: Fit | None = None  # the drafter that its checkpoints may hold
-    assistants: Mapping[str, Fit] = field(
-        default_factory=dict
-    )  # drafters with a checkpoint of their own, by model_type
+    assistants: Mapping[str, Fit] = field(default_factory=dict)  # drafters in a checkpoint of their own, by model_type
     senses: Mapping[str, Sense] = field(default_factory=dict)  # by kind: IMAGE or AUDIO
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""How a family reads pictures and sounds: it declares a `Sense` for each kind. smolvlm.py is the example to follow."""
+"""How a family reads pictures and sounds: it declares a `Sense` for each kind. gemma3_vision.py is an example."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Mmproj:
 
     projector: str  # the file's projector_type
     architectures: tuple[str, ...]  # of the models that it goes with
-    # It gets the file's own "clip.*" settings beside those that mmproj.py has respelled, and all of its tensors.
+    # It gets the file's own "clip.*" settings beside those that media/finding.py respells, and all of its tensors.
     translate: Callable[[Config, Weights], tuple[Config, Weights]]
 
 

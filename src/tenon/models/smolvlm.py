@@ -47,7 +47,8 @@ def vision(config: Config, tensors: Tensors) -> Reader:
             for index, pixels in enumerate(towers.squares(np.asarray(image), tile)):
                 row, column = divmod(index, columns)
                 pieces += [f"{EDGE}<row_{row + 1}_col_{column + 1}>", Span(tokens, pixels)]
-                pieces += ["\n"] * (column == columns - 1)
+                if column == columns - 1:
+                    pieces.append("\n")
             pieces.append("\n")
         return [*pieces, f"{EDGE}<global-img>", Span(tokens, np.asarray(image.resize((tile, tile), resample))), EDGE]
 

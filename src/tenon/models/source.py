@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tenon.core.sampling import require
+from tenon.checks import require
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 

@@ -1,6 +1,6 @@
 """/tokenize and /detokenize."""
 
-from tenon.core.sampling import require
+from tenon.checks import require
 from tenon.serve.apis.call import Served
 from tenon.serve.apis.chat import read_chat
 from tenon.serve.apis.spelling import Spelling
