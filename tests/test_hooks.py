@@ -101,6 +101,8 @@ def test_a_hook_that_gives_nan_ends_only_the_request_that_uses_it(llm, plain):
     assert other.wait() == plain.generate(tiny.ids(9), **OPTIONS)
     with pytest.raises(TenonError, match="hook"):
         poisoned.wait()
+    with pytest.raises(TenonError, match="hook"):
+        llm.generate(tiny.ids(9), max_tokens=0, prompt_logprobs=0, hooks={"poison": 1})
 
 
 def test_a_step_that_wants_no_hook_runs_the_plain_plan(llm, plain, monkeypatch):
@@ -194,6 +196,8 @@ def test_ctrl_c_during_a_call_to_python_is_not_lost(llm, plain):
         ({"hooks": {"a": {"layers.0": lambda x: ops.rowwise(lambda x: 0, x)}}}, "formula"),
         ({"hooks": {"a": {"layers.0": lambda x: ops.rowwise(lambda x: x * VECTOR, x)}}}, "ops.constant"),
         ({"hooks": {"a": {"layers.0": lambda x: ops.add(x, ops.constant(np.nan))}}}, "finite"),
+        ({"hooks": {"a": {"layers.0": lambda x: ops.constant("x")}}}, "finite numbers"),
+        ({"hooks": {"a": {"layers.0": lambda x: ops.rowwise(lambda x: ops.where(x == 0, 1, x), x)}}}, "is traced"),
         ({"taps": True}, "is a text"),
         ({"taps": "layers.3"}, "no tap"),
         ({"taps": "layers.0", "tp": 2}, "Leave tp out"),

@@ -146,6 +146,19 @@ def test_what_a_dialect_cannot_do_is_refused(talker_folder, tmp_path, monkeypatc
         puppet.will_say("[[weather with {}]]").chat(HELLO, TOOLS, **options)
 
 
+LLAMA = """from tenon.plugin import *
+def build(config, tensors):
+    caches = []
+    def sublayers(index, name):
+        cache = Paged(config.count("num_key_value_heads"), config.count("head_dim"))
+        caches.append(cache)
+        own = attention(config, tensors, f"{name}.self_attn", cache, rotation(config, tensors, cache.dim))
+        return own, swiglu(config, tensors, f"{name}.mlp")
+    return decoder(config, tensors, sublayers, caches)
+FAMILY = Family({"llama": build})
+"""
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -156,6 +169,12 @@ def test_what_a_dialect_cannot_do_is_refused(talker_folder, tmp_path, monkeypatc
         (DIALECT.replace('"]]"', '"[["'), "four tags"),
         ("from tenon.plugin import *; FAMILY = Family(['llama'])", "dict from model types"),
         ("from tenon.plugin import *; FAMILY = Family({'llama': lambda config, tensors: 3})", "must return"),
+        ("import json\njson.loads('')", r"raised JSONDecodeError.*\(mine.py, line 2\)"),
+        (LLAMA.replace("config.count", "config.cuont"), r"raised AttributeError.*\(mine.py, line 5\)"),
+        (LLAMA.replace("head_dim", "absent"), "^The model's configuration lacks absent"),
+        (LLAMA.replace("caches.append(cache)", "pass"), "cache that it has not declared"),
+        (LLAMA.replace("return own,", "return lambda x: own(x) + x,"), r"raised TypeError.*\(mine.py, line 8\)"),
+        (LLAMA.replace("build})", "build}, lambda config, tensors: None)"), "from its respell"),
     ],
 )
 def test_bad_plugins_are_refused(tiny_folder, tmp_path, text, message):

@@ -1,5 +1,7 @@
 """The public ops, in which hooks and users' families are written. docs/extending.md lists them."""
 
+import contextlib
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,7 +19,8 @@ __all__ = [
 
 def constant(values: ArrayLike) -> Weight:
     """A vector for `add`, `rowwise` or `rms_norm`, or a matrix [out, in] for `linear`. It is copied."""
-    array = np.array(values, np.float32, ndmin=1)
-    if array.ndim > 2 or not array.size or not np.isfinite(array).all():
-        raise TenonError(f"A constant is a vector or a matrix of finite numbers, not {values!r:.60}.")
-    return Weight.of("constant", array)
+    with contextlib.suppress(TypeError, ValueError):
+        array = np.array(values, np.float32, ndmin=1)
+        if array.ndim <= 2 and array.size and np.isfinite(array).all():
+            return Weight.of("constant", array)
+    raise TenonError(f"A constant is a vector or a matrix of finite numbers, not {values!r:.60}.")

@@ -177,7 +177,7 @@ class Preparer:
                 request.text = TextStream(self._template.dialect.token_bytes, stops, strip_space)
             elif loaded.tokenizer or stops:
                 request.text = TextStream(self.tokenizer.token_bytes, stops)
-            scores = None if top is None else PromptScores(ids, top)
+            scores = None if top is None else PromptScores(request, top)
             if scores:
                 request.rows_to_score, request.score = len(ids) - 1, scores.add
             if not request.sampler and not request.rows_to_score:

@@ -1,27 +1,29 @@
 """The log-probabilities of a prompt's own tokens, from logits that arrive a step's worth at a time."""
 
+import weakref
+
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.core.engine import NOT_FINITE
+from tenon.core.request import Request
 from tenon.core.step import Logprob
-from tenon.errors import TenonError
 
 
 class PromptScores:
     """Keeps a few numbers for each token and never its logits, so a prompt of any length needs little memory."""
 
-    def __init__(self, prompt: list[int], top: int) -> None:
+    def __init__(self, request: Request, top: int) -> None:
         self.logprobs: list[Logprob] = []  # from the second token on: nothing predicts the first
-        self._prompt, self._top = prompt, top
+        self._request, self._top = weakref.proxy(request), top  # it holds `add`, and a cycle would outlive it
 
     def add(self, first: int, logits: NDArray[np.float32]) -> None:
         for position, row in enumerate(logits, first + 1):
             if not np.isfinite(row).all():
-                raise TenonError(NOT_FINITE)
+                raise self._request.not_finite()
             shifted = row - row.max()
             logprobs = shifted - np.log(np.exp(shifted).sum())
-            token, top = self._prompt[position], [(best, float(logprobs[best])) for best in _best(row, self._top)]
+            token = self._request.tokens[position]
+            top = [(best, float(logprobs[best])) for best in _best(row, self._top)]
             self.logprobs.append(Logprob(token, float(logprobs[token]), top))
 
 

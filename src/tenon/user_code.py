@@ -1,6 +1,9 @@
 """Calling a user's function: what it raises, and what it returns, is its own fault and is reported as such."""
 
 import contextlib
+import os
+import runpy
+import traceback
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,14 +11,26 @@ from numpy.typing import NDArray
 
 from tenon.errors import TenonError
 
+OUR_FILES = os.path.dirname(__file__) + os.sep, contextlib.__file__, runpy.__file__, "<frozen "
+
 
 @contextlib.contextmanager
-def blamed_on(subject: str) -> Iterator[None]:
-    """The original exception stays attached as the cause, with its traceback."""
+def blamed_on(subject: str, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """The original exception stays attached as the cause, with its traceback. One of the type `passing` goes by."""
     try:
         yield
+    except passing:
+        raise
     except Exception as error:
-        raise TenonError(f"{subject} raised {type(error).__name__}" + f": {error}" * bool(str(error))) from error
+        words = f": {error}" if str(error) else ""
+        raise TenonError(f"{subject} raised {type(error).__name__}{words}{_place_of(error)}") from error
+
+
+def _place_of(error: Exception) -> str:
+    """The last line that ran in the user's own file, since the command shows no traceback."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(OUR_FILES)]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
 
 
 def returned_array(subject: str, result: object, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -18,8 +18,6 @@ from tenon.errors import TenonError
 from tenon.user_code import blamed_on
 
 RECHECK_SECONDS = 0.5  # a thread that is interrupted at the end of its step may wake nobody
-NOT_FINITE = "The model's logits are not finite numbers, so its weights are damaged. Download it again."
-HOOKED_TOO_HARD = "With these hooks the logits are not finite numbers. Check what they compute, or weaken them."
 
 
 @dataclass(frozen=True)
@@ -228,7 +226,7 @@ class Engine:
         self._drafted_tokens += chunk.drafts
         for row, (token, logprob) in enumerate(choices, 1):
             if token == NO_TOKEN:
-                raise TenonError(HOOKED_TOO_HARD if request.salt else NOT_FINITE)
+                raise request.not_finite()
             self._generated_tokens += 1
             reason = request.accept(token, logprob)
             if reason or row > chunk.drafts or token != chunk.tokens[row]:

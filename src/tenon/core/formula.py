@@ -5,6 +5,8 @@ from __future__ import annotations
 import numbers
 from dataclasses import dataclass
 
+NO_TRUTH = "a formula is traced, so Python cannot test or compare it: use where(x, yes, no), which tests for 0"
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -41,6 +43,7 @@ class Formula:
 
 
 def _apply(kind: str, *operands: Formula | float) -> Formula:
+    assert not any(isinstance(x, bool) for x in operands), NO_TRUTH
     assert all(isinstance(x, Formula | numbers.Real) for x in operands), "an array must go through ops.constant"
     return Formula(kind, tuple(x if isinstance(x, Formula) else Formula("constant", number=x) for x in operands))
 

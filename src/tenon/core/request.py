@@ -63,6 +63,11 @@ class Request:
         is_ours = isinstance(error, TenonError)
         self.error, self.cause = (str(error), error.__cause__) if is_ours else (repr(error), error)
 
+    def not_finite(self) -> TenonError:
+        if self.salt:
+            return TenonError("With these hooks the logits are not finite numbers. Check or weaken them.")
+        return TenonError("The model's logits are not finite numbers, so its weights are damaged. Download it again.")
+
     def accept(self, token: int, logprob: Logprob | None) -> str | None:
         """Adds a chosen token, and returns the reason to finish if there is one."""
         assert self.sampler

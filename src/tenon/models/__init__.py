@@ -84,8 +84,6 @@ def build(
             "This is a drafter, which cannot run by itself. Name its model, and give this one as the draft."
         )
     model = family.builds[config.settings["model_type"]](config, tensors)
-    if not isinstance(model, Model):
-        raise TenonError(f"A family's build function must return what `decoder` makes, not {model!r:.60}.")
     if family.head and with_head and tensors.has_any(DRAFTER):
         model = family.head(config, tensors, model, drafts)
     elif family.head:
