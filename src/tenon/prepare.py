@@ -128,17 +128,21 @@ class Preparer:
         text = attached.last_text(clean_messages(attached.messages)[-1])
         return max(len(ids) - len(self.tokenizer.encode(text)) - MARKUP_TOKENS, 0)
 
-    def _compile(self, lark: str, given: dict[str, Any], tools: object = None) -> "Matcher":
+    def grammar_compiler(self) -> "Compiler":
+        """The first call indexes the vocabulary. llguidance holds the GIL for that, so every running reply pauses."""
         from tenon.grammar import Compiler
 
         with self._making_compiler:
             if self._compiler is None:
                 self._compiler = Compiler(self.tokenizer, self._loaded.model.vocab, self._loaded.end_ids)
+            return self._compiler
+
+    def _compile(self, lark: str, given: dict[str, Any], tools: object = None) -> "Matcher":
         schemas = {"json_schema": plain_data(given.get("json_schema"), "json_schema")}
         for tool in clean_tools(tools) or []:
             schemas[f"The tool {tool['function']['name']}: parameters"] = tool["function"].get("parameters")
         subject = next((kind for kind in STRUCTURES if kind in given), "The grammar of the tools")
-        return self._compiler.compile(lark, subject, schemas)
+        return self.grammar_compiler().compile(lark, subject, schemas)
 
     def _jobs(
         self,

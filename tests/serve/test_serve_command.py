@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from harness import BODIES, PATIENCE, command, refusal
+from harness import BODIES, PATIENCE, command, puppet_llm, refusal
+
+from tenon.serve.apis.call import Served
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 CHAT, RAW, *_ = BODIES
@@ -34,6 +37,19 @@ def test_it_serves_with_its_flags_and_a_signal_drains_it(model_folder, stop):
         assert '"finish_reason":"length"' in text and text.endswith("data: [DONE]\n\n")
         assert process.wait(PATIENCE) == 0
         assert "Traceback" not in process.stderr.read()
+
+
+def test_warming_up_spares_the_first_structured_request_the_indexing(model_folder, start):
+    llm = puppet_llm(model_folder)
+    Served(llm, "tiny", False).warm_up()
+    with mock.patch("tenon.grammar.Compiler") as compiler:
+        reply = start(llm).post(RAW, regex="yes")
+    assert reply.json()["choices"][0]["text"] == "yes" and not compiler.called
+
+
+def test_a_model_with_no_tokenizer_is_served_all_the_same(tiny_folder):
+    with command(tiny_folder("llama"), "--device", "reference") as (_, clients):
+        assert len(clients.post(RAW, prompt=[1, 2], ignore_eos=True).json()["choices"][0]["token_ids"]) > 0
 
 
 def test_a_port_in_use_is_refused_before_the_model_is_looked_for(site):

@@ -42,6 +42,7 @@ def serve(
     settings = Settings(host, port, key, tuple(allow_origin or ()), queue, tuple(ignore_field or ()))
     with bind(settings) as listener, flags.open(model) as llm:
         served = Served(llm, public_name(model), fetch_media)
+        served.warm_up()
         server = Server(served, settings, lambda url: terminal.err(f"Serving {served.name} at {url}\n"))
         sys.setswitchinterval(GIL_TURN_SECONDS)
         gc.freeze()  # or every full collection would pause the engine to walk through all that has been loaded

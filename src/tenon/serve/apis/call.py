@@ -1,5 +1,6 @@
 """What every API has in common: the model that is served, and a request to it."""
 
+import contextlib
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from typing import Any
 import orjson
 
 from tenon.completion import Completion, Piece
+from tenon.errors import TenonError
 from tenon.job import Job
 from tenon.llm import LLM
 from tenon.media.sources import Access
@@ -33,6 +35,11 @@ class Served:
     @property
     def media_kinds(self) -> tuple[str, ...]:
         return self.llm._preparer.senses.kinds
+
+    def warm_up(self) -> None:
+        """Does now what would otherwise pause every stream when the first structured request comes."""
+        with contextlib.suppress(TenonError):  # such a request will be told why this model cannot serve it
+            self.llm._preparer.grammar_compiler()
 
     def chat(self, messages: list[Json], tools: list[Json], options: Json, choices: int = 1) -> list[Job]:
         """Whatever the messages name, no file of this machine is read."""
