@@ -82,6 +82,7 @@ class MediaSuite:
     template: str  # as the family's own treats a message's parts
     kind = "image"
     draft = "ngram"  # or "mtp", if `save` writes a head
+    squeezes = False  # True if every picture takes the same number of tokens
     cpu_is_slow = False  # True for a variant that adds no kind of kernel: only `-m slow` then compiles it
 
     pytest_generate_tests = family_suite.Suite.pytest_generate_tests
@@ -222,6 +223,24 @@ class MediaSuite:
             else:
                 out = llm.chat(messages, max_tokens=0, prompt_logprobs=0)
                 assert len(out.prompt_logprobs) == out.prompt_tokens - 1
+
+    def test_image_tokens_is_the_most_that_a_picture_takes(self, folder):
+        def counts(llm):
+            spans = (llm._job([drawn.user(drawn.picture(*size))])._request.media for size in sizes)
+            return [sum(span.tokens for span in own) for own in spans]
+
+        if self.kind != "image":
+            pytest.skip("it is about pictures")
+        sizes = (300, 300), (400, 9), (33, 190), (1, 1)
+        with self.open(folder, "reference") as llm:
+            usual = counts(llm)
+        if self.squeezes:
+            with pytest.raises(tenon.TenonError, match=f"at least {usual[0]} tokens"):
+                self.open(folder, "reference", image_tokens=usual[0] - 1)
+        for budget in [usual[0]] if self.squeezes else [usual[0] - 1, usual[0] // 2]:
+            with self.open(folder, "reference", image_tokens=budget) as llm:
+                assert budget // 5 <= counts(llm)[0] and max(counts(llm)) <= budget
+                assert llm.chat([drawn.user(drawn.picture(300, 300))], max_tokens=1).token_ids
 
     def test_a_broken_tower_leaves_text_working(self, folder, tmp_path):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

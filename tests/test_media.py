@@ -253,6 +253,10 @@ def test_other_refusals(llm, folder, tmp_path):
         with load(command.write_model(tmp_path)) as text_model, pytest.raises(TenonError, match="only text with"):
             text_model.chat([drawn.user(CAT)])
         assert decode.call_count == 0
+        with pytest.raises(TenonError, match="image_tokens is set, but"):
+            load(tmp_path, image_tokens=64)
+        with pytest.raises(TenonError, match="image_tokens must be"):
+            load(folder, image_tokens=0)
         with load(folder, context=40) as short, pytest.raises(PromptTooLong):
             short.chat([drawn.user(*(drawn.picture(9, 9, seed) for seed in range(50)))])
         assert decode.call_count == 3

@@ -38,12 +38,13 @@ class Drafting:
         drafts: int | None,
         plugged: Sequence[Family] = (),
         transforms: object = None,
+        image_tokens: int | None = None,
     ) -> None:
         if draft is not None and (not isinstance(draft, str | os.PathLike) or draft == ""):
             raise TenonError(f"draft is {draft!r:.60}. Choose {CHOICES}.")
         if drafts is not None:
             require("draft_tokens", drafts, 1, MOST_DRAFTS, whole=True)
-        read = functools.partial(loading.read, name, quant, plugged, transforms)
+        read = functools.partial(loading.read, name, quant, plugged, transforms, image_tokens)
         source, self.target = _with_own_drafter(read, draft, drafts)
         self._smaller: tuple[str, Model] | None = None
         model = self.target.model

@@ -71,18 +71,20 @@ class LLM:
         plugins: Sequence[str | os.PathLike[str]] | None = None,
         gpu_memory: int | None = None,
         deterministic: bool = False,
+        image_tokens: int | None = None,
     ) -> None:
         plugged = load_plugins(plugins)
         settings = Settings(
-            model, device, quant, context, threads, cache_bytes, prefix_cache, draft, tp, kv_dtype, draft_tokens,
-            plugged.files, gpu_memory, deterministic,
+            model=model, device=device, quant=quant, context=context, threads=threads, cache_bytes=cache_bytes,
+            prefix_cache=prefix_cache, draft=draft, tp=tp, kv_dtype=kv_dtype, draft_tokens=draft_tokens,
+            plugins=plugged.files, gpu_memory=gpu_memory, deterministic=deterministic, image_tokens=image_tokens,
         )  # fmt: skip
         if tp > 1 and any(functions is not None for functions in (hooks, taps, transforms)):
             raise TenonError(
                 "The ranks are separate processes, which cannot share the functions in hooks, taps or transforms. "
                 "Leave tp out. A transformed model can be saved first, and then split."
             )
-        drafting = Drafting(model, quant, draft, draft_tokens, plugged.families, transforms)
+        drafting = Drafting(model, quant, draft, draft_tokens, plugged.families, transforms, image_tokens)
         self._loaded = loaded = drafting.target
         hooking = Hooking(loaded.model, hooks, taps)
         if context is not None:

@@ -19,7 +19,7 @@ from tenon.formats.tokenizer import Tokenizer, tokenizer_of
 from tenon.formats.vocab import reply_ends
 from tenon.media.finding import Found, find_readers
 from tenon.models.family import Family
-from tenon.models.senses import PLACEHOLDERS, TAKES_MEDIA
+from tenon.models.senses import IMAGE, PLACEHOLDERS, TAKES_MEDIA, TOKEN_BUDGET
 from tenon.models.source import Config, Tensors
 
 SHAPE_PREFIX = "shape:"
@@ -35,6 +35,7 @@ class Source:
     tensors: Tensors
     family: Family
     checkpoint: Checkpoint | None  # None for a shape
+    image_tokens: int | None  # the most that the user allows a picture
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,14 @@ def load(name: str | os.PathLike[str], quant: str | None, with_head: bool = Fals
 
 
 def read(
-    name: str | os.PathLike[str], quant: str | None, plugged: Sequence[Family] = (), transforms: object = None
+    name: str | os.PathLike[str],
+    quant: str | None,
+    plugged: Sequence[Family] = (),
+    transforms: object = None,
+    image_tokens: int | None = None,
 ) -> Source:
+    if image_tokens is not None:
+        require("image_tokens", image_tokens, 1, 2**20, whole=True)
     if quant is not None:
         if not isinstance(quant, str) or quant.lower() not in FORMATS:
             raise TenonError(f"There is no quant format {quant!r}. Choose from: {', '.join(FORMATS)}.")
@@ -64,17 +71,18 @@ def read(
         if transforms is not None:
             raise TenonError("A shape has no checkpoint whose tensors could be changed. Leave transforms out.")
         config, tensors = models.random_sources(name.removeprefix(SHAPE_PREFIX), quant)
-        return Source(f"{name} (random weights)", config, tensors, models.family_of(config, plugged), None)
-    checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings), plugged)))
-    if transforms is not None:
-        checkpoint = transformed(checkpoint, transforms)
-    config, tensors = models.sources(checkpoint, quant, plugged)
-    return Source(str(name), config, tensors, models.family_of(config, plugged), checkpoint)
+        name, checkpoint = f"{name} (random weights)", None
+    else:
+        checkpoint = open_checkpoint(locate(name, check=lambda settings: models.family_of(Config(settings), plugged)))
+        if transforms is not None:
+            checkpoint = transformed(checkpoint, transforms)
+        config, tensors = models.sources(checkpoint, quant, plugged)
+    return Source(str(name), config, tensors, models.family_of(config, plugged), checkpoint, image_tokens)
 
 
 def finish(source: Source, with_head: bool = False, drafts: int | None = None) -> Loaded:
     config, checkpoint = source.config, source.checkpoint
-    senses = find_readers(checkpoint, source.family, config, source.tensors.quant) if checkpoint else Found()
+    senses = _senses(source)
     tokenizer = tokenizer_of(checkpoint) if checkpoint else None
     controls = tokenizer.controls if tokenizer else {}
     placeholders = [controls[x.placeholder].id for x in senses.readers.values() if x.placeholder in controls]
@@ -87,6 +95,15 @@ def finish(source: Source, with_head: bool = False, drafts: int | None = None) -
     end_ids = reply_ends(named_ends, controls)
     sampling = _default_sampling(checkpoint.generation, checkpoint.is_gguf, model.vocab)
     return Loaded(source.name, config.settings["model_type"], model, tokenizer, sampling, end_ids, senses, checkpoint)
+
+
+def _senses(source: Source) -> Found:
+    text, checkpoint = Config(source.config.settings | {TOKEN_BUDGET: source.image_tokens}), source.checkpoint
+    found = find_readers(checkpoint, source.family, text, source.tensors.quant) if checkpoint else Found()
+    if source.image_tokens is not None and IMAGE not in found.readers:
+        reason = found.reasons.get(IMAGE, "Leave it out.")
+        raise TenonError(f"image_tokens is set, but {source.name} cannot read pictures. {reason}")
+    return found
 
 
 def _ids(settings: dict[str, Any]) -> set[int]:

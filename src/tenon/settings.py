@@ -8,7 +8,7 @@ from tenon.checks import require, require_flag
 from tenon.parallel import MOST_RANKS
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
     """What can be judged only beside the model or the device is checked where those are opened."""
 
@@ -26,6 +26,7 @@ class Settings:
     plugins: list[str]
     gpu_memory: int | None
     deterministic: bool
+    image_tokens: int | None
 
     def __post_init__(self) -> None:
         require("tp", self.tp, 1, MOST_RANKS, whole=True)

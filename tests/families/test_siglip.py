@@ -96,7 +96,7 @@ class TestSmolVlm(media_suite.MediaSuite):
 
 
 class TestGemma3(media_suite.MediaSuite):
-    cpu_is_slow = True
+    cpu_is_slow = squeezes = True
     special = "<start_of_image>", "<end_of_image>", "<image_soft_token>", "<start_of_turn>", "<end_of_turn>"
     template = (
         "<s>{% for m in messages %}<start_of_turn>{{ m.role }}\n{% if m.content is string %}{{ m.content | trim }}"

@@ -58,6 +58,7 @@ class ModelFlags:
     draft_tokens: Annotated[int | None, _flag("The most tokens that a drafter may guess in a step.", "N")] = None
     gpu_memory: Annotated[int | None, _flag("The most to take of a GPU: 24GB, say.", "SIZE", parser=parse_size)] = None
     deterministic: Annotated[bool, _flag("On a GPU, give logits that do not depend on the batch.")] = False
+    image_tokens: Annotated[int | None, _flag("The most tokens that one picture may take.", "N")] = None
     plugin: Annotated[list[Path] | None, _flag("Run this Python file for its family or dialect.", "FILE")] = None
 
     @property

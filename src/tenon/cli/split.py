@@ -14,7 +14,8 @@ def describe_ranks(model: str, flags: ModelFlags) -> dict[str, str]:
 
     require("tp", flags.tp, 1, MOST_RANKS, whole=True)
     plugged = load_plugins(flags.plugin).families
-    whole = Drafting(model, flags.quant, flags.drafter, flags.draft_tokens, plugged).target.model
+    drafting = Drafting(model, flags.quant, flags.drafter, flags.draft_tokens, plugged, image_tokens=flags.image_tokens)
+    whole = drafting.target.model
     require_divisible(whole, flags.tp)
     shares = [share_of(whole, rank, flags.tp) for rank in range(flags.tp)]
     first, context = shares[0], flags.context or whole.context

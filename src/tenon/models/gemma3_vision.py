@@ -26,6 +26,7 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     passes = towers.Passes()
     tower = siglip.siglip(own, processor, tensors, passes)
     side = math.isqrt(config.count("mm_tokens_per_image", 256))
+    towers.token_budget(config, least=side * side)  # every picture takes just that
     group = towers.quotient(tower.side, side, "mm_tokens_per_image does not fit the patches")
     norm, eps = tensors.vector("soft_emb_norm.weight", tower.hidden), own.number("layer_norm_eps", 1e-6)
     hidden = config.section("text_config").count("hidden_size", 2304)

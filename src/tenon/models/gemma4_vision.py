@@ -25,7 +25,7 @@ DEFAULTS = {
     "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 16, "num_attention_heads": 12, "head_dim": 64,
     "num_key_value_heads": 12, "patch_size": 16, "pooling_kernel_size": 3, "position_embedding_size": 10240,
 }  # fmt: skip
-IMAGE_TOKEN = "<|image|>"
+IMAGE_TOKEN, MOST_TOKENS = "<|image|>", 1120
 KERNEL, POSITIONS = "patch_embedder.input_proj.weight", "patch_embedder.position_embedding_table"
 
 
@@ -33,7 +33,8 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     own, text = config.section("vision_config").with_defaults(**DEFAULTS), config.section("text_config")
     processor = config.section("processor").with_defaults(do_normalize=False)
     hidden, patch = own.count("hidden_size"), own.count("patch_size", high=64)
-    group, most = own.count("pooling_kernel_size", high=8), processor.count("max_soft_tokens", 280, high=1120)
+    group = own.count("pooling_kernel_size", high=8)
+    most = min(towers.token_budget(config) or processor.count("max_soft_tokens", 280, high=MOST_TOKENS), MOST_TOKENS)
     longest = own.count("position_embedding_size", low=most * group)
     kernel, positions = tensors.exact(KERNEL, hidden, 3 * patch**2), tensors.exact(POSITIONS, 2, longest, hidden)
     cache = Paged(own.count("num_key_value_heads"), own.count("head_dim"))

@@ -52,7 +52,7 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     padding = 2 * black - next_to_black  # what a byte of -1 would become
     growth = processor.number("rescale_image_frac", 1)
     longest = processor.count("rescale_image_max_upscaled_long_edge", 2048, high=8192)
-    resample = towers.resampling(processor, towers.LANCZOS)
+    resample, budget = towers.resampling(processor, towers.LANCZOS), towers.token_budget(config)
 
     def corners(height: int, width: int) -> list[tuple[int, int]]:
         """Every row of patches ends in padding, if need be a whole patch of it. Nothing else shows where it ends."""
@@ -61,8 +61,12 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     def expand(image: "Image") -> Expansion:
         edge = max(image.size)
         ratio = min(edge * growth, max(longest, edge)) / edge
-        width, height = (max(math.floor(side * ratio + 0.5), 1) for side in image.size)
-        return [Span(len(corners(height, width)), np.asarray(image.resize((width, height), resample)))]
+        while True:
+            width, height = (max(math.floor(side * ratio + 0.5), 1) for side in image.size)
+            tokens = len(corners(height, width))
+            if budget is None or tokens <= budget:
+                return [Span(tokens, np.asarray(image.resize((width, height), resample)))]
+            ratio *= 0.98  # the padding makes the count hard to solve for, and one patch always fits
 
     def encode(pixels: towers.Pixels) -> Encoding:
         places = corners(*pixels.shape[:2])

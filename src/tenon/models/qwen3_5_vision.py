@@ -51,7 +51,7 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     project = passes.each_row(joined, lambda x: down(ops.rowwise(towers.gelu, up(x))))
     normalise, resample = towers.normaliser(processor), towers.resampling(processor, towers.BICUBIC)
     square = patch * merge
-    least, most = _pixel_limits(processor, square**2)
+    least, most = _pixel_limits(processor, square**2, towers.token_budget(config))
 
     def expand(image: "Image") -> Expansion:
         width, height = _tokens(*image.size, square, least, most)
@@ -70,11 +70,13 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     return Reader(tower, IMAGE_TOKEN, IMAGE_TOKEN, expand, encode, framing=FRAMING)
 
 
-def _pixel_limits(processor: Config, per_token: int) -> tuple[int, int]:
+def _pixel_limits(processor: Config, per_token: int, budget: int | None = None) -> tuple[int, int]:
     """`max_pixels` is in no published file, so it is the user's own wish, and may exceed our usual limit."""
     size = processor.section("size")
     usual = min(size.count("longest_edge", MOST_TOKENS * per_token), USUAL_TOKENS * per_token)
     most = processor.count("max_pixels", usual, low=per_token, high=MOST_TOKENS * per_token)
+    if budget:
+        most = min(budget, MOST_TOKENS) * per_token
     return min(processor.count("min_pixels", size.count("shortest_edge", LEAST_TOKENS * per_token)), most), most
 
 

@@ -15,6 +15,7 @@ IMAGE, AUDIO = "image", "audio"
 NOUNS = {IMAGE: "pictures", AUDIO: "sounds"}
 TAKES_MEDIA = "takes_media"  # a flag in the text model's config, which the loader sets if it found a tower
 PLACEHOLDERS = "placeholder_ids"  # and a list there, of the ids that fill spans
+TOKEN_BUDGET = "image_token_budget"  # and for a tower to read, the user's `image_tokens`
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """SmolVLM and Idefics 3: a Llama that reads a picture as square tiles, followed by a small copy of the whole."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,10 +36,12 @@ def vision(config: Config, tensors: Tensors) -> Reader:
     processor.section("max_image_size").choice("longest_edge", [tile], tile)
     longest = min(processor.section("size").count("longest_edge", 4 * tile), MOST_PIXELS)
     resizes, splits = processor.flag("do_resize", True), processor.flag("do_image_splitting", True)
+    if budget := towers.token_budget(config, least=tokens):  # a square of tiles, and one for the whole
+        longest = min(longest, max(math.isqrt(budget // tokens - 1), 1) * tile)
     resample = towers.resampling(processor, towers.LANCZOS)
 
     def expand(image: "Image") -> Expansion:
-        if resizes or max(image.size) > MOST_PIXELS:
+        if resizes or max(image.size) > (longest if budget else MOST_PIXELS):
             image = image.resize(_scaled(image.size, longest, multiple=2), resample)
         pieces: list[str | Span] = []
         if splits and max(image.size) > tile:

@@ -15,6 +15,7 @@ from tenon.core.media import Encoding, Sweep
 from tenon.core.step import Rows
 from tenon.errors import TenonError
 from tenon.models.layers import Layer
+from tenon.models.senses import TOKEN_BUDGET
 from tenon.models.source import Config, Tensors
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
@@ -109,6 +110,14 @@ def quotient(whole: int, part: int, what: str) -> int:
     if whole % part:
         raise TenonError(f"In the tower's settings, {what}: {whole} is no multiple of {part}. Check its config.")
     return whole // part
+
+
+def token_budget(config: Config, least: int = 1) -> int | None:
+    """The most tokens that the user allows a picture, if they have said."""
+    budget: int | None = config.section("text_config").settings.get(TOKEN_BUDGET)
+    if budget is not None and budget < least:
+        raise TenonError(f"A picture takes at least {least} tokens. Raise image_tokens, or leave it out.")
+    return budget
 
 
 def resampling(processor: Config, usual: int) -> int:
