@@ -15,7 +15,7 @@ OUR_FILES = os.path.dirname(__file__) + os.sep, contextlib.__file__, runpy.__fil
 
 
 @contextlib.contextmanager
-def blamed_on(subject: str, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+def blamed_on(subject: str, passing: type[Exception] | tuple[()] = (), remedy: str = "") -> Iterator[None]:
     """The original exception stays attached as the cause, with its traceback. One of the type `passing` goes by."""
     try:
         yield
@@ -23,7 +23,8 @@ def blamed_on(subject: str, passing: type[Exception] | tuple[()] = ()) -> Iterat
         raise
     except Exception as error:
         words = f": {error}" if str(error) else ""
-        raise TenonError(f"{subject} raised {type(error).__name__}{words}{_place_of(error)}") from error
+        message = f"{subject} raised {type(error).__name__}{words}{_place_of(error)}"
+        raise TenonError(f"{message}. {remedy}" if remedy else message) from error
 
 
 def _place_of(error: Exception) -> str:

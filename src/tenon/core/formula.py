@@ -5,7 +5,8 @@ from __future__ import annotations
 import numbers
 from dataclasses import dataclass
 
-NO_TRUTH = "a formula is traced, so Python cannot test or compare it: use where(x, yes, no), which tests for 0"
+NO_COMPARING = "a formula is traced, so Python cannot compare it: use where(x, yes, no), which tests for 0"
+ONLY_OPERANDS = "a formula is made of numbers, and of the values and constants that ops.rowwise was given"
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Formula:
 
 
 def _apply(kind: str, *operands: Formula | float) -> Formula:
-    assert not any(isinstance(x, bool) for x in operands), NO_TRUTH
-    assert all(isinstance(x, Formula | numbers.Real) for x in operands), "an array must go through ops.constant"
+    assert not any(isinstance(x, bool) for x in operands), NO_COMPARING
+    assert all(isinstance(x, Formula | numbers.Real) for x in operands), ONLY_OPERANDS
     return Formula(kind, tuple(x if isinstance(x, Formula) else Formula("constant", number=x) for x in operands))
 
 

@@ -21,6 +21,10 @@ from tenon.user_code import blamed_on, returned_array
 
 MOST_STRENGTH = 1e6
 ACROSS_TOKENS = ops.Attend, ops.IndexTopK, ops.Recall, ops.Given, ops.TakeRows
+HOW_TO_WRITE = (
+    "A hook is traced, so do its arithmetic inside ops.rowwise, as in ops.rowwise(lambda y: 2 * ops.tanh(y), x), "
+    "and pass each array through ops.constant. For NumPy, use taps instead."
+)
 
 
 class Hooking:
@@ -77,7 +81,7 @@ def _traced(subject: str, functions: Sequence[Callable[[Value], object]], width:
     """Runs the user's code once, now, so that its faults show at once and it means the same on every back end."""
     y = x = Value(Graph(), width)
     for function in functions:
-        with blamed_on(subject):
+        with blamed_on(subject, remedy=HOW_TO_WRITE):
             result = function(y)
         if not isinstance(result, Value) or result.graph is not x.graph or result.width != width:
             found = f"one of width {result.width}" if isinstance(result, Value) else repr(result)
