@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tenon.cli import split, terminal
+from tenon.cli import terminal
 from tenon.cli.options import MODEL_HELP, AsJson, ModelFlags
 from tenon.errors import TenonError
 from tenon.report import size_text
 
 if TYPE_CHECKING:
-    from tenon.core.layout import State
+    from tenon.core.layout import Layout, State
     from tenon.llm import LLM
 
 
@@ -27,7 +27,7 @@ def info(
         raise TenonError("These flags say how to load a model. Name a MODEL, or leave them out.")
     sections = {"machine": _machine()}
     if model is not None and flags.tp != 1:
-        sections["ranks"] = split.describe_ranks(model, flags)
+        sections["ranks"] = _ranks(model, flags)
     elif model is not None:
         with flags.open(model) as llm:
             sections |= {"model": _model(llm), "kernels": llm._engine.backend.describe(), "memory": _memory(llm)}
@@ -90,7 +90,6 @@ def _memory(llm: "LLM") -> dict[str, str]:
 
     model, pages, page_bytes = llm._loaded.model, llm._engine.scheduler.pool.size, llm._engine.backend.page_bytes
     layout = llm._engine.backend.layout
-    fixed_pages = layout.fixed_pages(llm.context)
     sizes: Counter[str] = Counter()
     for weight in set(model.weights):
         sizes[weight.format] += weight.nbytes
@@ -99,8 +98,47 @@ def _memory(llm: "LLM") -> dict[str, str]:
         "weights": f"{size_text(sizes.total())} ({formats})",
         "state": f"up to {size_text(pages * page_bytes)}"
         + (", snapshots included" if layout.forgets else f", for {pages * PAGE_TOKENS:,} tokens"),
-        "state a token": size_text(layout.keeps_history * page_bytes / PAGE_TOKENS),
-        "more state a sequence": f"up to {size_text(fixed_pages * page_bytes)}" if fixed_pages else "none",
+        **_state_sizes(layout, page_bytes, llm.context),
         "context": f"{llm.context:,} tokens"
         + (f", of the model's {model.context:,}" if llm.context < model.context else ""),
+    }
+
+
+def _ranks(model: str, flags: ModelFlags) -> dict[str, str]:
+    """It loads no weight, so any machine can ask."""
+    from tenon.checks import require
+    from tenon.core.layout import Paged, lay_out
+    from tenon.drafting import Drafting
+    from tenon.extensions.plugins import load_plugins
+    from tenon.parallel import MOST_RANKS
+    from tenon.parallel.plans import require_divisible, share_of
+
+    require("tp", flags.tp, 1, MOST_RANKS, whole=True)
+    plugged = load_plugins(flags.plugin).families
+    drafting = Drafting(model, flags.quant, flags.drafter, flags.draft_tokens, plugged, image_tokens=flags.image_tokens)
+    whole = drafting.target.model
+    require_divisible(whole, flags.tp)
+    shares = [share_of(whole, rank, flags.tp) for rank in range(flags.tp)]
+    first, context = shares[0], flags.context or whole.context
+
+    def paged_bytes(cache: Paged) -> int:
+        is_fp8 = flags.kv_dtype == "fp8" and cache.values  # keys that are their own values stay in 16 bits
+        return cache.page_rows * cache.row_values * (1 if is_fp8 else 2)
+
+    layout, page_bytes = lay_out(first.model.states, paged_bytes, whole.drafts, whole.block_tokens)
+    return {
+        **{f"weights of rank {rank}": size_text(share.weight_bytes) for rank, share in enumerate(shares)},
+        **{f"{name}, on each": size for name, size in _state_sizes(layout, page_bytes, context).items()},
+        "exchanges a step": str(first.sums),
+        "sent a token, by each": size_text(first.sent_bytes),
+    }
+
+
+def _state_sizes(layout: "Layout", page_bytes: int, context: int) -> dict[str, str]:
+    from tenon.core.layout import PAGE_TOKENS
+
+    fixed_pages = layout.fixed_pages(context)
+    return {
+        "state a token": size_text(page_bytes / PAGE_TOKENS if layout.keeps_history else 0),
+        "more state a sequence": f"up to {size_text(fixed_pages * page_bytes)}" if fixed_pages else "none",
     }

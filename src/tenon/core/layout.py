@@ -1,10 +1,12 @@
 """What layers remember, and where. Every kind of state lives in pages of one size, so all share one budget."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 PAGE_TOKENS = 32
+ALIGNMENT = 256  # in bytes, of each part within its page
 
 
 def pages_for(tokens: int) -> int:
@@ -24,6 +26,10 @@ class Paged:
     @property
     def parts(self) -> int:
         return 1
+
+    @property
+    def row_values(self) -> int:
+        return (2 if self.values else 1) * self.heads * self.dim
 
     @property
     def page_rows(self) -> int:
@@ -95,13 +101,16 @@ class Layout:
         """For each window table, the pages before `page` that a token in it can see."""
         return [range(max(page - pages_for(window - 1), 0), page) for window in self.windows]
 
+    def history_pages(self, tokens: int) -> int:
+        return pages_for(tokens) if self.keeps_history else 0
+
     def snapshot_pages(self, tokens: int) -> int:
         """What it takes to go on after so many tokens, besides their history."""
         return sum(map(len, self.visible(tokens // PAGE_TOKENS))) + self.slot_pages
 
     def sequence_pages(self, tokens: int) -> int:
         """The fewest pages in which a sequence can grow to so many tokens."""
-        return self.keeps_history * pages_for(tokens) + self.fixed_pages(tokens)
+        return self.history_pages(tokens) + self.fixed_pages(tokens)
 
     def fixed_pages(self, tokens: int) -> int:
         """Those of them that are not history."""
@@ -118,15 +127,15 @@ def lay_out(
             return paged_bytes(state)
         return 4 * (state.part_values + (state.log_values(drafts) if isinstance(state, Recurrent) else 0))
 
-    sizes = {state: -(-part_bytes(state) // 256) * 256 for state in states}
-    parts = {state: state.parts + drafts * isinstance(state, Tail) for state in states}
+    sizes = {state: math.ceil(part_bytes(state) / ALIGNMENT) * ALIGNMENT for state in states}
+    parts = {state: state.parts + (drafts if isinstance(state, Tail) else 0) for state in states}
     kinds: dict[int | None, list[State]] = {}
     for state in states:
         if isinstance(state, Paged):
             kinds.setdefault(state.window, []).append(state)
     history = kinds.pop(None, [])
     first = history or next(iter(kinds.values()), [])  # the table that grows should waste nothing
-    page_bytes = max(sum(sizes[state] for state in first), *sizes.values(), 256)
+    page_bytes = max(sum(sizes[state] for state in first), *sizes.values(), ALIGNMENT)
     places: dict[State, list[Place]] = {state: [] for state in states}
 
     def fill(members: Sequence[State], first_page: int) -> int:
@@ -137,7 +146,7 @@ def lay_out(
                 page, used = page + 1, 0
             places[state].append((page, used))
             used += sizes[state]
-        return page - first_page + bool(used)
+        return page - first_page + 1 if used else 0
 
     fill(history, 0)
     windows: list[int] = []
