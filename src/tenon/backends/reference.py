@@ -74,12 +74,8 @@ class _Decoded(dict[Weight, Array]):
         return self.setdefault(weight, weight.values())
 
 
-def _row_values(cache: Paged) -> int:
-    return (1 + cache.values) * cache.heads * cache.dim
-
-
 def _paged_bytes(cache: Paged) -> int:
-    return 4 * cache.page_rows * _row_values(cache)
+    return 4 * cache.page_rows * cache.row_values
 
 
 class Memory:
@@ -99,7 +95,8 @@ class Memory:
     def read(self, cache: Paged, first: int, last: int) -> tuple[Array, Array, Array]:
         """Of the rows from `first` to `last`: the position that wrote each, and keys and values [rows, heads, dim]."""
         written = np.arange(first + cache.stride - 1, last + 1, cache.stride)
-        rows = self.pages[self._rows(cache, written)].reshape(len(written), 1 + cache.values, cache.heads, cache.dim)
+        rows = self.pages[self._rows(cache, written)]
+        rows = rows.reshape(len(written), 2 if cache.values else 1, cache.heads, cache.dim)
         return written, rows[:, 0], rows[:, -1]
 
     def part(self, state: Tail | Recurrent, index: int) -> Array:
@@ -118,7 +115,7 @@ class Memory:
         return rows
 
     def _rows(self, cache: Paged, positions: Array) -> tuple[Array, Array]:
-        [(table, offset)], size = self.places[cache], _row_values(cache)
+        [(table, offset)], size = self.places[cache], cache.row_values
         pages = np.array([self.chunk.pages, *self.chunk.windows][table])[positions // PAGE_TOKENS]
         starts = offset // 4 + positions % PAGE_TOKENS // cache.stride * size
         return pages[:, None], starts[:, None] + np.arange(size)
@@ -185,7 +182,7 @@ class Eager(Graph):
             case ops.DeltaRule() as op:
                 y = self._delta_rule(op, *inputs)
             case ops.Compress(tail, offsets, overlap):
-                rows = memory.extend(tail, np.hstack(inputs), offsets.rows * (1 + overlap) - 1)
+                rows = memory.extend(tail, np.hstack(inputs), offsets.rows * (2 if overlap else 1) - 1)
                 y = compress(rows, memory.positions, weights[offsets], overlap)
             case ops.IndexTopK(cache):
                 written, keys, _ = memory.read(cache, 0, memory.chunk.end - 1)
@@ -339,7 +336,7 @@ def delta_step(matrix: Array, key: Array, value: Array, decay: Array, beta: Arra
 def compress(rows: Array, positions: Array, offsets: Array, overlap: bool) -> Array:
     """`rows` has values then scores, from the first token that the first position could pool."""
     group, width = offsets.shape
-    dim, span = width // (1 + overlap), group * (1 + overlap)
+    dim, span = (width // 2, 2 * group) if overlap else (width, group)
     y = np.zeros((len(positions), dim), np.float32)
     for row in np.flatnonzero((positions + 1) % group == 0):
         pooled = rows[row : row + span].reshape(-1, group, 2, width)  # [the group before, this one]

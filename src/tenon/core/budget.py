@@ -30,7 +30,7 @@ def plan_memory(
     pages = room // page_bytes
     if cache_bytes is None and backend.usual_tokens:
         longest = context or model_context
-        history = pages_for(max(longest * layout.keeps_history, backend.usual_tokens))
+        history = max(layout.history_pages(longest), pages_for(backend.usual_tokens))
         pages = min(pages, history + USUAL_SNAPSHOTS * (layout.snapshot_pages(longest) + len(layout.windows)))
     if context is None:
         context = bisect_right(range(1, model_context + 1), pages, key=layout.sequence_pages)

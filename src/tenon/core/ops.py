@@ -134,7 +134,7 @@ def rowwise(fn: Callable[..., Formula], *operands: Value | Weight) -> Value:
 
     An operand that is n times narrower than the widest has each value repeated n times: one for a row, or for a head.
     """
-    assert all(isinstance(x, Value | Weight) for x in operands), "an array must go through ops.constant"
+    assert all(isinstance(x, Value | Weight) for x in operands), "each operand must be a value or an ops.constant"
     values = [x for x in operands if isinstance(x, Value)]
     vectors = [x for x in operands if isinstance(x, Weight)]
     widths = [x.width for x in values] + [x.columns for x in vectors]
@@ -247,7 +247,7 @@ class Store(Op):
 def store(cache: Paged, keys: Value, values: Value | None = None) -> None:
     """Writes each token's keys and values at its place in its own sequence; with a stride, each group's last only."""
     inputs = (keys,) if values is None else (keys, values)
-    assert len(inputs) == 1 + cache.values and all(x.width == cache.heads * cache.dim for x in inputs)
+    assert cache.values == (values is not None) and all(x.width == cache.heads * cache.dim for x in inputs)
     _call(Store(cache), *inputs, width=0)
 
 
@@ -361,8 +361,9 @@ def compress(values: Value, scores: Value, tail: Tail, offsets: Weight, overlap:
     before are pooled with the second halves of this one. Other tokens give zeros.
     """
     assert values.width == scores.width == offsets.columns == tail.width // 2
-    assert tail.parts >= offsets.rows * (1 + overlap) - 1
-    return _call(Compress(tail, offsets, overlap), values, scores, width=values.width // (1 + overlap))
+    groups = 2 if overlap else 1
+    assert tail.parts >= offsets.rows * groups - 1
+    return _call(Compress(tail, offsets, overlap), values, scores, width=values.width // groups)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tenon.core.tables import Prefix
 WORTH_WAITING_TOKENS = 256  # for a shorter prefix, a request does not wait until another has computed it
 TRAIL_SNAPSHOTS = 4  # of those at intervals outside a prompt's editable end, a request leaves only its latest
 REMEMBERED_PAGES = 1 << 16
+FIRST_OF_SLOT = -1  # in a snapshot's keys, window tables count up from 0, and the slot's pages down from this
 
 
 class PrefixCache:
@@ -152,12 +153,12 @@ class PrefixCache:
         page = cut // PAGE_TOKENS
         keys, visible = request.keys(page), enumerate(self.layout.visible(page))
         windows: list[Key] = [(keys[earlier], table) for table, pages in visible for earlier in pages]
-        return windows + [(keys[page - 1], ~part) for part in range(self.layout.slot_pages)]
+        return windows + [(keys[page - 1], FIRST_OF_SLOT - part) for part in range(self.layout.slot_pages)]
 
     def _find_snapshot(self, request: Request, cut: int) -> list[int]:
         """Its pages, or none."""
         last = request.keys(cut // PAGE_TOKENS)[cut // PAGE_TOKENS - 1]
-        if not self.pool.find([(last, ~0 if self.layout.slot_pages else 0)]):  # one key rules out most cuts
+        if not self.pool.find([(last, FIRST_OF_SLOT if self.layout.slot_pages else 0)]):  # one key rules out most cuts
             return []
         keys = self._snapshot_keys(request, cut)
         pages = self.pool.find(keys)

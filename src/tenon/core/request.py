@@ -29,7 +29,7 @@ class Request:
     choose: Callable[[list[int], Rows], Choice] | None = None  # (tokens, logits), in place of the back end's sampling
     strengths: Rows | None = None  # [1, hooks]; None if all are 0
     watchers: dict[str, Callable[[Rows, range], Rows]] = field(default_factory=dict)  # by tap: (rows, positions)
-    salt: bytes = b""  # stands for the last two in the prefix cache's keys
+    salt: bytes = b""  # stands for `strengths` and `watchers` in the prefix cache's keys
 
     prompt_tokens: int = field(init=False)
     logprobs: list[Logprob] = field(default_factory=list)

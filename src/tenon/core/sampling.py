@@ -77,8 +77,7 @@ class Sampler:
         self.seed = int(settings.seed) % 2**64
         self.penalised = settings.penalised
         self.waits = self.penalised or constraint is not None  # a choice cannot be queued before the last is known
-        # If set, only these tokens may be chosen, and at least one may: bit t % 32 of word t // 32 stands for token t.
-        self.allowed = constraint.mask() if constraint else None
+        self.allowed = constraint.mask() if constraint else None  # if set, only these tokens may be chosen
         self._bias = {int(t): float(min(max(b, -BIAS_LIMIT), BIAS_LIMIT)) for t, b in settings.logit_bias.items()}
         self._counts: Counter[int] = Counter()
         # token: (penalty, shift). Its logit is divided by the penalty if positive, else multiplied; then shifted.

@@ -112,7 +112,8 @@ class Speculator:
             return False
         draft.guesses.append(guess)
         draft.samplers.append(sampler)
-        draft.chances.append(self.pacer.chance(odds) * (draft.chances or [1.0])[-1])
+        so_far = draft.chances[-1] if draft.chances else 1.0
+        draft.chances.append(so_far * self.pacer.chance(odds))
         return len(draft.guesses) < draft.room
 
     def _chances(self) -> list[float]:
