@@ -2,7 +2,7 @@
 
     tenon run GRANITE_MODEL --plugin examples/new_family.py
 
-Run as a script, with a Granite model's name or folder, it checks itself against transformers.
+Run as a script, with a Granite model's name or folder, it checks itself against transformers, which needs torch.
 """
 
 import sys
@@ -35,6 +35,8 @@ def granite(config, tensors):
 FAMILY = plugin.Family({"granite": granite})
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     import torch
     import transformers
 

@@ -54,8 +54,10 @@ def test_a_reply_that_fills_the_context_says_so(model, capsys):
 
 def test_every_argument_and_option_has_a_flag():
     arguments = {name: one.default for name, one in inspect.signature(LLM).parameters.items() if name != "model"}
-    assert dataclasses.asdict(ModelFlags()) == arguments
-    assert dataclasses.asdict(SamplingFlags()).keys() == RawOptions.__annotations__.keys() - {"prompt_logprobs"}
+    arguments["plugin"] = arguments.pop("plugins")  # a flag is repeated
+    only_in_python = {"hooks", "taps", "transforms", "logit_processors", "sampler", "prompt_logprobs"}
+    assert dataclasses.asdict(ModelFlags()) == {name: arguments[name] for name in arguments.keys() - only_in_python}
+    assert dataclasses.asdict(SamplingFlags()).keys() == RawOptions.__annotations__.keys() - only_in_python
 
 
 def test_sampling_flags_reach_the_sampler(model, llm, capsys):

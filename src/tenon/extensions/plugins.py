@@ -64,7 +64,7 @@ def _checked(family: Family, subject: str) -> Family:
                 raise TenonError(f"{subject} must return what `decoder` makes from its build, not {model!r:.60}.")
             used = {node.op.cache for node in trace(model).nodes if isinstance(node.op, ops.Store | ops.Attend)}
         if not used <= set(model.states):
-            raise TenonError(f"{subject} uses a cache that it has not declared. Add it to the `caches` of `decoder`.")
+            raise TenonError(f"{subject} uses a cache that it has not declared. Add it to the `states` of `decoder`.")
         return model
 
     builds = {kind: functools.partial(build, own) for kind, own in family.builds.items()}
