@@ -1,4 +1,4 @@
-"""Every family and drafter, split between ranks that are threads. tests/test_ranks.py has processes."""
+"""Every family and drafter, split between ranks that are threads. tests/parallel has processes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

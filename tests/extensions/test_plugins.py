@@ -14,7 +14,7 @@ from tenon import TenonError
 from tenon.cli.options import ModelFlags
 from tenon.cli.tune import subject_of
 
-GRANITE = Path(__file__).parents[1] / "examples" / "new_family.py"
+GRANITE = Path(__file__).parents[2] / "examples" / "new_family.py"
 MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1}
 IDS = tiny.ids(50)
 OLMO = """
