@@ -44,6 +44,25 @@ template <bool BF16> void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, 
                     lanes[4 * g + other].floats[e / 2 * 4 + i] * lanes[4 * (2 * t + e % 2) + other].floats[8 + i];
 }
 
+// A bulk copy lands at once, so one that starts too early overwrites what a later warp has yet to read.
+inline void prepare_signal(u64* signal) { *signal = 0; }
+inline void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) { emulator::copy_bulk(to, from, bytes, signal); }
+inline void wait_for_signal(u64* signal, u32 parity) { emulator::wait_for_signal(signal, parity); }
+inline u8* aligned_shared_memory() { return emulator::shared + 1024; }
+
+template <bool BF16> void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* tokens, int step) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int j = 0; j < 8; j++) {
+        const u32* line = reinterpret_cast<const u32*>(tokens + (j * 8 + g) * 128);
+        mma<BF16>(sums[j], a[0], a[1], a[2], a[3], line[(2 * step ^ g) * 4 + t], line[((2 * step + 1) ^ g) * 4 + t]);
+    }
+}
+
+inline void begin_group_products(u32 (&)[2][4]) {}
+inline void end_group_products() {}
+template <int PENDING> void wait_for_group_products() {}
+inline void pin(float (&)[8][4]) {}
+
 template <bool TRANSPOSED> void load_matrices(u32 (&pairs)[4], const void* row) {
     struct alignas(16) Row {
         u16 at[8];

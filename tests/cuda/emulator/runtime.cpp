@@ -92,6 +92,17 @@ void start_copy(void* to, const void* from) {
     threads[threadIdx.x].copies.push_back({to, from, threads[threadIdx.x].groups});
 }
 
+void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
+    misaligned |= (u64(to) | u64(from) | bytes) % 16;
+    std::memcpy(to, from, bytes);
+    reinterpret_cast<Meeting*>(signal)->round++;
+}
+
+void wait_for_signal(u64* signal, u32 parity) {
+    Meeting& meeting = *reinterpret_cast<Meeting*>(signal);
+    if (meeting.round % 2 == parity) meet(meeting, -1);
+}
+
 void commit_copies() { threads[threadIdx.x].groups++; }
 
 void land_copies(int pending) {

@@ -5,6 +5,7 @@
     a token with drafts  store.cu, then attend_tile.cu on pieces of the history, then join.cu
 
 Heads that are too wide for a warp, and keys that are their own values, take that last way for one token too.
+In deterministic steps attend_ordered.cu takes attend_token.cu's place, and the last way leaves a history whole.
 """
 
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from tenon.errors import TenonError
 MAX_HEAD = 2 * WIDE_HEAD
 WARP_QUERIES, TOKEN_HEADS = 16, 8  # of attend_tile.cu's warps, and of attend_token.cu's blocks
 MAX_SLICES, SLICE_BYTES = 4, 2048
+SPAN_PAGES, TRACKS = 8, 16  # as in kernels/tracks.cuh
 
 
 @dataclass(frozen=True)
@@ -143,15 +145,20 @@ class Attention(Store):
 
     def share(self, tuning: Tuning, split_tokens: int | None = None) -> Share:
         """A tile's block has all the queries that fit. A split's has few, so spare warps take slices of them."""
-        least = 1 if self.cache.dim <= WIDE_HEAD else 2
+        # Tracks need a second set of sums.
+        most_dim = WIDE_HEAD // 2 if self._is_tracked(tuning) and padded_dim(self.cache) % 64 == 0 else WIDE_HEAD
+        least = 1 if self.cache.dim <= most_dim else 2
         queries = WARP_QUERIES * (1 if split_tokens == 1 else max(tuning.tile_warps // least, 1))
         heads = max(count for count in range(1, queries + 1) if self.group % count == 0)
         share = Share(1 if self.chosen else min(queries // heads, split_tokens or queries), heads, least)
         while split_tokens and 2 * share.warps <= tuning.tile_warps and share.slices < MAX_SLICES:
-            if padded_dim(self.cache) % (128 * share.slices):
+            if padded_dim(self.cache) % (128 * share.slices) or tuning.deterministic:
                 break
             share = Share(share.tokens, heads, 2 * share.slices)
         return share
+
+    def _is_tracked(self, tuning: Tuning) -> bool:
+        return tuning.deterministic and self.suits_a_warp
 
     def lower(self, emit: Emitter) -> None:
         bucket, geometry = emit.bucket, emit.target.geometry
@@ -182,15 +189,24 @@ class Attention(Store):
         tuning, pool, at, cache = emit.target.tuning, emit.resident.pool, emit.sections, self.cache
         page_bytes, stored = pool.head_bytes(cache), emit.bucket.mixed or self.heads.sources[1] is None
         wanted = tuning.few_token_warps if emit.bucket.rows <= 8 else tuning.token_warps
-        warps = min(wanted, pages_that_fit(emit.target.card, page_bytes))
-        constants = self._constants(emit) | {"stored": stored, "split_pages": tuning.split_pages}
-        partials = emit.buffer(at.split_count, self.query_heads * (cache.dim + 2), Type.F32)
+        constants = self._constants(emit) | {"stored": stored}
+        if tuning.deterministic:
+            warp_bytes = page_bytes + 4 * min(self.group, TOKEN_HEADS) * (cache.dim + 2)
+            warps = 1 << min(wanted, SPAN_PAGES, pages_that_fit(emit.target.card, warp_bytes)).bit_length() - 1
+            slices, parts = self.share(tuning).slices, TRACKS
+            kernel = specialise("attend_ordered", 32 * warps, warps * warp_bytes, **constants, slices=slices)
+        else:
+            warps, parts = min(wanted, pages_that_fit(emit.target.card, page_bytes)), 1
+            kernel = specialise(
+                "attend_token", 32 * warps, warps * page_bytes, **constants, split_pages=tuning.split_pages
+            )
+        partials = emit.buffer(at.split_count * parts, self.query_heads * (cache.dim + 2), Type.F32)
         arguments = [
             emit.place(self.output), pool.start(cache), emit.section(at.splits), emit.section(at.tables), partials,
             emit.resident.arrivals, *self.heads.arguments(emit), *self._extras(emit),
         ]  # fmt: skip
         grid = cache.heads * -(-self.group // TOKEN_HEADS), at.split_count
-        emit.call(specialise("attend_token", 32 * warps, warps * page_bytes, **constants), grid, arguments)
+        emit.call(kernel, grid, arguments)
 
     def _attend_split(self, emit: Emitter, queries: Place, tokens: int) -> None:
         at, dim = emit.sections, self.cache.dim
@@ -198,6 +214,8 @@ class Attention(Store):
         count = min(at.split_count, 2 * emit.target.geometry.spare_splits) if emit.bucket.drafted else at.split_count
         pieces = emit.buffer(count * tokens, self.query_heads * (4 + dim + dim % 2), Type.F32)
         self._attend_tile(emit, queries, tokens, pieces)
+        if emit.target.tuning.deterministic:
+            return
         kernel = specialise("join", padded_dim(self.cache), **self._constants(emit), tile_tokens=tokens)
         emit.call(kernel, (self.query_heads, count), (emit.place(self.output), emit.section(at.splits), pieces))
 
@@ -211,6 +229,7 @@ class Attention(Store):
             "attend_tile", 32 * share.warps, stages * stage_bytes + (share.slices > 1) * share.warps * SLICE_BYTES,
             **self._constants(emit), stages=stages, split=pieces is not None, sight=self.op.sight, tile_tokens=tokens,
             own_tokens=share.tokens, own_heads=share.heads, slices=share.slices,
+            tracked=self._is_tracked(tuning), whole=tuning.deterministic,
             compressed_tokens=compressed.stride if compressed else 0,
             compressed_page_bytes=pool.pitch(compressed) if compressed else 0,
             chosen=self.chosen.width if self.chosen else 0, chosen_stride=chosen.stride if chosen else 0,

@@ -16,7 +16,7 @@ OPTIONS = "--std=c++17", "--device-as-default-execution-space", "--diag-suppress
 
 def binaries(kernels: Sequence[Kernel], architecture: str) -> list[bytes]:
     """Each kernel's machine code for an architecture such as "sm_90"."""
-    keys = [cache.digest(f"{_toolchain()} {architecture} {kernel.source}".encode()) for kernel in kernels]
+    keys = [cache.digest(f"{_toolchain()} {_options(x, architecture)} {x.source}".encode()) for x in kernels]
     found = [_cached(key) for key in keys]
     if missing := [index for index, binary in enumerate(found) if not binary]:
         pool = ThreadPoolExecutor(machine.cores())  # NVRTC runs without the GIL
@@ -47,7 +47,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> tuple[bytes, str]:
         return buffer.raw
 
     try:
-        options = [*OPTIONS, f"--gpu-architecture={architecture}", "--ptxas-options=--verbose"]
+        options = [*OPTIONS, *_options(kernel, architecture), "--ptxas-options=--verbose"]
         failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
         log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if failed:
@@ -64,6 +64,11 @@ def version() -> str:
     major, minor = ctypes.c_int(), ctypes.c_int()
     libraries.toolkit("nvrtc").nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     return f"{major.value}.{minor.value}"
+
+
+def _options(kernel: Kernel, architecture: str) -> list[str]:
+    own_instructions = "a" if kernel.name == "wide" else ""  # which no later generation has
+    return [f"--gpu-architecture={architecture}{own_instructions}", *["--fmad=false"] * kernel.strict]
 
 
 def _cached(key: str) -> bytes:

@@ -31,6 +31,10 @@ class Card:
     processors: int
     block_shared_bytes: int  # the most shared memory that one block can have
 
+    @property
+    def has_warpgroups(self) -> bool:
+        return self.architecture == "sm_90"
+
 
 @dataclass(frozen=True)
 class Gemm:

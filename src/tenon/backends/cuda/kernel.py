@@ -6,7 +6,7 @@ Only numbers are printed, so no text from a model's files can reach the compiler
 import functools
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tenon.core.formula import Formula
@@ -40,6 +40,12 @@ class Kernel:
     source: str
     threads: int
     shared_bytes: int  # dynamic shared memory; the compiler adds what the kernel declares itself
+    strict: bool = False  # the compiler may not fuse a product and a sum, which it would do differently in each kernel
+
+
+@functools.cache
+def strictly(kernel: Kernel) -> Kernel:
+    return replace(kernel, strict=True)
 
 
 @functools.cache

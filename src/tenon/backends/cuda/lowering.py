@@ -1,29 +1,39 @@
 """Turns a program's stages into the launches for one bucket, and places their activations in the arena.
 
-A product for a few tokens is one of our kernels. For many it is cuBLAS's, with the element-wise work after it.
+A product for a few tokens is product.cu. For many it is wide.cu, or cuBLAS's with the element-wise work after it.
 """
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tenon.backends.cuda.batch import Bucket
 from tenon.backends.cuda.device import Gemm, Launch, Type
 from tenon.backends.cuda.emitter import ROW_THREADS, Argument, Place, Stateful, norm_constants
 from tenon.backends.cuda.experts import ExpertLowering
-from tenon.backends.cuda.kernel import specialise
+from tenon.backends.cuda.kernel import Kernel, specialise, strictly
 from tenon.backends.cuda.layouts import TILE_ROWS, layout_of, padded, tiles_for
 from tenon.backends.cuda.resident import Resident
 from tenon.backends.cuda.row_stages import IDENTITY, Chain, Embed, ExactProduct, Experts, Product, TakeRows
 from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.stages import Stage
 from tenon.backends.cuda.target import Target
-from tenon.backends.cuda.tiling import tile_product, token_tile
+from tenon.backends.cuda.tiling import product_warps, tile_product, tile_wide, token_tile
 from tenon.backends.cuda.weights import tile_bytes
 from tenon.backends.passes import plan_buffers
+from tenon.core import ops
+from tenon.core.graph import Value
 
 EXACT_THREADS = 512
 
 
 class Lowering(RowEmitter):
     def __init__(self, target: Target, resident: Resident, bucket: Bucket) -> None:
+        if target.tuning.deterministic:
+            target = replace(target, tuning=target.tuning.in_one_order())
         super().__init__(target, resident, bucket)
+        if target.tuning.deterministic:  # each kind of kernel would sum a norm in its own order
+            self._wanted.clear()
+        self._arranged: dict[tuple[Value, ops.RmsNorm | None, Kernel], Place] = {}
         result = target.program.result
         self._places[result] = Place(None, resident.result(result), stride=padded(result.width))
         self._experts = ExpertLowering(self)
@@ -43,6 +53,26 @@ class Lowering(RowEmitter):
             launches += self.resident.sampler.launches(self.bucket.outputs, self.section(self.sections.choices))
         return launches
 
+    def call(self, work: Kernel | Gemm, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
+        if self.target.tuning.deterministic:
+            assert isinstance(work, Kernel), "cuBLAS chooses the order of its sums by the number of tokens"
+            work = strictly(work)
+        super().call(work, grid, arguments)
+
+    def reads_source_itself(self, stage: Product | Experts) -> bool:
+        return super().reads_source_itself(stage) or (type(stage) is Product and self._is_wide(stage))
+
+    def _own_limits(self, stage: Product) -> tuple[int, int]:
+        """The most tokens for product.cu, and for wide.cu."""
+        tuning, dense = self.target.tuning, layout_of(stage.weights[0].format).dense
+        if dense:
+            return tuning.own_dense_tokens, tuning.wide_dense_tokens
+        return tuning.own_quantised_tokens, tuning.wide_quantised_tokens
+
+    def _is_wide(self, stage: Product) -> bool:
+        few, many = self._own_limits(stage)
+        return self.target.card.has_warpgroups and max(few, 1) < self.rows(stage.output) <= many
+
     def _lower(self, stage: Stage) -> None:
         match stage:
             case Embed():
@@ -55,9 +85,10 @@ class Lowering(RowEmitter):
                 self.chain(stage.nodes, stage.outputs)
             case ExactProduct():
                 (self._own_exact if self.reads_source_itself(stage) else self._library_exact)(stage)
+            case Product() if self._is_wide(stage):
+                self._wide_product(stage)
             case Product():
-                tuning, dense = self.target.tuning, layout_of(stage.weights[0].format).dense
-                own = self.rows(stage.output) <= (tuning.own_dense_tokens if dense else tuning.own_quantised_tokens)
+                own = self.target.tuning.deterministic or self.rows(stage.output) <= self._own_limits(stage)[0]
                 (self._own_product if own else self._library_product)(stage)
             case Experts():
                 self._experts.lower(stage)
@@ -77,9 +108,13 @@ class Lowering(RowEmitter):
     def _own_product(self, stage: Product) -> None:
         target, rows, output = self.target, self.rows(stage.output), self.place(stage.output)
         tokens, layout, columns = token_tile(rows), layout_of(stage.weights[0].format), stage.source.width
-        (source, norm), part_tiles = self.input_of(stage), tiles_for(stage.output.width)
+        part_tiles = tiles_for(stage.output.width)
         operands, operand_constants = self.operands(stage.operands, stage.output.width)
         tiling = tile_product(target.card, target.tuning, layout, columns, stage.parts, part_tiles, tokens)
+        if target.tuning.deterministic and stage.norm and rows > 1:
+            source, norm = self._arrange(stage, tiling.warps, 0), None
+        else:
+            source, norm = self.input_of(stage)
         kernel = specialise(
             "product", 32 * tiling.warps, tiling.shared_bytes, stage.formula,
             **layout.constants(columns), **operand_constants, **norm_constants(norm),
@@ -90,6 +125,37 @@ class Lowering(RowEmitter):
         matrix = self.resident.matrices[stage.weights]
         arguments: list[Argument] = [output, matrix, source, self.norm(norm), rows, *operands]
         self.call(kernel, (tiling.grid, -(-rows // tokens)), arguments)
+
+    def _wide_product(self, stage: Product) -> None:
+        card, tuning, rows, output = self.target.card, self.target.tuning, self.rows(stage.output), self.place(stage.output)
+        layout, columns, part_tiles = layout_of(stage.weights[0].format), stage.source.width, tiles_for(stage.output.width)
+        tiling, warps = tile_wide(card, tuning, layout, part_tiles, rows), product_warps(card, tuning, layout, columns, rows)
+        source = self._arrange(stage, warps, tiling.tokens)
+        operands, operand_constants = self.operands(stage.operands, stage.output.width)
+        kernel = specialise(
+            "wide", 32 * tiling.warps, tiling.shared_bytes, stage.formula,
+            **layout.constants(columns), **operand_constants, half=self.half(stage.weights), tokens=tiling.tokens,
+            parts=stage.parts, part_tiles=part_tiles, output=output.type, stride=output.stride, stages=tiling.stages,
+            read_once=tiling.read_once, strands=min(warps, layout.units(columns)) if tuning.deterministic else 1,
+        )  # fmt: skip
+        waiting = tiling.grid * (stage.parts - 1) * tiling.tokens
+        earlier_parts = self.buffer(waiting, tiling.warps * TILE_ROWS, Type.F32) if waiting else 0
+        matrix = self.resident.matrices[stage.weights]
+        self.call(kernel, (tiling.grid, 1), [output, matrix, source, earlier_parts, rows, *operands])
+
+    def _arrange(self, stage: Product, warps: int, tokens: int) -> Place:
+        """The input for blocks of `tokens` of wide.cu, or else in plain rows. It is normed as `warps` do for one token."""
+        layout, source, rows = layout_of(stage.weights[0].format), self.place(stage.source), self.rows(stage.output)
+        columns, half = stage.source.width, self.half(stage.weights)
+        stride = layout.units(columns) * layout.unit_columns if tokens else padded(columns)
+        kernel = specialise(
+            "arrange", 32 * warps, **norm_constants(stage.norm), columns=columns, tokens=tokens, half=half,
+            input=source.type, input_stride=source.stride, stride=stride,
+        )  # fmt: skip
+        if (key := (stage.source, stage.norm, kernel)) not in self._arranged:
+            self._arranged[key] = self.buffer(-(-rows // tokens) * tokens if tokens else rows, stride, half)
+            self.call(kernel, (rows, 1), (self._arranged[key], source, self.norm(stage.norm)))
+        return self._arranged[key]
 
     def _library_product(self, stage: Product) -> None:
         half, rows, (source, _) = self.half(stage.weights), self.rows(stage.output), self.input_of(stage)

@@ -62,7 +62,7 @@ def _geometry(plan: Plan, program: Program, layout: Layout, card: Card, tuning: 
         keeps_history=layout.keeps_history,
         windows=layout.windows,
         slot_pages=layout.slot_pages,
-        drafts=layout.drafts,
+        drafts=0 if tuning.deterministic else layout.drafts,  # then they attend one by one
         sees_blocks=any(stage.op.sight != ops.Sight.CAUSAL for stage in attentions),
         given_widths=(widths.get(Channel.ROWS, 0), max(axes, default=0), widths.get(Channel.STRENGTHS, 0)),
         gives_logits=program.result.taken,

@@ -1,14 +1,16 @@
 """How each kernel's work is cut up for one card. `Tuning` holds every choice that measuring can settle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.layouts import TILE_ROWS, Layout
 
 TOKEN_TILES = 1, 8, 16, 32, 64  # a product has a kernel for each
 GROUP_TOKENS = 16, 32, 64, 128  # and so do experts
+WIDE_SHAPES = (4, 64), (8, 64), (12, 64), (8, 128), (12, 128), (8, 192)  # the warps and tokens of a block of wide.cu
 MAX_GROUP_SUMS = 128  # in a thread's registers
 MAX_STAGES = 8
+ANY = 1 << 30  # number of tokens
 SUMS_BYTES = 16 << 10  # a block takes more bands only while their sums fit in this
 # Room for the shared memory that kernels declare themselves.
 PRODUCT_STATIC_BYTES, ATTENTION_STATIC_BYTES = 1 << 10, 20 << 10
@@ -22,8 +24,13 @@ class Tuning:
     # Products with more tokens than these go to cuBLAS, a quantised matrix being written out in 16 bits first.
     own_dense_tokens: int = 32
     own_quantised_tokens: int = 64
+    # Or on Hopper, up to these many, to wide.cu, if the matrix has enough tiles.
+    wide_dense_tokens: int = 0
+    wide_quantised_tokens: int = 0
+    wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
+    wide_stages: int = MAX_STAGES
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
-    # A product's warps fix the order of its sums: if these two are equal, a token gets the same bits in any batch.
+    # A product's warps fix the order of its sums, so a deterministic one has `batch_warps` for one token too.
     single_warps: int = 16
     batch_warps: int = 8
     dense_ring_bytes: int = 96 << 10  # of weights on their way to a block
@@ -49,7 +56,15 @@ class Tuning:
     def edges(self) -> set[int]:
         """Between them, steps of these many tokens use every kernel. A size of group serves a factor of two."""
         limits = self.own_dense_tokens, self.own_quantised_tokens, self.own_exact_tokens, self.ungrouped_tokens
-        return {*TOKEN_TILES, 128, 256, 512, 1024, *(limit for limit in limits if limit)}
+        wide = self.wide_dense_tokens, self.wide_quantised_tokens
+        return {*TOKEN_TILES, 128, 256, 512, 1024, *(limit for limit in (*limits, *wide) if limit)}
+
+    def in_one_order(self) -> "Tuning":
+        """The same, but with only those kernels whose sums have one order for any number of tokens."""
+        return replace(
+            self, deterministic=True, own_dense_tokens=32, own_quantised_tokens=32,
+            wide_dense_tokens=ANY, wide_quantised_tokens=ANY, own_exact_tokens=ANY, ungrouped_tokens=0,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,18 @@ class ProductTiling:
     row_tiles: int
     stages: int
     max_bands: int
+    shared_bytes: int
+    grid: int
+
+
+@dataclass(frozen=True)
+class WideTiling:
+    """The constants of kernels/wide.cu."""
+
+    warps: int
+    tokens: int
+    stages: int
+    read_once: bool
     shared_bytes: int
     grid: int
 
@@ -93,15 +120,22 @@ def token_tile(tokens: int) -> int:
     return next((tile for tile in TOKEN_TILES if tokens <= tile), TOKEN_TILES[-1])
 
 
+def product_warps(card: Card, tuning: Tuning, layout: Layout, columns: int, tokens: int) -> int:
+    units, limit = layout.units(columns), card.block_shared_bytes - PRODUCT_STATIC_BYTES
+    warps = tuning.single_warps if tokens == 1 and not tuning.deterministic else tuning.batch_warps
+    input_bytes = 2 * units * layout.unit_columns if tokens == 1 or tuning.deterministic else 0
+    while warps > 4 and (warps >= 2 * units or input_bytes + SUMS_BYTES + 2 * warps * layout.unit_bytes > limit):
+        warps //= 2
+    return warps
+
+
 def tile_product(
     card: Card, tuning: Tuning, layout: Layout, columns: int, parts: int, part_tiles: int, tokens: int
 ) -> ProductTiling:
     """`tokens` is one of TOKEN_TILES."""
     units, limit = layout.units(columns), card.block_shared_bytes - PRODUCT_STATIC_BYTES
-    warps = tuning.single_warps if tokens == 1 else tuning.batch_warps
+    warps = product_warps(card, tuning, layout, columns, tokens)
     input_bytes = 2 * units * layout.unit_columns if tokens == 1 else 0
-    while warps > 4 and (warps >= 2 * units or input_bytes + SUMS_BYTES + 2 * warps * layout.unit_bytes > limit):
-        warps //= 2
     tile_sums_bytes = warps * TILE_ROWS * tokens * 4
 
     # Each block reads all the input, so with many tokens a warp uses it on several tiles, if that leaves enough blocks.
@@ -131,6 +165,24 @@ def tile_product(
 
     shared_bytes = _spread(card, tuning, shared_bytes, grid, max_bands * band_tiles * parts * TILE_ROWS * columns)
     return ProductTiling(warps, row_tiles, stages, max_bands, shared_bytes, grid)
+
+
+def tile_wide(card: Card, tuning: Tuning, layout: Layout, part_tiles: int, rows: int) -> WideTiling:
+    most_rows = min(1 << (rows - 1).bit_length(), 2048)  # steps of up to twice the size share a kernel
+
+    def jobs(warps: int, tokens: int, rows: int) -> int:
+        return -(-part_tiles // warps) * -(-rows // tokens)
+
+    def cost(shape: tuple[int, int]) -> float:
+        """Rounds of jobs, times what one takes: the tensor cores' time, and some for what it fetches."""
+        warps, tokens = shape
+        return -(-jobs(warps, tokens, most_rows) // card.processors) * (warps * tokens + 32 * warps + 2 * tokens)
+
+    warps, tokens = tuning.wide_shape or min(WIDE_SHAPES, key=cost)
+    stage_bytes = 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
+    stages = min((card.block_shared_bytes - PRODUCT_STATIC_BYTES - 1024) // stage_bytes, tuning.wide_stages)
+    grid = min(jobs(warps, tokens, rows), card.processors)
+    return WideTiling(warps, tokens, stages, most_rows <= tokens, stages * stage_bytes + 1024, grid)
 
 
 def can_mix(slots: int, input_width: int) -> bool:

@@ -3,8 +3,10 @@
 // Block (x, y) has OWN_TOKENS tokens of tile y, and OWN_HEADS query heads of one KV head. Its queries are numbered
 // [token, head], 16 to a warp, and the warps share each step of 32 keys through a ring in shared memory. The steps are
 // the visible pages, and then any compressed rows. SLICES warps may divide the dimensions of the same queries.
-// If SPLIT, y is one piece of those steps for a token and its drafts, and join.cu follows.
+// If SPLIT, y is one piece of those steps for a token and its drafts, and join.cu follows; but if WHOLE, the first
+// piece is all of them. If TRACKED, the pages are taken in the order of tracks.cuh.
 #include "ring.cuh"
+#include "tracks.cuh"
 
 struct alignas(8) Span {
     int first, stop;
@@ -58,7 +60,8 @@ INLINE void add_slices(float (&products)[4][4], bool skips) {
 
 KERNEL(1) {
     let_next_kernel_start();
-    const Split split = SPLIT ? static_cast<const Split*>(args.tiles)[blockIdx.y] : Split{0, 0, 0, 0, 1};
+    Split split = SPLIT ? static_cast<const Split*>(args.tiles)[blockIdx.y] : Split{0, 0, 0, 0, 1};
+    if (WHOLE) split.count = split.count && split.index == 0;
     Tile tile = SPLIT ? split.tile() : static_cast<const Tile*>(args.tiles)[blockIdx.y];
     const int skipped = blockIdx.x % SHARES / HEAD_SHARES * OWN_TOKENS;
     if (SHARES > HEAD_SHARES) {
@@ -92,9 +95,12 @@ KERNEL(1) {
         const int chosen = CHOSEN ? args.chosen[i64(tile.row) * CHOSEN_STRIDE + index] : index;
         return strided_row<ROW_SPAN, COMPRESSED_PAGE_BYTES>(args.compressed, args.tables + tile.table, chosen);
     };
-    const auto source_of = [&](int step) {
+    Course<1> at(first_step, stop_step, 0), ahead = at;
+    const auto source_of = [&](int step) {  // of each in turn
+        const int page = TRACKED ? ahead.page : step;
+        if (TRACKED) ahead.advance(1);
         if constexpr (PLAIN_ROWS) return step < stop_step ? own_row(step) : nullptr;
-        else return step < stop_step ? args.tables[table + step] : -1;
+        else return step < stop_step ? args.tables[table + page] : -1;
     };
     const auto fetch = [&](int step, auto source) {
         if constexpr (sizeof source == sizeof(int)) PageStage::fetch(stage_of(step), args.cache, kv_head, source);
@@ -109,28 +115,43 @@ KERNEL(1) {
     const auto token_of = [&](int query) { return smaller(query / OWN_HEADS, tile.tokens - 1); };
     const auto head_of = [&](int query) { return first_head + query % OWN_HEADS; };
     Octet queries[2][OWN_CHUNKS];
-    Softmax softmax[2];
+    Softmax softmax[2], of_tracks[2];  // if TRACKED, those of the present track and the earlier ones, with whole totals
     UNROLL for (int half = 0; half < 2; half++) {
         const i64 head = i64(tile.row + token_of(query_of(half))) * HEADS + head_of(query_of(half));
         UNROLL for (int chunk = 0; chunk < OWN_CHUNKS; chunk++)
             queries[half][chunk] =
                 load_as<Octet>(args.queries + head * PADDED_DIM + (first_chunk + chunk) * 32 + lane % 4 * 8);
         if (SINKS && split.index == 0)
-            softmax[half] = {args.extras.sinks[head_of(query_of(half))] * LOG2_E, float(lane % 4 == 0)};
+            (TRACKED ? of_tracks : softmax)[half] = {args.extras.sinks[head_of(query_of(half))] * LOG2_E,
+                                                     float(TRACKED || lane % 4 == 0)};
     }
     const Span earliest = seen_by(args, tile, token_of(first_query));
     const Span latest = seen_by(args, tile, token_of(first_query + 15));
     const bool idle = first_query >= tile.tokens * OWN_HEADS;
 
-    float mixed[4 * OWN_CHUNKS][4] = {};
-    for (int step = first_step; step < stop_step; step++) {
+    float mixed[4 * OWN_CHUNKS][4] = {}, mixed_of_tracks[4 * OWN_CHUNKS][4] = {};
+    const auto end_track = [&] {
+        UNROLL for (int half = 0; half < 2; half++) {
+            const Fold fold(of_tracks[half].top, softmax[half].top);
+            of_tracks[half].total = fold(of_tracks[half].total, softmax[half].total);
+            softmax[half] = {};
+            UNROLL for (int i = 0; i < 8 * OWN_CHUNKS; i++) {
+                float &sum = mixed_of_tracks[i / 2][half * 2 + i % 2], &part = mixed[i / 2][half * 2 + i % 2];
+                sum = fold(sum, part), part = 0;
+            }
+        }
+    };
+    for (int step = first_step, track = 0; step < stop_step; step++) {
+        const int page = TRACKED ? at.page : step;
+        if (TRACKED && at.track != track) end_track(), track = at.track;
+        if (TRACKED) at.advance(1);
         wait_for_copies<larger(STAGES - 2, 0)>();
         __syncthreads();
         fetch(step + STAGES - 1, next_source);
         next_source = source_of(step + STAGES);
         if (STAGES == 1) wait_for_copies<0>(), __syncthreads();  // wide heads on a card with little shared memory
         const bool is_compressed = COMPRESSED_TOKENS && step >= stop_page;
-        const int start = (is_compressed ? step - stop_page : step) * PAGE_TOKENS, own_start = start + lane % 4 * 8;
+        const int start = (is_compressed ? step - stop_page : page) * PAGE_TOKENS, own_start = start + lane % 4 * 8;
         const bool skips = idle || (!is_compressed && start >= latest.stop);
         if (SLICES == 1 && skips) continue;
         const u8* const stage = stage_of(step);
@@ -153,32 +174,41 @@ KERNEL(1) {
 
         const bool masked = is_compressed || start + PAGE_TOKENS > earliest.stop || start < latest.first;
         Octet weights[2];
-        float shrink[2];
+        float shrink[2], weight[2];
         UNROLL for (int half = 0; half < 2; half++) {
             const int token = token_of(query_of(half));
             const Span own =
                 is_compressed ? Span{0, compressed_rows(tile.position + token)} : seen_by(args, tile, token);
             if (EXTENT) bias[half].add_to(products, half);
-            weights[half] =
-                softmax[half].add(products, half, masked, own.first - own_start, own.stop - own_start, shrink[half]);
+            Softmax of_page;
+            weights[half] = (TRACKED ? of_page : softmax[half])
+                                .add(products, half, masked, own.first - own_start, own.stop - own_start, shrink[half]);
+            if (!TRACKED) continue;
+            const Fold fold(softmax[half].top, of_page.top);
+            softmax[half].total = fold(softmax[half].total, reduce_lanes<4>(of_page.total, Sum()));
+            shrink[half] = fold.shrink, weight[half] = fold.weight;
         }
         if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1))
             UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
                 UNROLL for (int e = 0; e < 4; e++) mixed[i][e] *= shrink[e / 2];
 
+        const auto mix = [&](int i, const Octet& values) {
+            float part[4] = {};
+            multiply_octets<F16>(TRACKED ? part : mixed[i], weights[0], weights[1], values);
+            UNROLL for (int e = 0; TRACKED && e < 4; e++) mixed[i][e] = fmaf(part[e], weight[e / 2], mixed[i][e]);
+        };
         if (PLAIN_ROWS || (start + PAGE_TOKENS <= all.stop && (!FIRST || start >= all.first))) {
-            UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
-                multiply_octets<F16>(mixed[i], weights[0], weights[1], Stage::values(stage, 4 * first_chunk + i));
+            UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++) mix(i, Stage::values(stage, 4 * first_chunk + i));
         } else {  // the rest of the page is what some earlier sequence left there
             const int first = all.first - own_start, stop = all.stop - own_start;
             UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++)
-                multiply_octets<F16>(mixed[i], weights[0], weights[1],
-                                     keep_stored(Stage::values(stage, 4 * first_chunk + i), first, stop));
+                mix(i, keep_stored(Stage::values(stage, 4 * first_chunk + i), first, stop));
         }
     }
+    if (TRACKED) end_track();
 
     UNROLL for (int half = 0; half < 2; half++) {
-        const float total = reduce_lanes<4>(softmax[half].total, Sum());
+        const float total = TRACKED ? of_tracks[half].total : reduce_lanes<4>(softmax[half].total, Sum());
         const float factor = split.count > 1 ? CACHE_FACTOR : __fdividef(CACHE_FACTOR, total);
         const int query = query_of(half), token = query / OWN_HEADS;
         if (query >= tile.tokens * OWN_HEADS) continue;
@@ -188,7 +218,10 @@ KERNEL(1) {
         const i64 head = i64(tile.row + token) * STRIDE + head_of(query) * DIM;
         UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++) {
             const int dimension = first_chunk * 32 + i * 8 + lane % 4 * 2;
-            const Vector<float, 2> pair = {mixed[i][half * 2] * factor, mixed[i][half * 2 + 1] * factor};
+            Vector<float, 2> pair;
+            UNROLL for (int e = 0; e < 2; e++)
+                pair.at[e] = TRACKED ? __fdividef(mixed_of_tracks[i][half * 2 + e] * CACHE_FACTOR, total)
+                                     : mixed[i][half * 2 + e] * factor;
             if (dimension < DIM && split.count > 1) store_as(piece->mixed + dimension, pair);
             else if (dimension < DIM) store_values(Type(OUTPUT), args.output, head + dimension, pair);
         }

@@ -1,45 +1,23 @@
 // Attention for one token, straight from its projections: the heads' norms, RoPE, the store, and the softmax.
 //
-// Block (x, y) has up to 8 query heads of one KV head, and split y of some token's history. Each warp takes every
-// WARPS-th page of that. The token's own key and value never go through the cache, so the history can be fetched
-// before the projections are ready. The last block of a token to finish joins its splits, in their order.
+// Each warp takes every WARPS-th page of the block's split. The token's own key and value never go through the cache,
+// so the history can be fetched before the projections are ready. The last block of a token to finish joins its splits,
+// in their order.
 //
 // Without HAS_KEYS the layer reads what another has stored, and the token's own key is just the last of its history.
-#include "attention.cuh"
+#include "token.cuh"
 
-// A softmax over part of the history, for one head.
-struct Partial {
-    float top, total, mixed[DIM];
-};
-
-struct Args {
-    void* output;
-    u8* cache;
-    const Split* splits;
-    const int* tables;
-    Partial* partials;  // [split, HEADS]
-    u32* arrivals;      // [split, gridDim.x], zero between kernels
-    Projections projections;
-    Extras extras;
-};
-
-constexpr int SHARES = ceil_div(GROUP, 8), OWN = smaller(GROUP, 8);  // blocks for a KV head, and query heads in each
-constexpr int KEY = OWN, VALUE = OWN + 1;                            // rows of `heads`, after the queries
 static_assert(SHARED_BYTES == WARPS * 2 * SIDE_BYTES && 8 * sizeof(Partial) <= 2 * SIDE_BYTES);
-static_assert(!PLAIN_ROWS && (HAS_KEYS || STORED));
 
 KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     let_next_kernel_start();
-    __shared__ Turns turns;
-    __shared__ float norms[2 + NORMED[2]][DIM], heads[OWN + 2][DIM], own_scores[OWN], sinks[OWN];
-    __shared__ Octet query_octets[8][PADDED_DIM / 8];
+    __shared__ OwnHeads own;
+    __shared__ float own_scores[OWN];
     Split split = args.splits[blockIdx.y];
     // If STORED, an earlier kernel has written this step's tokens, and some of them may be this one's history.
     if (split.count ? STORED : blockIdx.y == 0) wait_for_inputs();
     if (!split.count) return;
-    const Projections& from = args.projections;
-    const int lane = lane_index(), warp = warp_index(), kv_head = blockIdx.x / SHARES, share = blockIdx.x % SHARES;
-    const int first_head = kv_head * GROUP + share * 8, own_heads = smaller(GROUP - share * 8, OWN);
+    const int lane = lane_index(), warp = warp_index(), first_head = first_own_head(), own_heads = count_own_heads();
     const int* const table = args.tables + own_table(args.tables, split.table, args.extras.window_entry);
 
     const int first_key = first_visible(split.position, split.position), stop_key = split.position + !HAS_KEYS;
@@ -52,73 +30,27 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     const int stop_page = oldest + pages * (split.index + 1) / split.count;
     u8 *const keys = shared_memory() + warp * 2 * SIDE_BYTES, *const values = keys + SIDE_BYTES;
     const auto number_of = [&](int page) { return page < stop_page ? table[page] : -1; };
-    const auto fetch = [&](int number, int side) {
-        if (number >= 0) {
-            const u8* page = args.cache + page_offset(number, kv_head);
-            UNROLL for (int at = side * SIDE_BYTES; at < (side + 1) * SIDE_BYTES; at += 512)
-                stream_async(keys + at + lane * 16, page + at + lane * 16);
-        }
-        commit_copies();
-    };
+    const auto fetch = [&](int number, int side) { fetch_side(keys, args.cache, number, side); };
     const int first_number = number_of(first_page), own_number = table[split.position / PAGE_TOKENS];
     int next_number = number_of(first_page + WARPS);
     fetch(first_number, 0);
     fetch(first_number, 1);
-    from.fill(turns, split.row, split.position);
-    UNROLL for (int which = 0; which < 2 + NORMED[2]; which++)
-        for (int i = threadIdx.x; NORMED[which] && i < DIM; i += THREADS) norms[which][i] = from.norms[which][i];
-    for (int i = threadIdx.x; i < PADDED_DIM; i += THREADS) query_octets[i % 8][i / 8] = {};
-    if (SINKS && threadIdx.x < own_heads) sinks[threadIdx.x] = args.extras.sinks[first_head + threadIdx.x] * LOG2_E;
+    own.prepare(args, split);
     if (!STORED) wait_for_inputs();
+    own.finish(args, split, own_number);
 
-    // The token's own heads. All loads are issued before the first is used.
-    constexpr int QUERY_LOADS = ceil_div(OWN * DIM, THREADS), KEY_LOADS = ceil_div(DIM, THREADS);
-    float loaded[QUERY_LOADS + 2 * KEY_LOADS];
-    const auto for_own_values = [&](auto action) {
-        UNROLL for (int load = 0; load < QUERY_LOADS + 2 * HAS_KEYS * KEY_LOADS; load++) {
-            const int which = load < QUERY_LOADS ? 0 : 1 + (load - QUERY_LOADS) / KEY_LOADS;
-            const int i = (which ? (load - QUERY_LOADS) % KEY_LOADS : load) * THREADS + threadIdx.x;
-            if (i < (which ? DIM : own_heads * DIM)) action(loaded[load], which, i);
-        }
-    };
-    for_own_values([&](float& value, int which, int i) {
-        value = from.load(which, split.row, (which ? kv_head : first_head) * DIM + i);
-    });
-    for_own_values(
-        [&](float value, int which, int i) { heads[(which ? OWN + which - 1 : 0) + i / DIM][i % DIM] = value; });
-    __syncthreads();
-    ROLLED for (int head = warp; head < OWN + 2 * HAS_KEYS; head += WARPS) {
-        const bool is_query = head < OWN, is_key = head == KEY;
-        if (is_query && head >= own_heads) continue;
-        const bool stores = !STORED && !is_query && split.index == 0 && share == 0;
-        const bool is_normed_value = NORMED[2] && head == VALUE;
-        if (stores && is_key)
-            clear_padding(args.cache + page_offset(own_number, kv_head), split.position % PAGE_TOKENS);
-        finish_head(
-            is_normed_value || (is_query ? NORMED[0] : is_key && NORMED[1]), norms[is_normed_value ? 2 : is_key],
-            is_normed_value ? EPS[2] : is_key ? EPS[1] : EPS[0], TURNING && head != VALUE, turns,
-            [&](int i) { return heads[head][i]; },
-            [&](int i, float value) {
-                heads[head][i] = is_query ? f16_to_float(f16_pair(value, 0)) : as_cached(value);
-                if (is_query) store_value(F16, query_octets[head], i, value);
-                if (stores)
-                    store_cached(args.cache + page_offset(own_number, kv_head), !is_key, split.position % PAGE_TOKENS,
-                                 i, value);
-            });
-    }
-    __syncthreads();
     // The last warps have the fewest pages.
     ROLLED for (int head = WARPS - 1 - warp; HAS_KEYS && head < own_heads; head += WARPS) {
         float product = 0;
-        for (int i = lane; i < DIM; i += 32) product += heads[head][i] * heads[KEY][i];
+        for (int i = lane; i < DIM; i += 32) product += own.heads[head][i] * own.heads[KEY][i];
         product = reduce_lanes(product, Sum());
         if (EXTENT) product += *args.extras.bias_of(split.row, first_head + head) * (1 / SCALE);
         if (lane == 0) own_scores[head] = product * SCORE_FACTOR;
     }
 
-    // The history. Scores are [head g, token]; the values are mixed transposed, [dimension, heads 2t and 2t + 1].
+    // The history. Scores are [head g, token].
     Octet queries[CHUNKS];
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) queries[chunk] = query_octets[lane / 4][chunk * 4 + lane % 4];
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) queries[chunk] = own.query_octets[lane / 4][chunk * 4 + lane % 4];
     Softmax softmax;
     float mixed[PADDED_DIM / 16][4] = {};
     ROLLED for (int page = first_page; page < stop_page; page += WARPS) {
@@ -157,27 +89,21 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     const auto partials_of = [](int warp) {
         return reinterpret_cast<Partial*>(shared_memory() + warp * 2 * SIDE_BYTES);
     };
-    const float total = reduce_lanes<4>(softmax.total, Sum());
-    if (lane % 4 == 0) partials_of(warp)[lane / 4].top = softmax.top, partials_of(warp)[lane / 4].total = total;
-    UNROLL for (int i = 0; i < PADDED_DIM / 16; i++)
-        UNROLL for (int e = 0; e < 4; e++) {
-            const int head = lane % 4 * 2 + e % 2, dimension = i * 16 + e / 2 * 8 + lane / 4;
-            if (head < OWN && dimension < DIM) partials_of(warp)[head].mixed[dimension] = mixed[i][e] * CACHE_FACTOR;
-        }
+    leave_partials(partials_of(warp), softmax, mixed);
     __syncthreads();
 
     const auto finish = [&](int i, const Joined& all) {
         store_value(Type(OUTPUT), args.output, i64(split.row) * STRIDE + first_head * DIM + i,
                     __fdividef(all.mixed, all.total));
     };
-    Partial* const partials = args.partials + (blockIdx.y - split.index) * HEADS + first_head;  // of the first split
+    Partial* const partials = args.partials + (blockIdx.y - split.index) * HEADS + first_head;  // [split, HEADS]
     UNROLL for (int load = 0; load < QUERY_LOADS; load++) {
         const int i = load * THREADS + threadIdx.x, head = i / DIM, dimension = i % DIM;
         if (head >= own_heads) break;
         Joined all;
-        if (HAS_KEYS && split.index == 0) all = {own_scores[head], 1, heads[VALUE][dimension]};
+        if (HAS_KEYS && split.index == 0) all = {own_scores[head], 1, own.heads[VALUE][dimension]};
         if (SINKS && split.index == 0)
-            all.add<1>([&](int, float& top, float& total, float& value) { top = sinks[head], total = 1, value = 0; });
+            all.add<1>([&](int, float& top, float& total, float& value) { top = own.sinks[head], total = 1, value = 0; });
         all.add<WARPS>([&](int other, float& top, float& total, float& value) {
             const Partial& part = partials_of(other)[head];
             top = part.top, total = part.total, value = part.mixed[dimension];

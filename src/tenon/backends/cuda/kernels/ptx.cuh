@@ -19,6 +19,8 @@ INLINE u8* shared_memory() {
     return dynamic_shared;
 }
 
+INLINE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
 // From Hopper on, a kernel may start while the one before it still runs. Until `wait_for_inputs` it may read only
 // what no kernel of this step writes, and may write nothing. At least one block of every kernel must wait, so that
 // the end of a kernel implies the end of all before it.
@@ -36,7 +38,7 @@ INLINE void wait_for_inputs() {
 
 // Starts a copy of 16 bytes from global to shared memory.
 INLINE void copy_async(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
                  : "memory");
 }
 
@@ -46,7 +48,7 @@ INLINE void stream_async(void* to, const void* from) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     // CUDA 13's assembler makes an illegal instruction if it folds a uniform register into this address. Grids are
     // flat, so the exclusive-or changes nothing, but the assembler cannot know that, and has no sum left to fold.
-    const u32 address = u32(__cvta_generic_to_shared(to)) ^ blockIdx.z;
+    const u32 address = shared_address(to) ^ blockIdx.z;
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(policy)
                  : "memory");
 }
@@ -80,7 +82,7 @@ template <bool BF16> INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u
 // Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8i + r names row r of matrix i, and lane 4g + t
 // gets of each the pair 2t and 2t + 1 of row g, or if TRANSPOSED, of column g.
 template <bool TRANSPOSED> INLINE void load_matrices(u32 (&pairs)[4], const void* row) {
-    const u32 address = __cvta_generic_to_shared(row);
+    const u32 address = shared_address(row);
     if constexpr (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
@@ -90,6 +92,60 @@ template <bool TRANSPOSED> INLINE void load_matrices(u32 (&pairs)[4], const void
                      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                      : "r"(address));
 }
+
+// From here to `pin`, Hopper's own instructions. A signal counts the copies that have arrived, one at a time.
+INLINE void prepare_signal(u64* signal) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(signal))
+                 : "memory");
+}
+
+// One thread starts a copy from global to shared memory.
+INLINE void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+}
+
+// For the first, third, fifth copy if `parity` is 0. Each try sleeps a while. If none arrives, the kernel fails.
+INLINE void wait_for_signal(u64* signal, u32 parity) {
+    asm volatile("{.reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000;"
+                 "@done bra over; add.u32 tries, tries, 1; setp.lt.u32 more, tries, 500000; @more bra again; trap; over:}"
+                 ::"r"(shared_address(signal)), "r"(parity) : "memory");
+}
+
+INLINE u8* aligned_shared_memory() { return shared_memory() + (-shared_address(shared_memory()) & 1023); }
+
+// Four neighbouring warps start products together: each does eight `mma`s with its own `a`, for 64 tokens that all share.
+// A token is a line of 128 bytes, whose octet i lies at i ^ token % 8. Of it, 16 values from 16 `step` on are taken.
+// `tokens` is aligned to 1024 bytes. Until they have been waited for, nothing else may touch `sums` or `a`.
+#define FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+#define ALL_OF(x) FOUR(x[0]), FOUR(x[1]), FOUR(x[2]), FOUR(x[3]), FOUR(x[4]), FOUR(x[5]), FOUR(x[6]), FOUR(x[7])
+#define GROUP_MMA(TYPE) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE \
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25," \
+                 "%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;" \
+                 : ALL_OF(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+template <bool BF16> INLINE void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* tokens, int step) {
+    // The swizzle of 128 bytes, and 1024 bytes from eight tokens to the next.
+    const u64 descriptor = u64(1u << 30 | 64) << 32 | (0x10000 + (shared_address(tokens) >> 4 & 0x3fff) + 2 * step);
+    if constexpr (BF16) GROUP_MMA("bf16");
+    else GROUP_MMA("f16");
+}
+
+INLINE void begin_group_products(u32 (&a)[2][4]) {
+    UNROLL for (int i = 0; i < 8; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+INLINE void end_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wait_for_group_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums past this point.
+INLINE void pin(float (&sums)[8][4]) { asm volatile("" : ALL_OF(sums)::"memory"); }
 
 INLINE float f16_to_float(u16 bits) {
     float value;

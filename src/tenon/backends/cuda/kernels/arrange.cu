@@ -1,0 +1,46 @@
+// Makes a product's input: a row in 16 bits, normed if NORMED. Block x has row x.
+//
+// With no TOKENS the rows are plain. Otherwise they are for wide.cu: [TOKENS tokens, 64 columns, token], each of these
+// 128 bytes in the order that `group_mma` reads. Of each 32 columns, its first 16 are those that `multiply_octets`
+// takes first.
+#include "norm.cuh"
+
+struct Args {
+    u8* output;
+    const void* input;
+    const float* norm;  // if NORMED
+};
+
+// Among four lanes, lane t gets word t of each.
+INLINE Octet transpose(Octet octet) {
+    UNROLL for (int step = 1; step < 4; step *= 2)
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (i & step) continue;
+            const bool second = lane_index() & step;
+            const u32 other = __shfl_xor_sync(ALL_LANES, second ? octet.at[i] : octet.at[i + step], step);
+            octet.at[i] = second ? other : octet.at[i], octet.at[i + step] = second ? octet.at[i + step] : other;
+        }
+    return octet;
+}
+
+KERNEL(1) {
+    let_next_kernel_start();
+    const i64 row = blockIdx.x;
+    RowShare weights;
+    if constexpr (NORMED) weights = load_row(F32, args.norm);
+    wait_for_inputs();
+    RowShare values = load_row(Type(INPUT), row_at(Type(INPUT), args.input, row * INPUT_STRIDE));
+    if constexpr (NORMED) normalise(values, weights);
+    if (!TOKENS) return store_padded_row(Type(HALF), args.output + row * STRIDE * 2, values, STRIDE);
+
+    constexpr int BLOCK = larger(TOKENS, 1);
+    UNROLL for (int share = 0; share < ROW_SHARES; share++) {
+        const int column = share_column(share);
+        Octet octet;
+        UNROLL for (int i = 0; i < 4; i++)
+            octet.at[i] = to_pair(Type(HALF), values.of[share].at[2 * i], values.of[share].at[2 * i + 1]);
+        octet = transpose(keep_first(octet, COLUMNS - column));
+        const i64 line = (row / BLOCK * (STRIDE / 64) + column / 64) * BLOCK + row % BLOCK;
+        if (column < STRIDE) store_as(args.output + line * 128 + (column / 8 ^ row) % 8 * 16, octet);
+    }
+}

@@ -1,0 +1,106 @@
+// What the two kernels for one token's attention share: its own heads, straight from their projections.
+// Block (x, y) has up to 8 query heads of one KV head, and split y of some token's history.
+#pragma once
+#include "attention.cuh"
+
+// A softmax over part of the history, for one head.
+struct Partial {
+    float top, total, mixed[DIM];
+};
+
+struct Args {
+    void* output;
+    u8* cache;
+    const Split* splits;
+    const int* tables;
+    Partial* partials;
+    u32* arrivals;  // [split, gridDim.x], zero between kernels
+    Projections projections;
+    Extras extras;
+};
+
+constexpr int SHARES = ceil_div(GROUP, 8), OWN = smaller(GROUP, 8);  // blocks for a KV head, and query heads in each
+constexpr int KEY = OWN, VALUE = OWN + 1;                            // rows of `heads`, after the queries
+constexpr int QUERY_LOADS = ceil_div(OWN * DIM, THREADS), KEY_LOADS = ceil_div(DIM, THREADS);
+static_assert(!PLAIN_ROWS && (HAS_KEYS || STORED));
+
+INLINE int own_kv_head() { return blockIdx.x / SHARES; }
+INLINE int first_own_head() { return own_kv_head() * GROUP + blockIdx.x % SHARES * 8; }
+INLINE int count_own_heads() { return smaller(GROUP - blockIdx.x % SHARES * 8, OWN); }
+
+// A warp starts to copy the keys or the values of page `number`, unless that is -1.
+INLINE void fetch_side(u8* page, const u8* cache, int number, int side) {
+    if (number >= 0) {
+        const u8* from = cache + page_offset(number, own_kv_head());
+        UNROLL for (int at = side * SIDE_BYTES; at < (side + 1) * SIDE_BYTES; at += 512)
+            stream_async(page + at + lane_index() * 16, from + at + lane_index() * 16);
+    }
+    commit_copies();
+}
+
+// In shared memory. Its methods are for the whole block.
+struct OwnHeads {
+    Octet query_octets[8][PADDED_DIM / 8];
+    Turns turns;
+    float norms[2 + NORMED[2]][DIM], heads[OWN + 2][DIM], sinks[OWN];
+
+    // What needs no input.
+    INLINE void prepare(const Args& args, const Split& split) {
+        const Projections& from = args.projections;
+        from.fill(turns, split.row, split.position);
+        UNROLL for (int which = 0; which < 2 + NORMED[2]; which++)
+            for (int i = threadIdx.x; NORMED[which] && i < DIM; i += THREADS) norms[which][i] = from.norms[which][i];
+        for (int i = threadIdx.x; i < PADDED_DIM; i += THREADS) query_octets[i % 8][i / 8] = {};
+        if (SINKS && threadIdx.x < count_own_heads())
+            sinks[threadIdx.x] = args.extras.sinks[first_own_head() + threadIdx.x] * LOG2_E;
+    }
+
+    // The norms, RoPE, and the store to page `number`.
+    INLINE void finish(const Args& args, const Split& split, int number) {
+        const int kv_head = own_kv_head(), own_heads = count_own_heads();
+        float loaded[QUERY_LOADS + 2 * KEY_LOADS];  // all loads are issued before the first is used
+        const auto for_own_values = [&](auto action) {
+            UNROLL for (int load = 0; load < QUERY_LOADS + 2 * HAS_KEYS * KEY_LOADS; load++) {
+                const int which = load < QUERY_LOADS ? 0 : 1 + (load - QUERY_LOADS) / KEY_LOADS;
+                const int i = (which ? (load - QUERY_LOADS) % KEY_LOADS : load) * THREADS + threadIdx.x;
+                if (i < (which ? DIM : own_heads * DIM)) action(loaded[load], which, i);
+            }
+        };
+        for_own_values([&](float& value, int which, int i) {
+            value = args.projections.load(which, split.row, (which ? kv_head : first_own_head()) * DIM + i);
+        });
+        for_own_values(
+            [&](float value, int which, int i) { heads[(which ? OWN + which - 1 : 0) + i / DIM][i % DIM] = value; });
+        __syncthreads();
+        ROLLED for (int head = warp_index(); head < OWN + 2 * HAS_KEYS; head += WARPS) {
+            const bool is_query = head < OWN, is_key = head == KEY;
+            if (is_query && head >= own_heads) continue;
+            const bool stores = !STORED && !is_query && split.index == 0 && blockIdx.x % SHARES == 0;
+            const bool is_normed_value = NORMED[2] && head == VALUE;
+            u8* const page = args.cache + page_offset(number, kv_head);
+            if (stores && is_key) clear_padding(page, split.position % PAGE_TOKENS);
+            finish_head(
+                is_normed_value || (is_query ? NORMED[0] : is_key && NORMED[1]), norms[is_normed_value ? 2 : is_key],
+                is_normed_value ? EPS[2] : is_key ? EPS[1] : EPS[0], TURNING && head != VALUE, turns,
+                [&](int i) { return heads[head][i]; },
+                [&](int i, float value) {
+                    heads[head][i] = is_query ? f16_to_float(f16_pair(value, 0)) : as_cached(value);
+                    if (is_query) store_value(F16, query_octets[head], i, value);
+                    if (stores) store_cached(page, !is_key, split.position % PAGE_TOKENS, i, value);
+                });
+        }
+        __syncthreads();
+    }
+};
+
+// A warp leaves its softmax for each head. The values were mixed transposed, [dimension, heads 2t and 2t + 1].
+INLINE void leave_partials(Partial* partials, const Softmax& softmax, const float (&mixed)[PADDED_DIM / 16][4]) {
+    const int lane = lane_index();
+    const float total = reduce_lanes<4>(softmax.total, Sum());
+    if (lane % 4 == 0 && lane / 4 < OWN) partials[lane / 4].top = softmax.top, partials[lane / 4].total = total;
+    UNROLL for (int i = 0; i < PADDED_DIM / 16; i++)
+        UNROLL for (int e = 0; e < 4; e++) {
+            const int head = lane % 4 * 2 + e % 2, dimension = i * 16 + e / 2 * 8 + lane / 4;
+            if (head < OWN && dimension < DIM) partials[head].mixed[dimension] = mixed[i][e] * CACHE_FACTOR;
+        }
+}

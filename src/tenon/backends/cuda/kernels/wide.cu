@@ -1,0 +1,147 @@
+// product.cu's work for many tokens, on Hopper's warpgroup instructions. The input is as arrange.cu leaves it.
+//
+// A job is TOKENS tokens and a tile for each warp, of one part after the other. A warp streams its weights through a
+// ring of its own and decodes them in registers. The warps share a ring of inputs, and the last to leave a stage
+// refills it. The units of a row are summed as by product.cu with STRANDS warps, so the bits are the same.
+#include "layout.cuh"
+#include "operands.cuh"
+
+constexpr int PAIRS = TOKENS / 4;  // of neighbouring outputs that a thread finishes
+using Pair = Vector<float, 2>;
+
+struct Args {
+    void* output;
+    const u8* matrix;
+    const u8* input;
+    Pair* earlier_parts;  // [block, PARTS - 1, PAIRS, THREADS]
+    i64 tokens;
+    Operands operands;
+};
+
+constexpr int SLABS = TOKENS / 64, BANDS = ceil_div(PART_TILES, WARPS);
+constexpr int INPUT_BYTES = TOKENS * UNIT_COLUMNS * 2, WEIGHTS_AT = STAGES * INPUT_BYTES;
+static_assert(SHARED_BYTES >= 1024 + WEIGHTS_AT + WARPS * STAGES * UNIT_BYTES && STAGES >= 2 && STRANDS <= UNITS);
+
+// Goes through a block's units in the order in which they are multiplied.
+struct Cursor {
+    u32 token_blocks, job = blockIdx.x;
+    int part = 0, unit = 0, token_block = job % token_blocks, band = job / token_blocks;
+
+    INLINE bool is_valid() const { return band < BANDS; }
+    INLINE int tile() const { return part * PART_TILES + smaller(band * WARPS + warp_index(), PART_TILES - 1); }
+
+    INLINE void advance() {
+        if ((unit += STRANDS) < UNITS || (unit = u32(unit) % STRANDS + 1) < STRANDS) return;
+        unit = 0;
+        if (++part < PARTS) return;
+        part = 0, job += gridDim.x, token_block = job % token_blocks, band = job / token_blocks;
+    }
+};
+
+// A lane has rows g and g + 8 of its tokens. It trades one with a neighbour, and then has two adjacent rows.
+INLINE Pair pair_up(const float (&sums)[SLABS][8][4], int pair) {
+    const float(&own)[4] = sums[pair / 16][pair / 2 % 8];
+    const float upper = own[pair % 2], lower = own[2 + pair % 2];
+    const bool odd = lane_index() & 4;
+    const float other = __shfl_xor_sync(ALL_LANES, odd ? upper : lower, 4);
+    return {odd ? other : upper, odd ? lower : other};
+}
+
+INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], int part, int token_block, int tile) {
+    const int g = lane_index() / 4, column = tile * 16 + g + g % 2 * 7;
+    const auto token_of = [&](int pair) { return token_block * TOKENS + pair / 2 * 8 + lane_index() % 4 * 2 + pair % 2; };
+    Pair* const earlier = args.earlier_parts + blockIdx.x * (PARTS - 1) * PAIRS * THREADS + threadIdx.x;
+    if (tile >= PART_TILES) return;
+    if (part < PARTS - 1) {
+        UNROLL for (int pair = 0; pair < PAIRS; pair++) earlier[(part * PAIRS + pair) * THREADS] = pair_up(sums, pair);
+        return;
+    }
+    UNROLL for (int first = 0; first < PAIRS; first += 16) {  // loads are in flight together until a store comes
+        Pair results[16];
+        UNROLL for (int i = 0; i < 16; i++) {
+            const int pair = first + i;
+            const auto operands = load_operands<2>(args.operands, smaller(token_of(pair), args.tokens - 1), column);
+            Pair parts[PARTS];
+            UNROLL for (int other = 0; other < PARTS - 1; other++) parts[other] = earlier[(other * PAIRS + pair) * THREADS];
+            parts[PARTS - 1] = pair_up(sums, pair);
+            UNROLL for (int e = 0; e < 2; e++) {
+                float values[PARTS + OPERANDS];
+                UNROLL for (int k = 0; k < PARTS; k++) values[k] = parts[k].at[e];
+                UNROLL for (int k = 0; k < OPERANDS; k++) values[PARTS + k] = operands.of[k].at[e];
+                results[i].at[e] = formula(values);
+            }
+        }
+        UNROLL for (int i = 0; i < 16; i++)
+            if (token_of(first + i) < args.tokens)
+                store_values(Type(OUTPUT), args.output, i64(token_of(first + i)) * STRIDE + column, results[i]);
+    }
+}
+
+KERNEL(1) {
+    let_next_kernel_start();
+    __shared__ u64 arrived[STAGES];
+    __shared__ u32 left[STAGES];
+    const int lane = lane_index();
+    const u32 token_blocks = ceil_div(args.tokens, TOKENS);
+    u8 *const inputs = aligned_shared_memory(), *const ring = inputs + WEIGHTS_AT + warp_index() * STAGES * UNIT_BYTES;
+    const auto fetch_weights = [&](const Cursor& at, int stage) {
+        if (at.is_valid()) fetch_unit<READ_ONCE>(ring + stage * UNIT_BYTES, args.matrix, at.tile(), at.unit, lane);
+        commit_copies();
+    };
+    const auto fetch_inputs = [&](const Cursor& at, int stage) {
+        const u8* from = args.input + i64(at.token_block * UNITS + at.unit) * INPUT_BYTES;
+        if (at.is_valid()) copy_bulk(inputs + stage * INPUT_BYTES, from, INPUT_BYTES, arrived + stage);
+    };
+    if (threadIdx.x < STAGES) prepare_signal(arrived + threadIdx.x), left[threadIdx.x] = 0;
+    __syncthreads();
+    Cursor ahead{token_blocks}, first_inputs{token_blocks};
+    ROLLED for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance()) fetch_weights(ahead, stage);
+    wait_for_inputs();
+    ROLLED for (int stage = 0; stage < STAGES - 1 && threadIdx.x == 0; stage++, first_inputs.advance())
+        fetch_inputs(first_inputs, stage);
+
+    int stage = 0, before = STAGES - 1, parity = 0;
+    const auto multiply_unit = [&](float(&sums)[SLABS][8][4]) {
+        wait_for_copies<STAGES - 2>();
+        __syncwarp();
+        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            const auto [upper, lower] = fetched_fragment(ring + stage * UNIT_BYTES, chunk, lane);
+            u32 halves[2][4] = {{upper.at[0], lower.at[0], upper.at[1], lower.at[1]},
+                                {upper.at[2], lower.at[2], upper.at[3], lower.at[3]}};
+            if (chunk == 0) wait_for_signal(arrived + stage, parity);
+            const u8* const tokens = inputs + stage * INPUT_BYTES + chunk / 2 * TOKENS * 128;
+            begin_group_products(halves);
+            UNROLL for (int half = 0; half < 2; half++)
+                UNROLL for (int slab = 0; slab < SLABS; slab++)
+                    group_mma<HALF == BF16>(sums[slab], halves[half], tokens + slab * 64 * 128, chunk % 2 * 2 + half);
+            end_group_products();
+            wait_for_group_products<1>();
+            if (chunk) continue;
+            // This warp has now left the stage before.
+            if (lane == 0 && atomicInc(left + before, WARPS - 1) == WARPS - 1) fetch_inputs(ahead, before);
+            fetch_weights(ahead, before);
+            ahead.advance();
+        }
+        before = stage;
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    };
+
+    ROLLED for (u32 job = blockIdx.x; job < BANDS * token_blocks; job += gridDim.x)
+        ROLLED for (int part = 0; part < PARTS; part++) {
+            float totals[SLABS][8][4] = {};
+            ROLLED for (int strand = 0; strand < STRANDS; strand++) {
+                float sums[SLABS][8][4] = {};
+                UNROLL for (int slab = 0; slab < SLABS; slab++) pin(sums[slab]);
+                ROLLED for (int unit = strand; unit < UNITS; unit += STRANDS) multiply_unit(sums);
+                wait_for_group_products<0>();
+                UNROLL for (int slab = 0; slab < SLABS; slab++) {
+                    pin(sums[slab]);
+                    UNROLL for (int i = 0; i < 32; i++) {
+                        float& total = totals[slab][i / 4][i % 4];
+                        total = STRANDS > 1 ? total + sums[slab][i / 4][i % 4] : sums[slab][i / 4][i % 4];
+                    }
+                }
+            }
+            finish(args, totals, part, job % token_blocks, job / token_blocks * WARPS + warp_index());
+        }
+}
