@@ -89,7 +89,10 @@ class Emulator(Device):
 
     def record(self, launches, overlapped):
         _compile([launch.work for launch in launches if isinstance(launch.work, Kernel)])
-        return Recording(lambda: [self.run(launch, must_wait=True) for launch in launches], lambda: None)
+        launches, tables = self.with_tables(launches)
+        return Recording(
+            lambda: [self.run(launch, must_wait=True) for launch in launches], lambda: [*map(self.free, tables)]
+        )
 
     def fence(self):
         return Fence(lambda: None, lambda: None)

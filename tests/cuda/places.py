@@ -11,12 +11,15 @@ from emulated import COMPILER, Emulator
 import tenon
 from tenon.backends.cuda import libraries
 from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.driver import Gpu
 from tenon.backends.cuda.kernel import Kernel
 from tenon.backends.cuda.tiling import Tuning
 from tenon.backends.reference import ReferenceBackend
 from tenon.core.graph import Model
 from tenon.formats.weight import Weight
+
+HOPPER = Card("emulator", "sm_90", 3, 227 << 10)
 
 
 def cases(*values, quick=None, gpu_only=()):
@@ -69,10 +72,10 @@ def open_llm(place, model, tuning=None, cache_bytes=64 << 20, **arguments):
 
 
 @contextlib.contextmanager
-def both_backends(place, forward, weights, width, states=(), pages=1, fp8_cache=False, tuning=None):
+def both_backends(place, forward, weights, width, states=(), pages=1, fp8_cache=False, tuning=None, card=None):
     """A few ops as a model of their own: on the CUDA back end, and on the reference."""
     model = Model(forward, list(states), list(weights), width, 1 << 16)
-    backends = CudaBackend(model, open_device(place), 2, fp8_cache, tuning), ReferenceBackend(model)
+    backends = CudaBackend(model, open_device(place, card), 2, fp8_cache, tuning), ReferenceBackend(model)
     try:
         for backend in backends:
             backend.allocate(pages, 32 * pages)

@@ -9,12 +9,17 @@
 inline u8* shared_memory() { return emulator::shared; }
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() { emulator::waited = true; }
+inline void dawdle() {}
+inline void count_arrival(u32* count, u32 most) { atomicInc(count, most); }
+inline void wait_for_count(const u32* count, u32 least) { emulator::wait_for_count(count, least); }
+template <int COUNT> void sync_first_threads() { emulator::barrier_of_first(COUNT); }
 template <class T> T load_fresh(const T* from) { return *from; }
 
 // A copy lands as late as it may, so a kernel that reads too early reads NaN.
 inline void copy_async(void* to, const void* from) { emulator::start_copy(to, from); }
 inline void stream_async(void* to, const void* from) { copy_async(to, from); }
 inline void prefetch(const void*) {}
+inline void prefetch_bulk(const void*, u32) {}
 inline void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> void wait_for_copies() { emulator::land_copies(PENDING); }
 
@@ -58,7 +63,7 @@ template <bool BF16> void group_mma(float (&sums)[8][4], const u32 (&a)[4], cons
     }
 }
 
-inline void begin_group_products(u32 (&)[2][4]) {}
+template <int N> void begin_group_products(u32 (&)[N][4]) {}
 inline void end_group_products() {}
 template <int PENDING> void wait_for_group_products() {}
 inline void pin(float (&)[8][4]) {}

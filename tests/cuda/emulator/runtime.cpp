@@ -38,13 +38,13 @@ bool waited;
 float every_f16[1 << 16];
 
 static Thread threads[MAX_THREADS];
-static Meeting block_meeting, warp_meetings[MAX_THREADS / 32];
+static Meeting block_meeting, part_meeting, standstill, warp_meetings[MAX_THREADS / 32];
 static Message messages[MAX_THREADS / 32][2][32];
 static jmp_buf scheduler;
 static void (*kernel)(const void*);
 static const void* arguments;
 static int thread_count;
-static bool misaligned;
+static bool misaligned, gave_up;
 
 static const bool table_is_filled = [] {
     for (int bits = 0; bits < 1 << 16; bits++) {
@@ -77,6 +77,7 @@ static void meet(Meeting& meeting, int count) {
 }
 
 void barrier() { meet(block_meeting, thread_count); }
+void barrier_of_first(int count) { meet(part_meeting, count); }
 
 const Message* exchange(const Message& own) {
     Meeting& meeting = warp_meetings[threadIdx.x / 32];
@@ -101,6 +102,12 @@ void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
 void wait_for_signal(u64* signal, u32 parity) {
     Meeting& meeting = *reinterpret_cast<Meeting*>(signal);
     if (meeting.round % 2 == parity) meet(meeting, -1);
+}
+
+// Blocks run in turn, so only this block's own threads can still count.
+void wait_for_count(const u32* count, u32 least) {
+    if (*count < least) meet(standstill, -1);
+    gave_up |= *count < least;
 }
 
 void commit_copies() { threads[threadIdx.x].groups++; }
@@ -148,7 +155,8 @@ static bool run_block() {
                     left -= thread.done;
                 }
             }
-        if (!moved) return false;
+        if (!moved && !standstill.arrived) return false;
+        if (!moved) standstill = {0, standstill.round + 1};
     }
     return true;
 }
@@ -158,11 +166,12 @@ static bool run_block() {
 extern "C" const char* run_grid(void (*entry)(const void*), const void* args, u32 x, u32 y, int threads,
                                 int shared_bytes, bool must_wait) {
     using namespace emulator;
-    kernel = entry, arguments = args, thread_count = threads, gridDim = {x, y}, waited = misaligned = false;
+    kernel = entry, arguments = args, thread_count = threads, gridDim = {x, y}, waited = misaligned = gave_up = false;
     for (u32 block = 0; block < x * y; block++) {
         blockIdx = {block % x, block / x};
         std::memset(shared, 0xff, shared_bytes + GUARD_BYTES);
         if (!run_block()) return "some threads wait for others that never come";
+        if (gave_up) return "a block waited for one that was not running";
         for (int i = 0; i < GUARD_BYTES; i++)
             if (shared[shared_bytes + i] != 0xff) return "it wrote past its shared memory";
     }

@@ -65,8 +65,8 @@ class TunedLowering(Lowering):
         self.calls_of: dict[Stage, range] = {}
         super().__init__(target, resident, bucket)
 
-    def launches(self, arena: int) -> list[Launch]:
-        return super().launches(arena)[: self._choices.launches]
+    def separate_launches(self, arena: int) -> list[Launch]:
+        return super().separate_launches(arena)[: self._choices.launches]
 
     def _lower(self, stage: Stage) -> None:
         selection, usual, first = self._choices.selection, self.target, len(self._calls)

@@ -3,10 +3,11 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tenon.backends.cuda.kernel import Kernel
@@ -30,6 +31,10 @@ class Card:
     architecture: str  # "sm_90"
     processors: int
     block_shared_bytes: int  # the most shared memory that one block can have
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        return int(self.architecture.removeprefix("sm_")) >= 90
 
     @property
     def has_warpgroups(self) -> bool:
@@ -74,6 +79,7 @@ class Launch:
     work: Work
     grid: tuple[int, int]
     arguments: Sequence[int]  # addresses and counts, in the order of the kernel's `Args`
+    table: bytes = b""  # if it has one, a recording keeps that in device memory, and its address is the argument
 
 
 class Device(ABC):
@@ -133,6 +139,14 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def with_tables(self, launches: Sequence[Launch]) -> tuple[list[Launch], list[int]]:
+        """Sends their tables. Returns the launches with the addresses of those, and the addresses, to be freed."""
+        tables = {index: self.allocate(len(x.table)) for index, x in enumerate(launches) if x.table}
+        for index, address in tables.items():
+            self.upload(address, np.frombuffer(launches[index].table, np.uint8))
+        placed = [replace(x, arguments=[tables[index]]) if x.table else x for index, x in enumerate(launches)]
+        return placed, list(tables.values())
 
     def best_seconds(self, launch: Launch, runs: int, repeats: int) -> float:
         """What one launch takes, in the fastest of several runs of `repeats` in a row."""

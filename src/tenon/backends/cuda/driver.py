@@ -21,7 +21,7 @@ OUT_OF_MEMORY = 2
 PROCESSOR_COUNT, BLOCK_SHARED_BYTES = 16, 97
 DYNAMIC_SHARED_BYTES, SHARED_CARVEOUT = 8, 9
 NON_BLOCKING_STREAM, UNTIMED_EVENT, RELAXED_CAPTURE, DEPENDENT_LAUNCH = 1, 2, 2, 6
-MAPPED_MEMORY = 2
+MAPPED_MEMORY, ALL_RESIDENT = 2, 2
 BLAS_TYPES = {Type.F32: 0, Type.F16: 2, Type.BF16: 14}
 BLAS_AS_IS, BLAS_TRANSPOSED, BLAS_SUM_IN_F32, BLAS_ANY_ALGORITHM, BLAS_NO_16_BIT_SUMS = 0, 1, 68, -1, 16
 
@@ -133,7 +133,7 @@ class Gpu(Device):
 
     def record(self, launches: Sequence[Launch], overlapped: bool) -> Recording:
         self._prepare(launches)
-        graph = c_void_p()
+        (launches, tables), graph = self.with_tables(launches), c_void_p()
         with _exclusive:
             self._call("cuStreamBeginCapture_v2", self._stream, RELAXED_CAPTURE)
             try:
@@ -147,10 +147,14 @@ class Gpu(Device):
             executable = self._make("cuGraphInstantiateWithFlags", graph, c_uint64(0))
         finally:
             self._cuda.cuGraphDestroy(graph)
-        return Recording(
-            functools.partial(self._call, "cuGraphLaunch", executable, self._stream),
-            functools.partial(self._release, self._own(executable, "cuGraphExecDestroy")),
-        )
+        owned = self._own(executable, "cuGraphExecDestroy")
+
+        def discard() -> None:
+            self._release(owned)
+            for table in tables:
+                self.free(table)
+
+        return Recording(functools.partial(self._call, "cuGraphLaunch", executable, self._stream), discard)
 
     def fence(self) -> Fence:
         event = self._make("cuEventCreate", UNTIMED_EVENT)
@@ -200,13 +204,24 @@ class Gpu(Device):
             )  # fmt: skip
             return
         assert isinstance(work, Kernel)
-        attribute = ctypes.pointer(_LaunchAttribute(DEPENDENT_LAUNCH, (1,)))
+        if together := work.name == "persistent":
+            self._require_resident(work, launch.grid[0])
+        attribute = ctypes.pointer(_LaunchAttribute(ALL_RESIDENT if together else DEPENDENT_LAUNCH, (1,)))
         config = _LaunchConfig(
-            (*launch.grid, 1), (work.threads, 1, 1), work.shared_bytes, self._stream, attribute, int(overlapped)
+            (*launch.grid, 1), (work.threads, 1, 1), work.shared_bytes, self._stream, attribute, overlapped or together
         )
         arguments = (c_uint64 * MAX_ARGUMENTS)(*launch.arguments)
         parameters = (c_void_p * 1)(ctypes.addressof(arguments))
         self._call("cuLaunchKernelEx", byref(config), self._functions[work], parameters, None)
+
+    def _require_resident(self, kernel: Kernel, blocks: int) -> None:
+        each, sizes = c_int(), (kernel.threads, c_size_t(kernel.shared_bytes))
+        self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(each), self._functions[kernel], *sizes)
+        if blocks > each.value * self.card.processors:
+            raise TenonError(
+                f"A persistent step needs {blocks} blocks at once, but this GPU holds {each.value * self.card.processors}. "
+                "Run `tenon tune` again, or clear its results."
+            )
 
     def _make(self, function: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()

@@ -6,8 +6,9 @@ A product for a few tokens is product.cu. For many it is wide.cu, or cuBLAS's wi
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tenon.backends.cuda import persistent
 from tenon.backends.cuda.batch import Bucket
-from tenon.backends.cuda.device import Gemm, Launch, Type
+from tenon.backends.cuda.device import Gemm, Launch, Type, Work
 from tenon.backends.cuda.emitter import ROW_THREADS, Argument, Place, Stateful, norm_constants
 from tenon.backends.cuda.experts import ExpertLowering
 from tenon.backends.cuda.kernel import Kernel, specialise, strictly
@@ -18,7 +19,7 @@ from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.stages import Stage
 from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.tiling import product_warps, tile_product, tile_wide, token_tile
-from tenon.backends.cuda.weights import tile_bytes
+from tenon.backends.cuda.weights import stack_bytes, tile_bytes
 from tenon.backends.passes import plan_buffers
 from tenon.core import ops
 from tenon.core.graph import Value
@@ -28,8 +29,11 @@ EXACT_THREADS = 512
 
 class Lowering(RowEmitter):
     def __init__(self, target: Target, resident: Resident, bucket: Bucket) -> None:
-        if target.tuning.deterministic:
-            target = replace(target, tuning=target.tuning.in_one_order())
+        tuning, can_persist = target.tuning, target.card.is_hopper_or_later and not bucket.has_long_chunks
+        self._persists = can_persist and bucket.rows <= tuning.persistent_rows
+        if self._persists:  # grouped.cu counts on several blocks sharing a multiprocessor
+            tuning = replace(tuning, ungrouped_tokens=max(tuning.ungrouped_tokens, bucket.rows))
+        target = replace(target, tuning=tuning.in_one_order() if tuning.deterministic else tuning)
         super().__init__(target, resident, bucket)
         if target.tuning.deterministic:  # each kind of kernel would sum a norm in its own order
             self._wanted.clear()
@@ -45,6 +49,13 @@ class Lowering(RowEmitter):
         )
 
     def launches(self, arena: int) -> list[Launch]:
+        if not self._persists:
+            return self.separate_launches(arena)
+        sizes = {address: stack_bytes(stack) for stack, address in self.resident.matrices.items()}
+        prefetched = {address: size * (size <= self.target.tuning.prefetched_bytes) for address, size in sizes.items()}
+        return persistent.joined(self.separate_launches(arena), self.target.card.processors, prefetched)
+
+    def separate_launches(self, arena: int) -> list[Launch]:
         def address(x: Argument) -> int:
             return x if isinstance(x, int) else x.offset + (arena + x.buffer.offset if x.buffer else 0)
 
@@ -53,10 +64,10 @@ class Lowering(RowEmitter):
             launches += self.resident.sampler.launches(self.bucket.outputs, self.section(self.sections.choices))
         return launches
 
-    def call(self, work: Kernel | Gemm, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
+    def call(self, work: Work, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
         if self.target.tuning.deterministic:
-            assert isinstance(work, Kernel), "cuBLAS chooses the order of its sums by the number of tokens"
-            work = strictly(work)
+            assert not isinstance(work, Gemm), "cuBLAS chooses the order of its sums by the number of tokens"
+            work = strictly(work) if isinstance(work, Kernel) else work
         super().call(work, grid, arguments)
 
     def reads_source_itself(self, stage: Product | Experts) -> bool:
@@ -127,16 +138,29 @@ class Lowering(RowEmitter):
         self.call(kernel, (tiling.grid, -(-rows // tokens)), arguments)
 
     def _wide_product(self, stage: Product) -> None:
-        card, tuning, rows, output = self.target.card, self.target.tuning, self.rows(stage.output), self.place(stage.output)
-        layout, columns, part_tiles = layout_of(stage.weights[0].format), stage.source.width, tiles_for(stage.output.width)
-        tiling, warps = tile_wide(card, tuning, layout, part_tiles, rows), product_warps(card, tuning, layout, columns, rows)
+        card, tuning, rows, output = (
+            self.target.card,
+            self.target.tuning,
+            self.rows(stage.output),
+            self.place(stage.output),
+        )
+        layout, columns, part_tiles = (
+            layout_of(stage.weights[0].format),
+            stage.source.width,
+            tiles_for(stage.output.width),
+        )
+        tiling, warps = (
+            tile_wide(card, tuning, layout, part_tiles, rows),
+            product_warps(card, tuning, layout, columns, rows),
+        )
         source = self._arrange(stage, warps, tiling.tokens)
         operands, operand_constants = self.operands(stage.operands, stage.output.width)
         kernel = specialise(
             "wide", 32 * tiling.warps, tiling.shared_bytes, stage.formula,
             **layout.constants(columns), **operand_constants, half=self.half(stage.weights), tokens=tiling.tokens,
             parts=stage.parts, part_tiles=part_tiles, output=output.type, stride=output.stride, stages=tiling.stages,
-            read_once=tiling.read_once, strands=min(warps, layout.units(columns)) if tuning.deterministic else 1,
+            read_once=tiling.read_once, at_once=min(tuning.wide_chunks, layout.unit_columns // 32), pending=tuning.wide_pending,
+            strands=min(warps, layout.units(columns)) if tuning.deterministic else 1,
         )  # fmt: skip
         waiting = tiling.grid * (stage.parts - 1) * tiling.tokens
         earlier_parts = self.buffer(waiting, tiling.warps * TILE_ROWS, Type.F32) if waiting else 0

@@ -21,6 +21,9 @@ class Tuning:
     fused: bool = True
     deterministic: bool = False  # a token gets the same bits in any step
     overlapped: bool = True  # from Hopper on, a kernel starts to fetch its weights while the one before it runs
+    # From Hopper on, a decoding step of up to this many rows, at most 8, is one launch with a phase for each kernel.
+    persistent_rows: int = 0
+    prefetched_bytes: int = 16 << 20  # there, a matrix of up to this size is fetched into the L2 cache a phase early
     # Products with more tokens than these go to cuBLAS, a quantised matrix being written out in 16 bits first.
     own_dense_tokens: int = 32
     own_quantised_tokens: int = 64
@@ -29,6 +32,8 @@ class Tuning:
     wide_quantised_tokens: int = 0
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
     wide_stages: int = MAX_STAGES
+    wide_chunks: int = 1
+    wide_pending: int = 1
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
     # A product's warps fix the order of its sums, so a deterministic one has `batch_warps` for one token too.
     single_warps: int = 16
@@ -57,7 +62,8 @@ class Tuning:
         """Between them, steps of these many tokens use every kernel. A size of group serves a factor of two."""
         limits = self.own_dense_tokens, self.own_quantised_tokens, self.own_exact_tokens, self.ungrouped_tokens
         wide = self.wide_dense_tokens, self.wide_quantised_tokens
-        return {*TOKEN_TILES, 128, 256, 512, 1024, *(limit for limit in (*limits, *wide) if limit)}
+        persistent = [rows for rows in (2, 4) if rows <= self.persistent_rows]
+        return {*TOKEN_TILES, 128, 256, 512, 1024, *persistent, *(limit for limit in (*limits, *wide) if limit)}
 
     def in_one_order(self) -> "Tuning":
         """The same, but with only those kernels whose sums have one order for any number of tokens."""

@@ -138,6 +138,7 @@ template <class T, class Op> INLINE T reduce_block(T value, Op op) {
 // True in the last of `blocks` blocks to get here, which then sees what the others wrote. Leaves `arrivals` at zero.
 INLINE bool is_last_block(u32* arrivals, u32 blocks) {
     __shared__ bool last;
+    dawdle();
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();

@@ -21,6 +21,14 @@ INLINE u8* shared_memory() {
 
 INLINE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
+// A test defines DAWDLE, to hold up a warp now and then wherever kernels or blocks wait for each other.
+INLINE void dawdle() {
+#ifdef DAWDLE
+    const u32 noise = (u32(clock()) + blockIdx.x * 40503 + blockIdx.y * 9973) * 2654435761u;
+    if (noise >> 27 == 0) __nanosleep(noise >> 14);
+#endif
+}
+
 // From Hopper on, a kernel may start while the one before it still runs. Until `wait_for_inputs` it may read only
 // what no kernel of this step writes, and may write nothing. At least one block of every kernel must wait, so that
 // the end of a kernel implies the end of all before it.
@@ -28,13 +36,31 @@ INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
+    dawdle();
 }
 
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+    dawdle();
 }
+
+// Adds one, or goes from `most` back to zero. Whoever sees that sees what this block wrote before its last barrier.
+INLINE void count_arrival(u32* count, u32 most) {
+    asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(count), "r"(most) : "memory");
+}
+
+// Each look takes about half a microsecond. After some seconds of them the kernel fails, rather than hang the card.
+INLINE void wait_for_count(const u32* count, u32 least) {
+    ROLLED for (u32 looks = 0, seen; looks < 1 << 24; looks++) {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+        if (seen >= least) return;
+    }
+    __trap();
+}
+
+template <int COUNT> INLINE void sync_first_threads() { asm volatile("barrier.sync 1, %0;" ::"n"(COUNT) : "memory"); }
 
 // Starts a copy of 16 bytes from global to shared memory.
 INLINE void copy_async(void* to, const void* from) {
@@ -99,6 +125,10 @@ INLINE void prepare_signal(u64* signal) {
                  : "memory");
 }
 
+INLINE void prefetch_bulk(const void* from, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // One thread starts a copy from global to shared memory.
 INLINE void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
@@ -133,8 +163,8 @@ template <bool BF16> INLINE void group_mma(float (&sums)[8][4], const u32 (&a)[4
     else GROUP_MMA("f16");
 }
 
-INLINE void begin_group_products(u32 (&a)[2][4]) {
-    UNROLL for (int i = 0; i < 8; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
+template <int N> INLINE void begin_group_products(u32 (&a)[N][4]) {
+    UNROLL for (int i = 0; i < 4 * N; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 

@@ -104,23 +104,29 @@ KERNEL(1) {
     const auto multiply_unit = [&](float(&sums)[SLABS][8][4]) {
         wait_for_copies<STAGES - 2>();
         __syncwarp();
-        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            const auto [upper, lower] = fetched_fragment(ring + stage * UNIT_BYTES, chunk, lane);
-            u32 halves[2][4] = {{upper.at[0], lower.at[0], upper.at[1], lower.at[1]},
-                                {upper.at[2], lower.at[2], upper.at[3], lower.at[3]}};
-            if (chunk == 0) wait_for_signal(arrived + stage, parity);
-            const u8* const tokens = inputs + stage * INPUT_BYTES + chunk / 2 * TOKENS * 128;
-            begin_group_products(halves);
-            UNROLL for (int half = 0; half < 2; half++)
-                UNROLL for (int slab = 0; slab < SLABS; slab++)
-                    group_mma<HALF == BF16>(sums[slab], halves[half], tokens + slab * 64 * 128, chunk % 2 * 2 + half);
+        UNROLL for (int first = 0; first < CHUNKS; first += AT_ONCE) {
+            u32 weights[2 * AT_ONCE][4];
+            UNROLL for (int chunk = 0; chunk < AT_ONCE; chunk++) {
+                const auto [upper, lower] = fetched_fragment(ring + stage * UNIT_BYTES, first + chunk, lane);
+                UNROLL for (int i = 0; i < 8; i++) weights[2 * chunk + i / 4][i % 4] = (i % 2 ? lower : upper).at[i / 2];
+            }
+            if (first == 0) wait_for_signal(arrived + stage, parity);
+            begin_group_products(weights);
+            UNROLL for (int i = 0; i < 2 * AT_ONCE; i++)
+                UNROLL for (int slab = 0; slab < SLABS; slab++) {
+                    const int step = 2 * first + i, line = step / 4 * TOKENS + slab * 64;
+                    group_mma<HALF == BF16>(sums[slab], weights[i], inputs + stage * INPUT_BYTES + line * 128, step % 4);
+                }
             end_group_products();
-            wait_for_group_products<1>();
-            if (chunk) continue;
-            // This warp has now left the stage before.
-            if (lane == 0 && atomicInc(left + before, WARPS - 1) == WARPS - 1) fetch_inputs(ahead, before);
-            fetch_weights(ahead, before);
-            ahead.advance();
+            if (PENDING) wait_for_group_products<PENDING>();
+            if (first == 0) {  // this warp has now left the stage before
+                dawdle();
+                const u32 earlier = lane == 0 ? atomicInc(left + before, WARPS - 1) : 0;
+                fetch_weights(ahead, before);
+                if (earlier == WARPS - 1) fetch_inputs(ahead, before);
+                ahead.advance();
+            }
+            if (!PENDING) wait_for_group_products<0>();
         }
         before = stage;
         if (++stage == STAGES) stage = 0, parity ^= 1;

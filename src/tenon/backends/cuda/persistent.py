@@ -1,0 +1,81 @@
+"""Joins a step's launches into one, whose phases are the same kernels. kernels/persistent.cu explains how it runs."""
+
+import functools
+import itertools
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tenon.backends.cuda.device import Launch
+from tenon.backends.cuda.kernel import SOURCES, Kernel, specialise
+from tenon.tune.sources import INCLUDE, ONCE, shipped
+
+# In these, a block's threads all reach `wait_for_inputs` or none does, and no block counts on others running meanwhile.
+# The sampler's are not among them, as they need many blocks on each multiprocessor.
+PHASES = {
+    "embed", "product", "arrange", "rows", "chain", "exact", "experts", "group", "grouped", "store", "attend_token",
+    "attend_ordered", "attend_tile", "join", "short_conv", "recall", "compress", "delta_step",
+}  # fmt: skip
+HEADER, PHASE = struct.Struct("<3I244x"), struct.Struct("<4IQ")  # `Table` and `Phase`, up to their arrays
+
+Kind = tuple[Kernel, tuple[int, int]]  # and its grid
+
+
+def joined(launches: Sequence[Launch], blocks: int, prefetched: Mapping[int, int]) -> list[Launch]:
+    """Work that cannot be a phase stays between them. `prefetched` has the sizes of matrices, by their addresses."""
+    result: list[Launch] = []
+    for are_phases, group in itertools.groupby(
+        launches, lambda x: isinstance(x.work, Kernel) and x.work.name in PHASES
+    ):
+        run = list(group)
+        result += [_join(run, blocks, prefetched)] if are_phases and len(run) > 1 else run
+    return result
+
+
+def _join(launches: list[Launch], blocks: int, prefetched: Mapping[int, int]) -> Launch:
+    kinds = [(launch.work, launch.grid) for launch in launches if isinstance(launch.work, Kernel)]
+    distinct = tuple(dict.fromkeys(kinds))
+    words = max(len(launch.arguments) for launch in launches) + 1 | 1  # an empty array of arguments still has one
+    matrices = [next((x for x in launch.arguments if x in prefetched), 0) for launch in launches]
+    phases, arrivals = bytearray(), 0
+    for index, (launch, kind) in enumerate(zip(launches, kinds, strict=True)):
+        own_blocks = min(launch.grid[0] * launch.grid[1], blocks)
+        coming = (
+            next(filter(None, matrices[index + 1 : index + 3]), 0) if matrices[index] and 4 * own_blocks > blocks else 0
+        )
+        share = prefetched[coming] // own_blocks // 16 * 16 if coming else 0
+        phases += PHASE.pack(distinct.index(kind), own_blocks, arrivals, share, coming)
+        phases += struct.pack(
+            f"<{words}Q", *(x % 2**64 for x in launch.arguments), *[0] * (words - len(launch.arguments))
+        )
+        arrivals += own_blocks
+    table = HEADER.pack(0, arrivals - 1, len(launches)) + phases
+    return Launch(_kernel(distinct, blocks, words), (blocks, 1), (), table)
+
+
+@functools.cache
+def _kernel(kinds: tuple[Kind, ...], blocks: int, words: int) -> Kernel:
+    lines, cases = [], []
+    for index, (kernel, (x, y)) in enumerate(kinds):
+        source = _pasted(re.sub(r"#define NAME .*", "", kernel.source), set()).replace("PASTED_", f"PASTED_{index}_")
+        lines += [f"namespace kind{index} {{", f"using Own = Stand<{x}, {y}, {kernel.threads}>;", source, "}"]
+        cases.append(f"    case {index}: return kind{index}::Own::play(kind{index}::run, phase);")
+    code = "\n".join(
+        [*lines, "INLINE void run_phase(const Phase& phase) {", "  switch (phase.kind) {", *cases, "  }\n}"]
+    )
+    threads, shared_bytes = max(x.threads for x, _ in kinds), max(x.shared_bytes for x, _ in kinds)
+    kernel = specialise("persistent", threads, shared_bytes, None, code, blocks=blocks, words=words)
+    return replace(kernel, strict=any(x.strict for x, _ in kinds))
+
+
+def _pasted(text: str, seen: set[str]) -> str:
+    """With its includes written out, as each namespace needs them anew."""
+
+    def paste(match: re.Match[str]) -> str:
+        if match[1] in seen:
+            return ""
+        seen.add(match[1])
+        return _pasted(ONCE.sub("", shipped(SOURCES, match[1])), seen)
+
+    return INCLUDE.sub(paste, text)
