@@ -24,7 +24,7 @@ from tenon.backends.passes import plan_buffers
 from tenon.core import ops
 from tenon.core.graph import Value
 
-EXACT_THREADS = 512
+EXACT_THREADS, EXACT_TOKENS = 512, 16
 
 
 class Lowering(RowEmitter):
@@ -202,13 +202,15 @@ class Lowering(RowEmitter):
 
     def _own_exact(self, stage: ExactProduct) -> None:
         (source, norm), output, columns = self.input_of(stage), self.place(stage.output), stage.source.width
+        threads, count = min(max(1 << (columns // 16).bit_length(), 32), EXACT_THREADS), self.rows(stage.output)
+        many = count > EXACT_TOKENS
+        rows, tokens = (4 if columns <= 16 * threads else 1, EXACT_TOKENS) if many else (1, 1)  # of a block
         kernel = specialise(
-            "exact", min(max(1 << (columns // 16).bit_length(), 32), EXACT_THREADS),
-            **norm_constants(norm), columns=columns, matrix_stride=padded(columns),
-            input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
+            "exact", threads, **norm_constants(norm), columns=columns, matrix_stride=padded(columns), rows=rows,
+            tokens=tokens, input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
         )  # fmt: skip
-        arguments = output, self.place(stage.table), source, self.norm(norm)
-        self.call(kernel, (stage.output.width, self.rows(stage.output)), arguments)
+        arguments = output, self.place(stage.table), source, self.norm(norm), count
+        self.call(kernel, (-(-stage.output.width // rows), -(-count // tokens)), arguments)
 
     def _library_exact(self, stage: ExactProduct) -> None:
         (source, _), products, table = self.input_of(stage), self._products(stage, Type.F32), stage.table[0]

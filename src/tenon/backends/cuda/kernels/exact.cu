@@ -1,36 +1,54 @@
 // output = norm(input) times a small matrix, all in f32, for products that make choices.
-// Block (x, y) has row x of the matrix, which it holds in registers before the input is ready, and token y.
+// A block has ROWS rows of the matrix, which it holds in registers before the input is ready, and TOKENS tokens.
+// The order of its sums depends on neither.
 #include "norm.cuh"
 
 struct Args {
     void* output;
-    const float* matrix;  // rows of MATRIX_STRIDE values, padded with zeros
+    const float* matrix;  // whole tiles of rows of MATRIX_STRIDE values, padded with zeros
     const void* input;
     const float* norm;  // if NORMED
+    i64 tokens;
 };
 
 KERNEL(1) {
     let_next_kernel_start();
-    const i64 token = blockIdx.y;
-    RowShare weights = load_row(F32, args.matrix + i64(blockIdx.x) * MATRIX_STRIDE);
+    __shared__ float of_warp[TOKENS][ROWS + NORMED][WARPS];  // the last is the sum of the input's squares
+    const int first_row = blockIdx.x * ROWS, first_token = blockIdx.y * TOKENS;
+    const int tokens = smaller(TOKENS, args.tokens - first_token);
+    RowShare weights[ROWS];
+    UNROLL for (int row = 0; row < ROWS; row++)
+        weights[row] = load_row(F32, args.matrix + i64(first_row + row) * MATRIX_STRIDE);
     if constexpr (NORMED) {
         const RowShare norm = load_row(F32, args.norm);
-        UNROLL for (int share = 0; share < ROW_SHARES; share++)
-            UNROLL for (int i = 0; i < 8; i++) weights.of[share].at[i] *= norm.of[share].at[i];
+        UNROLL for (int row = 0; row < ROWS; row++)
+            UNROLL for (int i = 0; i < 8 * ROW_SHARES; i++) weights[row].of[i / 8].at[i % 8] *= norm.of[i / 8].at[i % 8];
     }
     wait_for_inputs();
 
-    const RowShare input = load_row(Type(INPUT), row_at(Type(INPUT), args.input, token * INPUT_STRIDE));
-    float sum = 0, squares = 0;
-    UNROLL for (int share = 0; share < ROW_SHARES; share++)
-        UNROLL for (int i = 0; i < 8; i++) {
-            const float x = share_column(share) + i < COLUMNS ? input.of[share].at[i] : 0;
-            sum += x * weights.of[share].at[i], squares += x * x;
+    for (int token = 0; token < tokens; token++) {
+        const i64 start = i64(first_token + token) * INPUT_STRIDE;
+        const RowShare input = load_row(Type(INPUT), row_at(Type(INPUT), args.input, start));
+        UNROLL for (int row = 0; row < ROWS + NORMED; row++) {
+            float sum = 0;
+            UNROLL for (int i = 0; i < 8 * ROW_SHARES; i++) {
+                const float x = share_column(i / 8) + i % 8 < COLUMNS ? input.of[i / 8].at[i % 8] : 0;
+                sum = fmaf(x, row < ROWS ? weights[row % ROWS].of[i / 8].at[i % 8] : x, sum);
+            }
+            sum = reduce_lanes(sum, Sum());
+            if (lane_index() == 0) of_warp[token][row][warp_index()] = sum;
         }
-    sum = reduce_block(sum, Sum());
-    if constexpr (NORMED) {
-        __syncthreads();
-        sum *= rsqrtf(reduce_block(squares, Sum()) * (1.0f / COLUMNS) + EPS);
     }
-    if (threadIdx.x == 0) store_value(Type(OUTPUT), args.output, token * STRIDE + blockIdx.x, sum);
+    __syncthreads();
+
+    for (int output = threadIdx.x; output < tokens * ROWS; output += THREADS) {
+        const int token = output / ROWS, row = output % ROWS;
+        const auto total = [&](int row) {
+            float sum = 0;
+            UNROLL for (int warp = 0; warp < WARPS; warp++) sum += of_warp[token][row][warp];
+            return sum;
+        };
+        const float factor = NORMED ? rsqrtf(fmaf(total(ROWS + NORMED - 1), 1.0f / COLUMNS, EPS)) : 1;
+        store_value(Type(OUTPUT), args.output, i64(first_token + token) * STRIDE + first_row + row, total(row) * factor);
+    }
 }
