@@ -12,11 +12,12 @@ from test_cuda_families import FAMILIES
 from test_cuda_models import OPTIONS, assert_follows_reference
 from test_cuda_products import BF16, F16, FORMATS, logits, matrix, mlp
 
-from tenon.loading import load
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.cuda.tiling import WIDE_SHAPES, Tuning
+from tenon.backends.cuda.layouts import layout_of
+from tenon.backends.cuda.tiling import WIDE_SHAPES, Tuning, tile_wide
 from tenon.core.state import PAGE_TOKENS
 from tenon.core.step import Chunk
+from tenon.loading import load
 
 FIXED = Tuning(deterministic=True)
 
@@ -59,8 +60,8 @@ def assert_cuts_change_nothing(place, model, steps, chunk=80, **options):
     assert len(cut) > len(steps) and not [at for at, row in cut.items() if not np.array_equal(row, whole[at])]
 
 
-def assert_batches_change_nothing(place, model, counts, tuning=FIXED, bound=F16):
-    with both_backends(place, *model, tuning=tuning, card=HOPPER) as (cuda, reference):
+def assert_batches_change_nothing(place, model, counts, tuning=FIXED, bound=F16, card=HOPPER):
+    with both_backends(place, *model, tuning=tuning, card=card) as (cuda, reference):
         together = logits(cuda, range(counts[-1]))
         assert error(together, logits(reference, range(counts[-1]))) < bound
         for count in counts[:-1]:
@@ -78,6 +79,13 @@ def test_products_in_every_format(place, format):
 def test_every_shape_of_block_on_sizes_that_fill_no_tile(place, shape):
     model = mlp(random_f16(300, 54, 0), "f16", inner=1195)
     assert_batches_change_nothing(place, model, [1, 3, 200], replace(FIXED, wide_shape=shape))
+
+
+@pytest.mark.parametrize(("place", "format"), cases("q4_k", "bf16", quick=()))
+def test_strands_that_are_spread_over_blocks(place, format):
+    model, card = mlp(matrix(format, 300, 2048), format, inner=256), replace(HOPPER, processors=132)
+    assert tile_wide(card, FIXED, layout_of(format), 2048, 2, 16, 40).spread
+    assert_batches_change_nothing(place, model, [1, 40], bound=BF16 if format == "bf16" else F16, card=card)
 
 
 @pytest.mark.parametrize(("place", "name"), cases(*attention.SHAPES, quick=["odd-window"]))

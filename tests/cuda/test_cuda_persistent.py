@@ -14,7 +14,6 @@ from test_cuda_families import FAMILIES
 from test_cuda_models import OPTIONS
 
 from tenon import TenonError
-from tenon.loading import load
 from tenon.backends.cuda import compiler, persistent
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.batch import Bucket
@@ -22,6 +21,7 @@ from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.lowering import Lowering
 from tenon.backends.cuda.tiling import Tuning
 from tenon.core.step import Chunk
+from tenon.loading import load
 
 ONE_BLOCK = replace(HOPPER, processors=1)  # the emulator runs blocks in turn
 SEPARATE = Tuning(ungrouped_tokens=8, split_pages=1)

@@ -94,15 +94,6 @@ def test_the_tilings_of_a_large_model(place, format):
 
 
 @everywhere
-def test_our_own_product_can_give_the_same_bits_in_any_batch(place):
-    model = mlp(matrix("q4_k", 300, 256), "q4_k", inner=768)
-    with both_backends(place, *model, tuning=replace(OWN, single_warps=OWN.batch_warps)) as (cuda, _):
-        together = logits(cuda, range(19))
-        assert np.array_equal(logits(cuda, range(5)), together[:5])
-        assert np.array_equal(logits(cuda, [3]), together[3:4])
-
-
-@everywhere
 def test_quantised_weights_in_a_bf16_model(place):
     table, weight = matrix("bf16", 300, 256), matrix("q6_k", 48, 256)
 

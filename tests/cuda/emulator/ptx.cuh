@@ -94,6 +94,7 @@ inline u32 pair_subtract(u32 a, u32 b) { return pair_multiply_add(b, 0xbc00bc00,
 inline u32 pair_multiply(u32 a, u32 b) { return pair_multiply_add(a, b, 0x80008000); }
 inline u32 pair_of(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline u32 and_or(u32 bits, u32 mask, u32 more) { return (bits & mask) | more; }
+inline u32 blend(u32 mask, u32 within, u32 outside) { return (within & mask) | (outside & ~mask); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }

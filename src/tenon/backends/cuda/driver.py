@@ -217,9 +217,9 @@ class Gpu(Device):
     def _require_resident(self, kernel: Kernel, blocks: int) -> None:
         each, sizes = c_int(), (kernel.threads, c_size_t(kernel.shared_bytes))
         self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(each), self._functions[kernel], *sizes)
-        if blocks > each.value * self.card.processors:
+        if blocks > (most := each.value * self.card.processors):
             raise TenonError(
-                f"A persistent step needs {blocks} blocks at once, but this GPU holds {each.value * self.card.processors}. "
+                f"A persistent step needs {blocks} blocks at once, but this GPU holds {most}. "
                 "Run `tenon tune` again, or clear its results."
             )
 

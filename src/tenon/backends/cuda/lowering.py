@@ -132,43 +132,33 @@ class Lowering(RowEmitter):
             half=self.half(stage.weights), tokens=tokens, parts=stage.parts, part_tiles=part_tiles,
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
             row_tiles=tiling.row_tiles, stages=tiling.stages, max_bands=tiling.max_bands,
+            lone=tokens == 1 and not target.tuning.deterministic,
         )  # fmt: skip
         matrix = self.resident.matrices[stage.weights]
         arguments: list[Argument] = [output, matrix, source, self.norm(norm), rows, *operands]
         self.call(kernel, (tiling.grid, -(-rows // tokens)), arguments)
 
     def _wide_product(self, stage: Product) -> None:
-        card, tuning, rows, output = (
-            self.target.card,
-            self.target.tuning,
-            self.rows(stage.output),
-            self.place(stage.output),
-        )
-        layout, columns, part_tiles = (
-            layout_of(stage.weights[0].format),
-            stage.source.width,
-            tiles_for(stage.output.width),
-        )
-        tiling, warps = (
-            tile_wide(card, tuning, layout, part_tiles, rows),
-            product_warps(card, tuning, layout, columns, rows),
-        )
-        source = self._arrange(stage, warps, tiling.tokens)
+        card, tuning, rows = self.target.card, self.target.tuning, self.rows(stage.output)
+        layout, columns, tiles = layout_of(stage.weights[0].format), stage.source.width, tiles_for(stage.output.width)
+        tiling, output = tile_wide(card, tuning, layout, columns, stage.parts, tiles, rows), self.place(stage.output)
+        source = self._arrange(stage, product_warps(card, tuning, layout, columns, rows), tiling.tokens)
         operands, operand_constants = self.operands(stage.operands, stage.output.width)
         kernel = specialise(
             "wide", 32 * tiling.warps, tiling.shared_bytes, stage.formula,
             **layout.constants(columns), **operand_constants, half=self.half(stage.weights), tokens=tiling.tokens,
-            parts=stage.parts, part_tiles=part_tiles, output=output.type, stride=output.stride, stages=tiling.stages,
-            read_once=tiling.read_once, at_once=min(tuning.wide_chunks, layout.unit_columns // 32), pending=tuning.wide_pending,
-            strands=min(warps, layout.units(columns)) if tuning.deterministic else 1,
+            parts=stage.parts, part_tiles=tiles, output=output.type, stride=output.stride, stages=tiling.stages,
+            read_once=tiling.read_once, strands=tiling.strands, spread=tiling.spread,
+            at_once=min(tuning.wide_chunks, layout.unit_columns // 32), pending=tuning.wide_pending,
         )  # fmt: skip
-        waiting = tiling.grid * (stage.parts - 1) * tiling.tokens
-        earlier_parts = self.buffer(waiting, tiling.warps * TILE_ROWS, Type.F32) if waiting else 0
-        matrix = self.resident.matrices[stage.weights]
-        self.call(kernel, (tiling.grid, 1), [output, matrix, source, earlier_parts, rows, *operands])
+        slots = tiles * -(-rows // tiling.tokens) * tiling.strands if tiling.spread else tiling.grid * tiling.warps
+        waits = tiling.spread or stage.parts > 1
+        waiting = self.buffer(slots * stage.parts * tiling.tokens, TILE_ROWS, Type.F32) if waits else 0
+        matrix, arrivals = self.resident.matrices[stage.weights], self.resident.arrivals
+        self.call(kernel, (tiling.grid, 1), [output, matrix, source, waiting, arrivals, rows, *operands])
 
     def _arrange(self, stage: Product, warps: int, tokens: int) -> Place:
-        """The input for blocks of `tokens` of wide.cu, or else in plain rows. It is normed as `warps` do for one token."""
+        """The input for wide.cu's blocks of `tokens`, or else in plain rows. Its norm is that of so many `warps`."""
         layout, source, rows = layout_of(stage.weights[0].format), self.place(stage.source), self.rows(stage.output)
         columns, half = stage.source.width, self.half(stage.weights)
         stride = layout.units(columns) * layout.unit_columns if tokens else padded(columns)

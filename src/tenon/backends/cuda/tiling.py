@@ -7,7 +7,8 @@ from tenon.backends.cuda.layouts import TILE_ROWS, Layout
 
 TOKEN_TILES = 1, 8, 16, 32, 64  # a product has a kernel for each
 GROUP_TOKENS = 16, 32, 64, 128  # and so do experts
-WIDE_SHAPES = (4, 64), (8, 64), (12, 64), (8, 128), (12, 128), (8, 192)  # the warps and tokens of a block of wide.cu
+WIDE_SHAPES = (8, 64), (12, 64), (16, 64), (8, 128), (12, 128), (8, 192)  # the warps and tokens of a block of wide.cu
+SPREAD_TILES = 2048  # for which wide.cu's strands can be spread over blocks: each takes one of `Resident.arrivals`
 MAX_GROUP_SUMS = 128  # in a thread's registers
 MAX_STAGES = 8
 ANY = 1 << 30  # number of tokens
@@ -31,9 +32,9 @@ class Tuning:
     wide_dense_tokens: int = 0
     wide_quantised_tokens: int = 0
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
-    wide_stages: int = MAX_STAGES
-    wide_chunks: int = 1
-    wide_pending: int = 1
+    wide_shares: int = 0
+    wide_chunks: int = 2
+    wide_pending: int = 0
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
     # A product's warps fix the order of its sums, so a deterministic one has `batch_warps` for one token too.
     single_warps: int = 16
@@ -91,6 +92,8 @@ class WideTiling:
 
     warps: int
     tokens: int
+    strands: int
+    spread: bool
     stages: int
     read_once: bool
     shared_bytes: int
@@ -173,22 +176,46 @@ def tile_product(
     return ProductTiling(warps, row_tiles, stages, max_bands, shared_bytes, grid)
 
 
-def tile_wide(card: Card, tuning: Tuning, layout: Layout, part_tiles: int, rows: int) -> WideTiling:
-    most_rows = min(1 << (rows - 1).bit_length(), 2048)  # steps of up to twice the size share a kernel
+def tile_wide(
+    card: Card, tuning: Tuning, layout: Layout, columns: int, parts: int, part_tiles: int, rows: int
+) -> WideTiling:
+    units, most_rows = layout.units(columns), min(1 << (rows - 1).bit_length(), 2048)  # like steps share a kernel
+    strands = min(product_warps(card, tuning, layout, columns, rows), units) if tuning.deterministic else 0
 
-    def jobs(warps: int, tokens: int, rows: int) -> int:
-        return -(-part_tiles // warps) * -(-rows // tokens)
+    def jobs(warps: int, tokens: int, shares: int, rows: int) -> int:
+        return -(-part_tiles // warps) * -(-rows // tokens) * shares
 
-    def cost(shape: tuple[int, int]) -> float:
-        """Rounds of jobs, times what one takes: the tensor cores' time, and some for what it fetches."""
-        warps, tokens = shape
-        return -(-jobs(warps, tokens, most_rows) // card.processors) * (warps * tokens + 32 * warps + 2 * tokens)
+    def stage_bytes(warps: int, tokens: int) -> int:
+        return 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
 
-    warps, tokens = tuning.wide_shape or min(WIDE_SHAPES, key=cost)
-    stage_bytes = 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
-    stages = min((card.block_shared_bytes - PRODUCT_STATIC_BYTES - 1024) // stage_bytes, tuning.wide_stages)
-    grid = min(jobs(warps, tokens, rows), card.processors)
-    return WideTiling(warps, tokens, stages, most_rows <= tokens, stages * stage_bytes + 1024, grid)
+    def cycles(choice: tuple[int, int, int]) -> float:
+        """A unit waits for the tensor cores, for its bytes, or for a warp's own chain of instructions."""
+        warps, tokens, shares = choice
+        wide = layout.unit_columns / 128
+        limits = wide * warps * tokens, stage_bytes(warps, tokens) / 56, wide * (500 + 2 * tokens)
+        job = parts * (-(-units // shares) * (max(limits) + sum(limits) / 5) + warps * tokens)
+        joining = 2000 + parts * shares * 5 * tokens if shares > 1 else 0
+        return -(-jobs(warps, tokens, shares, most_rows) // card.processors) * (job + joining)
+
+    choices = [
+        (warps, tokens, shares)
+        for warps, tokens in ([tuning.wide_shape] if tuning.wide_shape else WIDE_SHAPES)
+        for shares in (
+            (1, strands)
+            if strands
+            else (tuning.wide_shares,)
+            if tuning.wide_shares and part_tiles <= SPREAD_TILES
+            else (1, 2, 3, 4, 6, 8)
+        )
+        if shares == 1 or (shares <= units and jobs(1, tokens, 1, max(rows, most_rows)) <= SPREAD_TILES)
+    ]
+    warps, tokens, shares = min(choices, key=cycles)
+    stages = min((card.block_shared_bytes - PRODUCT_STATIC_BYTES - 1024) // stage_bytes(warps, tokens), MAX_STAGES)
+    grid, shared_bytes = (
+        min(jobs(warps, tokens, shares, rows), card.processors),
+        stages * stage_bytes(warps, tokens) + 1024,
+    )
+    return WideTiling(warps, tokens, strands or shares, shares > 1, stages, most_rows <= tokens, shared_bytes, grid)
 
 
 def can_mix(slots: int, input_width: int) -> bool:

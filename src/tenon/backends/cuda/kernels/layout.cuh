@@ -56,8 +56,6 @@ INLINE u32 look_up(u32 codes) {
     return __byte_perm(first, second, and_or(codes >> 1, 0x4444, 0x3210));
 }
 
-INLINE u32 blend(u32 mask, u32 within, u32 outside) { return (within & mask) | (outside & ~mask); }
-
 // A byte holds two E2M1 codes. The first has its sign and its size where an f16's high byte has them.
 constexpr u32 e2m1_in_byte(u32 code, bool is_second) {
     const u32 sign = code >> 3, size = code & 7;

@@ -1,9 +1,10 @@
 // output = formula(norm(input) times each of PARTS matrices, operands): a linear layer and the work around it.
 //
 // A block owns some tiles of 16 weight rows, for TOKENS tokens. Its warps deal the units of a row out in turn, and
-// their sums are added in warp order. So the order of every sum depends on WARPS alone, and not on the batch.
+// their sums are added in warp order. So the order of every sum depends on WARPS alone, and not on the batch,
+// unless one token takes the shorter way of lone.cuh (LONE).
 // Each warp streams its units through a ring of its own in shared memory, which it fills before the input is ready.
-#include "layout.cuh"
+#include "lone.cuh"
 #include "norm.cuh"
 #include "operands.cuh"
 
@@ -26,7 +27,7 @@ constexpr int TILE_SUMS = 16 * TOKENS, SUMS_BYTES = MAX_BANDS * BAND_TILES * PAR
 constexpr bool SUMS_REUSE_RING = !SINGLE && MAX_BANDS * BAND_PASSES == 1;
 constexpr int SUMS_AT = SUMS_REUSE_RING ? 0 : RING_BYTES, INPUT_AT = larger(RING_BYTES, SUMS_AT + SUMS_BYTES);
 static_assert(SHARED_BYTES >= INPUT_AT + (SINGLE ? 2 * PADDED_COLUMNS : 0));
-static_assert(SINGLE || (!NORMED && INPUT == HALF));
+static_assert(SINGLE || (!NORMED && !LONE && INPUT == HALF));
 
 constexpr int EACH = SINGLE ? 1 : 4;  // neighbouring outputs that a thread finishes together
 constexpr int AHEAD = smaller(CHUNKS, larger(8 / TOKEN_TILES, 1));  // chunks of the input that wait in registers
@@ -61,22 +62,25 @@ KERNEL(SINGLE ? 2 : 1) {
     const int first_tile = first_band * BAND_TILES, passes = bands * BAND_PASSES;
     u8* const ring = shared_memory() + warp * STAGES * STAGE_BYTES;
 
-    // An item is one step of one pass. The block's tiles alternate between the parts.
-    const auto fetch = [&](u32 item, u8* stage) {
-        const int pass = item / STEPS, unit = item % STEPS * WARPS + warp;
-        if (pass < passes && (UNITS % WARPS == 0 || unit < UNITS)) {
-            UNROLL for (int i = 0; i < ROW_TILES; i++) {
-                const u32 own = pass * ROW_TILES + i;
-                int tile = first_tile + own / PARTS;
-                if (PART_TILES % BAND_TILES) tile = smaller(tile, PART_TILES - 1);
-                fetch_unit(stage + i * UNIT_BYTES, args.matrix, own % PARTS * PART_TILES + tile, unit, lane);
-            }
+    // Fetches one step of one pass after another. The block's tiles alternate between the parts.
+    const u8* from[ROW_TILES];
+    int next_pass = 0, next_step = 0;
+    const auto fetch_next = [&](u8* stage) {
+        UNROLL for (int i = 0; i < ROW_TILES && next_step == 0; i++) {
+            const u32 own = next_pass * ROW_TILES + i;
+            int tile = first_tile + own / PARTS;
+            if (PART_TILES % BAND_TILES) tile = smaller(tile, PART_TILES - 1);
+            from[i] = share_of_unit(args.matrix, own % PARTS * PART_TILES + tile, warp, lane);
         }
+        if (next_pass < passes && (UNITS % WARPS == 0 || next_step * WARPS + warp < UNITS))
+            UNROLL for (int i = 0; i < ROW_TILES; i++) fetch_share(stage + i * UNIT_BYTES, from[i], lane);
         commit_copies();
+        UNROLL for (int i = 0; i < ROW_TILES; i++) from[i] += WARPS * UNIT_STEP;
+        if (++next_step == STEPS) next_step = 0, next_pass++;
     };
     RowShare norm;
     if constexpr (NORMED) norm = load_row(F32, args.norm);
-    for (int item = 0; item < STAGES; item++) fetch(item, ring + item * STAGE_BYTES);
+    UNROLL for (int ahead = 0; ahead < STAGES; ahead++) fetch_next(ring + ahead * STAGE_BYTES);
     wait_for_inputs();
 
     // The outputs, numbered [tile, token, row]. A thread's first operands are loaded now, to arrive during the sums.
@@ -105,7 +109,8 @@ KERNEL(SINGLE ? 2 : 1) {
             wait_for_copies<STAGES - 1>();
             __syncwarp();
             if (UNITS % WARPS == 0 || unit < UNITS) {
-                UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+                if (LONE) multiply_lone(sums[0][0], stage, shared_memory() + INPUT_AT + unit * 2 * UNIT_COLUMNS, lane);
+                UNROLL for (int chunk = 0; chunk < CHUNKS && !LONE; chunk++) {
                     Fragment weights[ROW_TILES];
                     UNROLL for (int i = 0; i < ROW_TILES; i++)
                         weights[i] = fetched_fragment(stage + i * UNIT_BYTES, chunk, lane);
@@ -123,9 +128,10 @@ KERNEL(SINGLE ? 2 : 1) {
                 }
             }
             __syncwarp();
-            fetch(pass * STEPS + step + STAGES, stage);
+            fetch_next(stage);
             stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
         }
+        if (LONE) finish_lone(sums[0][0]);
         if (SUMS_REUSE_RING) __syncthreads();
         UNROLL for (int i = 0; i < ROW_TILES; i++)
             UNROLL for (int j = 0; j < TOKEN_TILES; j++)

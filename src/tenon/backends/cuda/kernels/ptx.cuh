@@ -231,6 +231,12 @@ INLINE u32 and_or(u32 bits, u32 mask, u32 more) {
     return result;
 }
 
+INLINE u32 blend(u32 mask, u32 within, u32 outside) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(within), "r"(outside));
+    return result;
+}
+
 INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(0xffffffff, value); }
 
 // Unlike fmaxf and fminf, these do not hide a NaN.

@@ -3,6 +3,7 @@
 // A job is TOKENS tokens and a tile for each warp, of one part after the other. A warp streams its weights through a
 // ring of its own and decodes them in registers. The warps share a ring of inputs, and the last to leave a stage
 // refills it. The units of a row are summed as by product.cu with STRANDS warps, so the bits are the same.
+// If SPREAD, a job has only one of those strands, and the last warp to finish a tile adds them up.
 #include "layout.cuh"
 #include "operands.cuh"
 
@@ -13,28 +14,35 @@ struct Args {
     void* output;
     const u8* matrix;
     const u8* input;
-    Pair* earlier_parts;  // [block, PARTS - 1, PAIRS, THREADS]
+    Pair* waiting;  // sums: [warp, or if SPREAD [token block, tile], PARTS, SHARES, PAIRS, lane]
+    u32* arrivals;  // if SPREAD: [token block, tile], zero between kernels
     i64 tokens;
     Operands operands;
 };
 
-constexpr int SLABS = TOKENS / 64, BANDS = ceil_div(PART_TILES, WARPS);
+constexpr int SLABS = TOKENS / 64, BANDS = ceil_div(PART_TILES, WARPS), SHARES = SPREAD ? STRANDS : 1;
 constexpr int INPUT_BYTES = TOKENS * UNIT_COLUMNS * 2, WEIGHTS_AT = STAGES * INPUT_BYTES;
 static_assert(SHARED_BYTES >= 1024 + WEIGHTS_AT + WARPS * STAGES * UNIT_BYTES && STAGES >= 2 && STRANDS <= UNITS);
 
+struct Job {
+    u32 share, token_block, band;
+
+    INLINE Job(u32 number, u32 token_blocks)
+        : share(number % SHARES), token_block(number / SHARES % token_blocks), band(number / SHARES / token_blocks) {}
+    INLINE bool is_real() const { return band < BANDS; }
+    INLINE int tile() const { return band * WARPS + warp_index(); }
+};
+
 // Goes through a block's units in the order in which they are multiplied.
 struct Cursor {
-    u32 token_blocks, job = blockIdx.x;
-    int part = 0, unit = 0, token_block = job % token_blocks, band = job / token_blocks;
-
-    INLINE bool is_valid() const { return band < BANDS; }
-    INLINE int tile() const { return part * PART_TILES + smaller(band * WARPS + warp_index(), PART_TILES - 1); }
+    u32 token_blocks, number = blockIdx.x;
+    Job job{number, token_blocks};
+    u32 part = 0, unit = job.share;
 
     INLINE void advance() {
-        if ((unit += STRANDS) < UNITS || (unit = u32(unit) % STRANDS + 1) < STRANDS) return;
-        unit = 0;
-        if (++part < PARTS) return;
-        part = 0, job += gridDim.x, token_block = job % token_blocks, band = job / token_blocks;
+        if ((unit += STRANDS) < UNITS || (!SPREAD && (unit = unit % STRANDS + 1) < STRANDS)) return;
+        if (++part == PARTS) part = 0, job = Job(number += gridDim.x, token_blocks);
+        unit = job.share;
     }
 };
 
@@ -47,23 +55,44 @@ INLINE Pair pair_up(const float (&sums)[SLABS][8][4], int pair) {
     return {odd ? other : upper, odd ? lower : other};
 }
 
-INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], int part, int token_block, int tile) {
-    const int g = lane_index() / 4, column = tile * 16 + g + g % 2 * 7;
-    const auto token_of = [&](int pair) { return token_block * TOKENS + pair / 2 * 8 + lane_index() % 4 * 2 + pair % 2; };
-    Pair* const earlier = args.earlier_parts + blockIdx.x * (PARTS - 1) * PAIRS * THREADS + threadIdx.x;
-    if (tile >= PART_TILES) return;
-    if (part < PARTS - 1) {
-        UNROLL for (int pair = 0; pair < PAIRS; pair++) earlier[(part * PAIRS + pair) * THREADS] = pair_up(sums, pair);
-        return;
-    }
+INLINE bool is_last_warp(u32* arrivals) {
+    dawdle();
+    __threadfence();
+    __syncwarp();
+    const u32 earlier = lane_index() == 0 ? atomicInc(arrivals, SHARES - 1) : 0;
+    const bool last = __shfl_sync(ALL_LANES, earlier, 0) == SHARES - 1;
+    if (last) __threadfence();
+    return last;
+}
+
+INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], const Job& job, int part) {
+    if (job.tile() >= PART_TILES) return;
+    const int g = lane_index() / 4, column = job.tile() * 16 + g + g % 2 * 7;
+    const int first_token = job.token_block * TOKENS + lane_index() % 4 * 2;
+    const auto token_of = [&](int pair) { return first_token + pair / 2 * 8 + pair % 2; };
+    const int slot = SPREAD ? job.token_block * PART_TILES + job.tile() : blockIdx.x * WARPS + warp_index();
+    const auto waiting = [&](int part, int share, int pair) {
+        return args.waiting + slot * (PARTS * SHARES * PAIRS * 32) + lane_index() + ((part * SHARES + share) * PAIRS + pair) * 32;
+    };
+    if (SPREAD || part < PARTS - 1)
+        UNROLL for (int pair = 0; pair < PAIRS; pair++) *waiting(part, job.share, pair) = pair_up(sums, pair);
+    if (part < PARTS - 1 || (SPREAD && !is_last_warp(args.arrivals + slot))) return;
+
     UNROLL for (int first = 0; first < PAIRS; first += 16) {  // loads are in flight together until a store comes
         Pair results[16];
         UNROLL for (int i = 0; i < 16; i++) {
             const int pair = first + i;
             const auto operands = load_operands<2>(args.operands, smaller(token_of(pair), args.tokens - 1), column);
             Pair parts[PARTS];
-            UNROLL for (int other = 0; other < PARTS - 1; other++) parts[other] = earlier[(other * PAIRS + pair) * THREADS];
-            parts[PARTS - 1] = pair_up(sums, pair);
+            UNROLL for (int k = 0; k < PARTS - !SPREAD; k++)
+                UNROLL for (int share = 0; share < SHARES; share++) {
+                    const u64 both = load_fresh(reinterpret_cast<const u64*>(waiting(k, share, pair)));
+                    UNROLL for (int e = 0; e < 2; e++) {
+                        const float sum = __uint_as_float(both >> 32 * e);
+                        parts[k].at[e] = share ? parts[k].at[e] + sum : sum;
+                    }
+                }
+            if (!SPREAD) parts[PARTS - 1] = pair_up(sums, pair);
             UNROLL for (int e = 0; e < 2; e++) {
                 float values[PARTS + OPERANDS];
                 UNROLL for (int k = 0; k < PARTS; k++) values[k] = parts[k].at[e];
@@ -85,12 +114,13 @@ KERNEL(1) {
     const u32 token_blocks = ceil_div(args.tokens, TOKENS);
     u8 *const inputs = aligned_shared_memory(), *const ring = inputs + WEIGHTS_AT + warp_index() * STAGES * UNIT_BYTES;
     const auto fetch_weights = [&](const Cursor& at, int stage) {
-        if (at.is_valid()) fetch_unit<READ_ONCE>(ring + stage * UNIT_BYTES, args.matrix, at.tile(), at.unit, lane);
+        const int tile = at.part * PART_TILES + smaller(at.job.tile(), PART_TILES - 1);
+        if (at.job.is_real()) fetch_unit<READ_ONCE>(ring + stage * UNIT_BYTES, args.matrix, tile, at.unit, lane);
         commit_copies();
     };
     const auto fetch_inputs = [&](const Cursor& at, int stage) {
-        const u8* from = args.input + i64(at.token_block * UNITS + at.unit) * INPUT_BYTES;
-        if (at.is_valid()) copy_bulk(inputs + stage * INPUT_BYTES, from, INPUT_BYTES, arrived + stage);
+        const u8* from = args.input + i64(at.job.token_block * UNITS + at.unit) * INPUT_BYTES;
+        if (at.job.is_real()) copy_bulk(inputs + stage * INPUT_BYTES, from, INPUT_BYTES, arrived + stage);
     };
     if (threadIdx.x < STAGES) prepare_signal(arrived + threadIdx.x), left[threadIdx.x] = 0;
     __syncthreads();
@@ -132,22 +162,22 @@ KERNEL(1) {
         if (++stage == STAGES) stage = 0, parity ^= 1;
     };
 
-    ROLLED for (u32 job = blockIdx.x; job < BANDS * token_blocks; job += gridDim.x)
+    ROLLED for (u32 number = blockIdx.x; number < BANDS * SHARES * token_blocks; number += gridDim.x)
         ROLLED for (int part = 0; part < PARTS; part++) {
             float totals[SLABS][8][4] = {};
-            ROLLED for (int strand = 0; strand < STRANDS; strand++) {
+            ROLLED for (int strand = 0; strand < STRANDS / SHARES; strand++) {
                 float sums[SLABS][8][4] = {};
                 UNROLL for (int slab = 0; slab < SLABS; slab++) pin(sums[slab]);
-                ROLLED for (int unit = strand; unit < UNITS; unit += STRANDS) multiply_unit(sums);
+                ROLLED for (int unit = strand + number % SHARES; unit < UNITS; unit += STRANDS) multiply_unit(sums);
                 wait_for_group_products<0>();
                 UNROLL for (int slab = 0; slab < SLABS; slab++) {
                     pin(sums[slab]);
                     UNROLL for (int i = 0; i < 32; i++) {
                         float& total = totals[slab][i / 4][i % 4];
-                        total = STRANDS > 1 ? total + sums[slab][i / 4][i % 4] : sums[slab][i / 4][i % 4];
+                        total = STRANDS > SHARES ? total + sums[slab][i / 4][i % 4] : sums[slab][i / 4][i % 4];
                     }
                 }
             }
-            finish(args, totals, part, job % token_blocks, job / token_blocks * WARPS + warp_index());
+            finish(args, totals, Job(number, token_blocks), part);
         }
 }
