@@ -118,6 +118,11 @@ def test_long_histories_are_split(place, name):
     assert error_of(place, replace(SHAPES[name], tuning=Tuning()), steps) < SHAPES[name].bound
 
 
+@pytest.mark.parametrize(("place", "name"), cases("fp8", "compressed", quick=()))
+def test_short_runs_share_the_pieces_of_a_long_history(place, name):
+    assert error_of(place, SHAPES[name], [(390, 3), (20, 12), (45, 0)]) < SHAPES[name].bound
+
+
 @pytest.mark.parametrize(("place", "name"), cases("smollm", "far-compressed", quick=()))
 def test_drafts_share_the_pieces_of_a_long_history(place, name):
     steps = [(400, 1), ((5, 2), (2, 2)), ((1, 0), 0), (1, 1)]

@@ -24,8 +24,8 @@ from tenon.core.step import Chunk
 from tenon.loading import load
 
 ONE_BLOCK = replace(HOPPER, processors=1)  # the emulator runs blocks in turn
-SEPARATE = Tuning(ungrouped_tokens=8, split_pages=1)
-JOINED = replace(SEPARATE, persistent_rows=8)
+JOINED = Tuning(persistent_rows=8, split_pages=1).in_one_launch()
+SEPARATE = replace(JOINED, persistent_rows=0)
 
 
 def folder_of(name, tiny_folder, tmp_path):

@@ -26,6 +26,7 @@ void barrier();
 void barrier_of_first(int count);
 const Message* exchange(const Message& own);  // waits for the whole warp, and returns each lane's message
 void start_copy(void* to, const void* from);
+void signal(u64* signal);
 void copy_bulk(void* to, const void* from, u32 bytes, u64* signal);
 void wait_for_signal(u64* signal, u32 parity);
 void wait_for_count(const u32* count, u32 least);

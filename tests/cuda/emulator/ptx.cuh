@@ -19,7 +19,6 @@ template <class T> T load_fresh(const T* from) { return *from; }
 inline void copy_async(void* to, const void* from) { emulator::start_copy(to, from); }
 inline void stream_async(void* to, const void* from) { copy_async(to, from); }
 inline void prefetch(const void*) {}
-inline void prefetch_bulk(const void*, u32) {}
 inline void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> void wait_for_copies() { emulator::land_copies(PENDING); }
 
@@ -50,7 +49,11 @@ template <bool BF16> void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, 
 }
 
 // A bulk copy lands at once, so one that starts too early overwrites what a later warp has yet to read.
-inline void prepare_signal(u64* signal) { *signal = 0; }
+inline void prepare_signal(u64* signal, u32 count) { *signal = count << 16; }
+inline void signal(u64* signal) { emulator::signal(signal); }
+inline void signal_after_copies(u64* at) { commit_copies(), wait_for_copies<0>(), signal(at); }
+template <int COUNT> void keep_registers() {}
+template <int COUNT> void take_registers() {}
 inline void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) { emulator::copy_bulk(to, from, bytes, signal); }
 inline void wait_for_signal(u64* signal, u32 parity) { emulator::wait_for_signal(signal, parity); }
 inline u8* aligned_shared_memory() { return emulator::shared + 1024; }

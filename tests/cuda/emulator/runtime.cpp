@@ -93,15 +93,23 @@ void start_copy(void* to, const void* from) {
     threads[threadIdx.x].copies.push_back({to, from, threads[threadIdx.x].groups});
 }
 
+// A signal is a meeting that has its count in the upper half of `arrived`.
+void signal(u64* signal) {
+    Meeting& meeting = *reinterpret_cast<Meeting*>(signal);
+    if (++meeting.arrived % 0x10000 == meeting.arrived >> 16) meeting = {meeting.arrived & ~0xffff, meeting.round + 1};
+}
+
 void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
     misaligned |= (u64(to) | u64(from) | bytes) % 16;
     std::memcpy(to, from, bytes);
-    reinterpret_cast<Meeting*>(signal)->round++;
+    emulator::signal(signal);
 }
 
 void wait_for_signal(u64* signal, u32 parity) {
     Meeting& meeting = *reinterpret_cast<Meeting*>(signal);
-    if (meeting.round % 2 == parity) meet(meeting, -1);
+    Thread& self = threads[threadIdx.x];
+    self.waits_at = &meeting, self.waits_in_round = parity == meeting.round % 2 ? meeting.round : -1;
+    if (self.waits_in_round >= 0) yield();
 }
 
 // Blocks run in turn, so only this block's own threads can still count.

@@ -3,6 +3,7 @@
     one token            attend_token.cu does it all
     a run of tokens      store.cu, then attend_tile.cu
     a token with drafts  store.cu, then attend_tile.cu on pieces of the history, then join.cu
+    a short run          the same, as its few tiles would leave most of the card idle
 
 Heads that are too wide for a warp, and keys that are their own values, take that last way for one token too.
 In deterministic steps attend_ordered.cu takes attend_token.cu's place, and the last way leaves a history whole.
@@ -166,11 +167,22 @@ class Attention(Store):
             return self._attend_token(emit)
         queries = emit.buffer(bucket.rows, self.query_heads * padded_dim(self.cache), Type.F16)
         self._store(emit, queries)
-        if bucket.has_long_chunks:
+        if bucket.has_long_chunks and (tile_splits := self._tile_splits(emit)) > 1:
+            self._attend_split(emit, queries, geometry.tile_tokens, tile_splits)
+        elif bucket.has_long_chunks:
             self._attend_tile(emit, queries, geometry.tile_tokens, pieces=None)
         if self.suits_a_warp and not bucket.drafted:
             return self._attend_token(emit)
         return self._attend_split(emit, queries, 1 + geometry.drafts * bucket.drafted)
+
+    def _tile_splits(self, emit: Emitter) -> int:
+        """The most pieces for a tile's history. Each takes memory, so steps of many chunks have one."""
+        tuning, rows, share = emit.target.tuning, emit.bucket.rows, self.share(emit.target.tuning)
+        is_short = self.cache.window and self.cache.window <= 512 and not self.op.compressed
+        if tuning.deterministic or is_short or emit.bucket.outputs > 8:
+            return 1
+        blocks = self.query_heads // share.heads * -(-rows // share.tokens)
+        return min(emit.target.card.processors // blocks, tuning.tile_splits)
 
     def _constants(self, emit: Emitter) -> dict[str, Constant]:
         op, output = self.op, emit.place(self.output)
@@ -208,18 +220,22 @@ class Attention(Store):
         grid = cache.heads * -(-self.group // TOKEN_HEADS), at.split_count
         emit.call(kernel, grid, arguments)
 
-    def _attend_split(self, emit: Emitter, queries: Place, tokens: int) -> None:
+    def _attend_split(self, emit: Emitter, queries: Place, tokens: int, tile_splits: int = 0) -> None:
         at, dim = emit.sections, self.cache.dim
         # A history that is split has at least one of its pieces from the spare ones.
         count = min(at.split_count, 2 * emit.target.geometry.spare_splits) if emit.bucket.drafted else at.split_count
+        section, count = (at.tiles, at.tile_count * tile_splits) if tile_splits else (at.splits, count)
         pieces = emit.buffer(count * tokens, self.query_heads * (4 + dim + dim % 2), Type.F32)
-        self._attend_tile(emit, queries, tokens, pieces)
+        self._attend_tile(emit, queries, tokens, pieces, tile_splits)
         if emit.target.tuning.deterministic:
             return
         kernel = specialise("join", padded_dim(self.cache), **self._constants(emit), tile_tokens=tokens)
-        emit.call(kernel, (self.query_heads, count), (emit.place(self.output), emit.section(at.splits), pieces))
+        arguments = emit.place(self.output), emit.section(section), pieces, tile_splits
+        emit.call(kernel, (self.query_heads, count), arguments)
 
-    def _attend_tile(self, emit: Emitter, queries: Place, tokens: int, pieces: Place | None) -> None:
+    def _attend_tile(
+        self, emit: Emitter, queries: Place, tokens: int, pieces: Place | None, tile_splits: int = 0
+    ) -> None:
         tuning, pool, at, cache = emit.target.tuning, emit.resident.pool, emit.sections, self.cache
         share, compressed = self.share(tuning, tokens if pieces else None), self.op.compressed
         chosen = emit.place(self.chosen) if self.chosen else None
@@ -234,11 +250,13 @@ class Attention(Store):
             compressed_page_bytes=pool.pitch(compressed) if compressed else 0,
             chosen=self.chosen.width if self.chosen else 0, chosen_stride=chosen.stride if chosen else 0,
         )  # fmt: skip
-        section, count = (at.splits, at.split_count) if pieces else (at.tiles, at.tile_count)
+        section, count = (at.tiles, at.tile_count * max(tile_splits, 1))
+        if pieces and not tile_splits:
+            section, count = at.splits, at.split_count
         arguments = [
             emit.place(self.output), queries, pool.start(cache), emit.section(section), emit.section(at.tables),
             *self._extras(emit), emit.section(at.blocks), pool.start(compressed) if compressed else 0,
-            chosen or 0, pieces or 0,
+            chosen or 0, pieces or 0, tile_splits,
         ]  # fmt: skip
         emit.call(kernel, (self.query_heads // share.heads * -(-tokens // share.tokens), count), arguments)
 

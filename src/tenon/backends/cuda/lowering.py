@@ -19,7 +19,7 @@ from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.stages import Stage
 from tenon.backends.cuda.target import Target
 from tenon.backends.cuda.tiling import product_warps, tile_product, tile_wide, token_tile
-from tenon.backends.cuda.weights import stack_bytes, tile_bytes
+from tenon.backends.cuda.weights import tile_bytes
 from tenon.backends.passes import plan_buffers
 from tenon.core import ops
 from tenon.core.graph import Value
@@ -31,8 +31,7 @@ class Lowering(RowEmitter):
     def __init__(self, target: Target, resident: Resident, bucket: Bucket) -> None:
         tuning, can_persist = target.tuning, target.card.is_hopper_or_later and not bucket.has_long_chunks
         self._persists = can_persist and bucket.rows <= tuning.persistent_rows
-        if self._persists:  # grouped.cu counts on several blocks sharing a multiprocessor
-            tuning = replace(tuning, ungrouped_tokens=max(tuning.ungrouped_tokens, bucket.rows))
+        tuning = tuning.in_one_launch() if self._persists else tuning
         target = replace(target, tuning=tuning.in_one_order() if tuning.deterministic else tuning)
         super().__init__(target, resident, bucket)
         if target.tuning.deterministic:  # each kind of kernel would sum a norm in its own order
@@ -49,11 +48,8 @@ class Lowering(RowEmitter):
         )
 
     def launches(self, arena: int) -> list[Launch]:
-        if not self._persists:
-            return self.separate_launches(arena)
-        sizes = {address: stack_bytes(stack) for stack, address in self.resident.matrices.items()}
-        prefetched = {address: size * (size <= self.target.tuning.prefetched_bytes) for address, size in sizes.items()}
-        return persistent.joined(self.separate_launches(arena), self.target.card.processors, prefetched)
+        launches = self.separate_launches(arena)
+        return persistent.joined(launches, self.target.card.processors) if self._persists else launches
 
     def separate_launches(self, arena: int) -> list[Launch]:
         def address(x: Argument) -> int:
@@ -132,7 +128,7 @@ class Lowering(RowEmitter):
             half=self.half(stage.weights), tokens=tokens, parts=stage.parts, part_tiles=part_tiles,
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
             row_tiles=tiling.row_tiles, stages=tiling.stages, max_bands=tiling.max_bands,
-            lone=tokens == 1 and not target.tuning.deterministic,
+            lone=tokens == 1 and not target.tuning.deterministic, blocks_at_once=tiling.blocks_at_once,
         )  # fmt: skip
         matrix = self.resident.matrices[stage.weights]
         arguments: list[Argument] = [output, matrix, source, self.norm(norm), rows, *operands]
@@ -145,7 +141,7 @@ class Lowering(RowEmitter):
         source = self._arrange(stage, product_warps(card, tuning, layout, columns, rows), tiling.tokens)
         operands, operand_constants = self.operands(stage.operands, stage.output.width)
         kernel = specialise(
-            "wide", 32 * tiling.warps, tiling.shared_bytes, stage.formula,
+            "wide", 32 * (tiling.warps + 4), tiling.shared_bytes, stage.formula,
             **layout.constants(columns), **operand_constants, half=self.half(stage.weights), tokens=tiling.tokens,
             parts=stage.parts, part_tiles=tiles, output=output.type, stride=output.stride, stages=tiling.stages,
             read_once=tiling.read_once, strands=tiling.strands, spread=tiling.spread,

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tenon.backends.cuda.device import Launch
@@ -17,35 +17,30 @@ PHASES = {
     "embed", "product", "arrange", "rows", "chain", "exact", "experts", "group", "grouped", "store", "attend_token",
     "attend_ordered", "attend_tile", "join", "short_conv", "recall", "compress", "delta_step",
 }  # fmt: skip
-HEADER, PHASE = struct.Struct("<3I244x"), struct.Struct("<4IQ")  # `Table` and `Phase`, up to their arrays
+HEADER, PHASE = struct.Struct("<3I244x"), struct.Struct("<2IQ")  # `Table` and `Phase`, up to their arrays
 
 Kind = tuple[Kernel, tuple[int, int]]  # and its grid
 
 
-def joined(launches: Sequence[Launch], blocks: int, prefetched: Mapping[int, int]) -> list[Launch]:
-    """Work that cannot be a phase stays between them. `prefetched` has the sizes of matrices, by their addresses."""
+def joined(launches: Sequence[Launch], blocks: int) -> list[Launch]:
+    """Work that cannot be a phase stays between them."""
     result: list[Launch] = []
     for are_phases, group in itertools.groupby(
         launches, lambda x: isinstance(x.work, Kernel) and x.work.name in PHASES
     ):
         run = list(group)
-        result += [_join(run, blocks, prefetched)] if are_phases and len(run) > 1 else run
+        result += [_join(run, blocks)] if are_phases and len(run) > 1 else run
     return result
 
 
-def _join(launches: list[Launch], blocks: int, prefetched: Mapping[int, int]) -> Launch:
+def _join(launches: list[Launch], blocks: int) -> Launch:
     kinds = [(launch.work, launch.grid) for launch in launches if isinstance(launch.work, Kernel)]
     distinct = tuple(dict.fromkeys(kinds))
-    words = max(len(launch.arguments) for launch in launches) + 1 | 1  # an empty array of arguments still has one
-    matrices = [next((x for x in launch.arguments if x in prefetched), 0) for launch in launches]
+    words = (max(len(launch.arguments) for launch in launches) + 2) // 2 * 2  # an empty array in `Args` still has one
     phases, arrivals = bytearray(), 0
-    for index, (launch, kind) in enumerate(zip(launches, kinds, strict=True)):
+    for launch, kind in zip(launches, kinds, strict=True):
         own_blocks = min(launch.grid[0] * launch.grid[1], blocks)
-        coming = (
-            next(filter(None, matrices[index + 1 : index + 3]), 0) if matrices[index] and 4 * own_blocks > blocks else 0
-        )
-        share = prefetched[coming] // own_blocks // 16 * 16 if coming else 0
-        phases += PHASE.pack(distinct.index(kind), own_blocks, arrivals, share, coming)
+        phases += PHASE.pack(distinct.index(kind), own_blocks, arrivals)
         phases += struct.pack(
             f"<{words}Q", *(x % 2**64 for x in launch.arguments), *[0] * (words - len(launch.arguments))
         )

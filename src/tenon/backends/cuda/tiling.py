@@ -24,7 +24,6 @@ class Tuning:
     overlapped: bool = True  # from Hopper on, a kernel starts to fetch its weights while the one before it runs
     # From Hopper on, a decoding step of up to this many rows, at most 8, is one launch with a phase for each kernel.
     persistent_rows: int = 0
-    prefetched_bytes: int = 16 << 20  # there, a matrix of up to this size is fetched into the L2 cache a phase early
     # Products with more tokens than these go to cuBLAS, a quantised matrix being written out in 16 bits first.
     own_dense_tokens: int = 32
     own_quantised_tokens: int = 64
@@ -32,6 +31,7 @@ class Tuning:
     wide_dense_tokens: int = 0
     wide_quantised_tokens: int = 0
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
+    roomy: bool = False
     wide_shares: int = 0
     wide_chunks: int = 2
     wide_pending: int = 0
@@ -58,6 +58,7 @@ class Tuning:
     split_pages: int = 8  # the least history that is worth a block of its own
     tile_warps: int = 8  # of attention for a run of tokens
     tile_stages: int = 3
+    tile_splits: int = 16  # the most blocks that share the history of a short run
 
     def edges(self) -> set[int]:
         """Between them, steps of these many tokens use every kernel. A size of group serves a factor of two."""
@@ -65,6 +66,11 @@ class Tuning:
         wide = self.wide_dense_tokens, self.wide_quantised_tokens
         persistent = [rows for rows in (2, 4) if rows <= self.persistent_rows]
         return {*TOKEN_TILES, 128, 256, 512, 1024, *persistent, *(limit for limit in (*limits, *wide) if limit)}
+
+    def in_one_launch(self) -> "Tuning":
+        """A persistent block has the registers of its hungriest phase for 8 warps, and a multiprocessor to itself."""
+        single, expert = min(self.single_warps, 8), min(self.expert_warps, 8)
+        return replace(self, single_warps=single, expert_warps=expert, ungrouped_tokens=self.persistent_rows)
 
     def in_one_order(self) -> "Tuning":
         """The same, but with only those kernels whose sums have one order for any number of tokens."""
@@ -82,6 +88,7 @@ class ProductTiling:
     row_tiles: int
     stages: int
     max_bands: int
+    blocks_at_once: int
     shared_bytes: int
     grid: int
 
@@ -173,7 +180,10 @@ def tile_product(
     shared_bytes = max(stages * stage_bytes + beside_ring, sums_bytes)
 
     shared_bytes = _spread(card, tuning, shared_bytes, grid, max_bands * band_tiles * parts * TILE_ROWS * columns)
-    return ProductTiling(warps, row_tiles, stages, max_bands, shared_bytes, grid)
+    # Room for two lets the next kernel start early. But decoding a large matrix does better with the registers.
+    is_large = not layout.dense and grid <= card.processors and 2 * shared_bytes > card.block_shared_bytes
+    at_once = 1 if tokens > 1 or (is_large and tuning.roomy) else 2
+    return ProductTiling(warps, row_tiles, stages, max_bands, at_once, shared_bytes, grid)
 
 
 def tile_wide(
@@ -192,7 +202,7 @@ def tile_wide(
         """A unit waits for the tensor cores, for its bytes, or for a warp's own chain of instructions."""
         warps, tokens, shares = choice
         wide = layout.unit_columns / 128
-        limits = wide * warps * tokens, stage_bytes(warps, tokens) / 56, wide * (500 + 2 * tokens)
+        limits = wide * warps * (tokens + 12), stage_bytes(warps, tokens) / 56, wide * (250 + 4 * tokens)
         job = parts * (-(-units // shares) * (max(limits) + sum(limits) / 5) + warps * tokens)
         joining = 2000 + parts * shares * 5 * tokens if shares > 1 else 0
         return -(-jobs(warps, tokens, shares, most_rows) // card.processors) * (job + joining)

@@ -3,7 +3,7 @@
 // Block (x, y) has OWN_TOKENS tokens of tile y, and OWN_HEADS query heads of one KV head. Its queries are numbered
 // [token, head], 16 to a warp, and the warps share each step of 32 keys through a ring in shared memory. The steps are
 // the visible pages, and then any compressed rows. SLICES warps may divide the dimensions of the same queries.
-// If SPLIT, y is one piece of those steps for a token and its drafts, and join.cu follows; but if WHOLE, the first
+// If SPLIT, y is one piece of those steps for a few tokens, and join.cu follows; but if WHOLE, the first
 // piece is all of them. If TRACKED, the pages are taken in the order of tracks.cuh.
 #include "ring.cuh"
 #include "tracks.cuh"
@@ -23,6 +23,7 @@ struct Args {
     const u8* compressed;  // if COMPRESSED_TOKENS, which is how many a row stands for
     const float* chosen;   // [row, CHOSEN], unless that is 0
     Piece* pieces;         // if SPLIT
+    i64 tile_splits;       // see `split_at`
 };
 
 constexpr int HEAD_SHARES = GROUP / OWN_HEADS, SHARES = HEAD_SHARES * ceil_div(TILE_TOKENS, OWN_TOKENS);
@@ -58,9 +59,9 @@ INLINE void add_slices(float (&products)[4][4], bool skips) {
         }
 }
 
-KERNEL(1) {
+KERNEL(TRACKED && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
     let_next_kernel_start();
-    Split split = SPLIT ? static_cast<const Split*>(args.tiles)[blockIdx.y] : Split{0, 0, 0, 0, 1};
+    Split split = SPLIT ? split_at(args.tiles, blockIdx.y, args.tile_splits) : Split{0, 0, 0, 0, 1};
     if (WHOLE) split.count = split.count && split.index == 0;
     Tile tile = SPLIT ? split.tile() : static_cast<const Tile*>(args.tiles)[blockIdx.y];
     const int skipped = blockIdx.x % SHARES / HEAD_SHARES * OWN_TOKENS;

@@ -1,16 +1,17 @@
 // Joins the pieces that attend_tile.cu has made of a split history, in their order.
-// Block (x, y) has head x. The blocks of a token's splits share out that token and its drafts.
+// Block (x, y) has head x. The blocks of a history's splits share out its tokens.
 #include "attention.cuh"
 
 struct Args {
     void* output;
-    const Split* splits;
+    const void* splits;
     const Piece* pieces;
+    i64 tile_splits;
 };
 
 KERNEL(1) {
     let_next_kernel_start();
-    const Split split = args.splits[blockIdx.y];
+    const Split split = split_at(args.splits, blockIdx.y, args.tile_splits);
     const Tile tile = split.tile();
     const bool has_work = split.count > 1 && split.index < tile.tokens;
     if (has_work || blockIdx.y == 0) wait_for_inputs();

@@ -7,9 +7,7 @@
 
 struct alignas(16) Phase {
     u32 kind, blocks;  // of its grid
-    u32 awaited;       // arrivals
-    u32 coming_bytes;  // of weights that a later phase reads, for each block to ask for
-    const u8* coming;
+    u64 awaited;       // arrivals
     u64 arguments[WORDS];
 };
 
@@ -36,7 +34,6 @@ INLINE void wait_for_phase() {
     const Phase* const phase = state.unawaited;
     if (!phase) return;
     state.unawaited = nullptr;
-    if (phase->coming_bytes) prefetch_bulk(phase->coming + u64(blockIdx.x) * phase->coming_bytes, phase->coming_bytes);
     wait_for_count(state.arrivals, phase->awaited);
 }
 

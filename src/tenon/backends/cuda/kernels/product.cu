@@ -55,7 +55,7 @@ INLINE Octet load_input(const Args& args, int token_tile, int unit, int chunk) {
     return COLUMNS % 8 ? keep_first(octet, COLUMNS - column) : octet;
 }
 
-KERNEL(SINGLE ? 2 : 1) {
+KERNEL(BLOCKS_AT_ONCE) {
     let_next_kernel_start();
     const int lane = lane_index(), warp = warp_index();
     const int first_band = blockIdx.x * BANDS / gridDim.x, bands = (blockIdx.x + 1) * BANDS / gridDim.x - first_band;

@@ -119,30 +119,39 @@ template <bool TRANSPOSED> INLINE void load_matrices(u32 (&pairs)[4], const void
                      : "r"(address));
 }
 
-// From here to `pin`, Hopper's own instructions. A signal counts the copies that have arrived, one at a time.
-INLINE void prepare_signal(u64* signal) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(signal))
-                 : "memory");
+// From here to `pin`, Hopper's own instructions. A signal goes off each time that it has been given `count` times.
+INLINE void prepare_signal(u64* signal, u32 count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;"
+                 ::"r"(shared_address(signal)), "r"(count) : "memory");
 }
 
-INLINE void prefetch_bulk(const void* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+INLINE void signal(u64* signal) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(signal)) : "memory");
 }
 
-// One thread starts a copy from global to shared memory.
+// When this thread's copies of 16 bytes have arrived.
+INLINE void signal_after_copies(u64* signal) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(signal)) : "memory");
+}
+
+// One thread starts a copy from global to shared memory, which signals when it has arrived.
 INLINE void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
                  "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
 }
 
-// For the first, third, fifth copy if `parity` is 0. Each try sleeps a while. If none arrives, the kernel fails.
+// For its first, third or fifth time if `parity` is 0. Each try sleeps a while, and after some seconds the kernel fails.
 INLINE void wait_for_signal(u64* signal, u32 parity) {
     asm volatile("{.reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
                  "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000;"
                  "@done bra over; add.u32 tries, tries, 1; setp.lt.u32 more, tries, 500000; @more bra again; trap; over:}"
                  ::"r"(shared_address(signal)), "r"(parity) : "memory");
 }
+
+// By four neighbouring warps. The block must start with as many registers as they keep and take together.
+template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 INLINE u8* aligned_shared_memory() { return shared_memory() + (-shared_address(shared_memory()) & 1023); }
 

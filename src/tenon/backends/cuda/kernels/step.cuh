@@ -23,6 +23,14 @@ struct alignas(16) Split {
     INLINE Tile tile() const { return {row & 0xffff, count ? 1 + (row >> 16) : 0, position, table}; }
 };
 
+// Entry `index` of the splits; or if `most` is set, of those that tiles give when each is cut into at most so many.
+INLINE Split split_at(const void* entries, u32 index, u32 most) {
+    if (!most) return static_cast<const Split*>(entries)[index];
+    const Tile tile = static_cast<const Tile*>(entries)[index / most];
+    const u16 own = index % most, count = smaller(larger(tile.position / (4 * PAGE_TOKENS), 1), most);
+    return {tile.row | larger(tile.tokens - 1, 0) << 16, tile.position, tile.table, own, u16(tile.tokens && own < count ? count : 0)};
+}
+
 // Up to RUN_TOKENS of a chunk, for the kernels that use its slot. A chunk's runs are neighbours.
 struct alignas(16) Run : Tile {
     int start, end;  // of the chunk

@@ -1,8 +1,8 @@
 // product.cu's work for many tokens, on Hopper's warpgroup instructions. The input is as arrange.cu leaves it.
 //
-// A job is TOKENS tokens and a tile for each warp, of one part after the other. A warp streams its weights through a
-// ring of its own and decodes them in registers. The warps share a ring of inputs, and the last to leave a stage
-// refills it. The units of a row are summed as by product.cu with STRANDS warps, so the bits are the same.
+// A job is TOKENS tokens and a tile for each of TILES warps, of one part after the other. Those warps decode their
+// weights in registers. Four more warps keep a ring in shared memory filled: one with inputs, and three with weights.
+// The units of a row are summed as by product.cu with STRANDS warps, so the bits are the same.
 // If SPREAD, a job has only one of those strands, and the last warp to finish a tile adds them up.
 #include "layout.cuh"
 #include "operands.cuh"
@@ -20,31 +20,88 @@ struct Args {
     Operands operands;
 };
 
-constexpr int SLABS = TOKENS / 64, BANDS = ceil_div(PART_TILES, WARPS), SHARES = SPREAD ? STRANDS : 1;
+constexpr int TILES = WARPS - 4, BANDS = ceil_div(PART_TILES, TILES), SHARES = SPREAD ? STRANDS : 1, SLABS = TOKENS / 64;
 constexpr int INPUT_BYTES = TOKENS * UNIT_COLUMNS * 2, WEIGHTS_AT = STAGES * INPUT_BYTES;
-static_assert(SHARED_BYTES >= 1024 + WEIGHTS_AT + WARPS * STAGES * UNIT_BYTES && STAGES >= 2 && STRANDS <= UNITS);
+static_assert(SHARED_BYTES >= 1024 + WEIGHTS_AT + STAGES * TILES * UNIT_BYTES && STAGES >= 2 && STRANDS <= UNITS);
+// With more than 64 tokens, the warps that fetch give most of their registers to the others.
+constexpr int FETCHING_REGISTERS = TILES == 8 ? 40 : 32, MULTIPLYING_REGISTERS = TILES == 8 ? 232 : 160;
+static_assert(TOKENS == 64 || TILES == 8 || TILES == 12);
 
 struct Job {
     u32 share, token_block, band;
 
     INLINE Job(u32 number, u32 token_blocks)
         : share(number % SHARES), token_block(number / SHARES % token_blocks), band(number / SHARES / token_blocks) {}
-    INLINE bool is_real() const { return band < BANDS; }
-    INLINE int tile() const { return band * WARPS + warp_index(); }
+    INLINE int tile(int own = warp_index()) const { return band * TILES + own; }
 };
 
-// Goes through a block's units in the order in which they are multiplied.
-struct Cursor {
-    u32 token_blocks, number = blockIdx.x;
-    Job job{number, token_blocks};
-    u32 part = 0, unit = job.share;
+// Calls action(job, part) for each of the block's.
+template <class Action> INLINE void for_each_part(const Args& args, Action action) {
+    const u32 token_blocks = ceil_div(args.tokens, TOKENS);
+    ROLLED for (u32 number = blockIdx.x; number < BANDS * SHARES * token_blocks; number += gridDim.x)
+        ROLLED for (int part = 0; part < PARTS; part++) action(Job(number, token_blocks), part);
+}
 
+// A warp's place in the ring.
+struct Ring {
+    u64 *filled, *emptied;  // signals, for each stage
+    u8* start = aligned_shared_memory();
+    u32 stage = 0, parity = 0;
+
+    INLINE u8* inputs() const { return start + stage * INPUT_BYTES; }
+    INLINE u8* weights(int own) const { return start + WEIGHTS_AT + (stage * TILES + own) * UNIT_BYTES; }
     INLINE void advance() {
-        if ((unit += STRANDS) < UNITS || (!SPREAD && (unit = unit % STRANDS + 1) < STRANDS)) return;
-        if (++part == PARTS) part = 0, job = Job(number += gridDim.x, token_blocks);
-        unit = job.share;
+        if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 };
+
+INLINE void keep_filled(const Args& args, Ring ring) {
+    const int lane = lane_index(), role = warp_index() - TILES;
+    if (role == 3) wait_for_inputs();
+    for_each_part(args, [&](const Job& job, int part) {
+        ROLLED for (int strand = 0; strand < STRANDS / SHARES; strand++)
+            ROLLED for (int unit = job.share + strand; unit < UNITS; unit += STRANDS, ring.advance()) {
+                wait_for_signal(ring.emptied + ring.stage, ring.parity ^ 1);
+                dawdle();
+                if (role == 3) {
+                    const u8* from = args.input + i64(job.token_block * UNITS + unit) * INPUT_BYTES;
+                    if (lane == 0) copy_bulk(ring.inputs(), from, INPUT_BYTES, ring.filled + ring.stage);
+                    __syncwarp();
+                    continue;
+                }
+                ROLLED for (int own = role; own < TILES && job.tile(own) < PART_TILES; own += 3)
+                    fetch_unit<READ_ONCE>(ring.weights(own), args.matrix, part * PART_TILES + job.tile(own), unit, lane);
+                signal_after_copies(ring.filled + ring.stage);
+            }
+    });
+    commit_copies();
+    wait_for_copies<0>();
+}
+
+// A warp with no tile multiplies stale bytes, as the four of a warpgroup must stay together.
+INLINE void multiply_unit(float (&sums)[SLABS][8][4], Ring& ring) {
+    wait_for_signal(ring.filled + ring.stage, ring.parity);
+    UNROLL for (int first = 0; first < CHUNKS; first += AT_ONCE) {
+        u32 weights[2 * AT_ONCE][4];
+        UNROLL for (int chunk = 0; chunk < AT_ONCE; chunk++) {
+            const auto [upper, lower] = fetched_fragment(ring.weights(warp_index()), first + chunk, lane_index());
+            UNROLL for (int i = 0; i < 8; i++) weights[2 * chunk + i / 4][i % 4] = (i % 2 ? lower : upper).at[i / 2];
+        }
+        begin_group_products(weights);
+        UNROLL for (int i = 0; i < 2 * AT_ONCE; i++)
+            UNROLL for (int slab = 0; slab < SLABS; slab++) {
+                const int step = 2 * first + i, line = step / 4 * TOKENS + slab * 64;
+                group_mma<HALF == BF16>(sums[slab], weights[i], ring.inputs() + line * 128, step % 4);
+            }
+        end_group_products();
+        if (PENDING && first + AT_ONCE < CHUNKS) wait_for_group_products<1>();
+        else wait_for_group_products<0>();
+    }
+    dawdle();
+    __syncwarp();
+    if (lane_index() == 0) signal(ring.emptied + ring.stage);
+    ring.advance();
+}
 
 // A lane has rows g and g + 8 of its tokens. It trades one with a neighbour, and then has two adjacent rows.
 INLINE Pair pair_up(const float (&sums)[SLABS][8][4], int pair) {
@@ -70,7 +127,7 @@ INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], const Job
     const int g = lane_index() / 4, column = job.tile() * 16 + g + g % 2 * 7;
     const int first_token = job.token_block * TOKENS + lane_index() % 4 * 2;
     const auto token_of = [&](int pair) { return first_token + pair / 2 * 8 + pair % 2; };
-    const int slot = SPREAD ? job.token_block * PART_TILES + job.tile() : blockIdx.x * WARPS + warp_index();
+    const int slot = SPREAD ? job.token_block * PART_TILES + job.tile() : blockIdx.x * TILES + warp_index();
     const auto waiting = [&](int part, int share, int pair) {
         return args.waiting + slot * (PARTS * SHARES * PAIRS * 32) + lane_index() + ((part * SHARES + share) * PAIRS + pair) * 32;
     };
@@ -106,78 +163,36 @@ INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], const Job
     }
 }
 
+INLINE void multiply(const Args& args, Ring ring) {
+    wait_for_inputs();
+    for_each_part(args, [&](const Job& job, int part) {
+        float totals[SLABS][8][4] = {};
+        ROLLED for (int strand = 0; strand < STRANDS / SHARES; strand++) {
+            float sums[SLABS][8][4] = {};
+            UNROLL for (int slab = 0; slab < SLABS; slab++) pin(sums[slab]);
+            ROLLED for (int unit = job.share + strand; unit < UNITS; unit += STRANDS) multiply_unit(sums, ring);
+            UNROLL for (int slab = 0; slab < SLABS; slab++) {
+                pin(sums[slab]);
+                UNROLL for (int i = 0; i < 32; i++) {
+                    float& total = totals[slab][i / 4][i % 4];
+                    total = STRANDS > SHARES ? total + sums[slab][i / 4][i % 4] : sums[slab][i / 4][i % 4];
+                }
+            }
+        }
+        finish(args, totals, job, part);
+    });
+}
+
 KERNEL(1) {
     let_next_kernel_start();
-    __shared__ u64 arrived[STAGES];
-    __shared__ u32 left[STAGES];
-    const int lane = lane_index();
-    const u32 token_blocks = ceil_div(args.tokens, TOKENS);
-    u8 *const inputs = aligned_shared_memory(), *const ring = inputs + WEIGHTS_AT + warp_index() * STAGES * UNIT_BYTES;
-    const auto fetch_weights = [&](const Cursor& at, int stage) {
-        const int tile = at.part * PART_TILES + smaller(at.job.tile(), PART_TILES - 1);
-        if (at.job.is_real()) fetch_unit<READ_ONCE>(ring + stage * UNIT_BYTES, args.matrix, tile, at.unit, lane);
-        commit_copies();
-    };
-    const auto fetch_inputs = [&](const Cursor& at, int stage) {
-        const u8* from = args.input + i64(at.job.token_block * UNITS + at.unit) * INPUT_BYTES;
-        if (at.job.is_real()) copy_bulk(inputs + stage * INPUT_BYTES, from, INPUT_BYTES, arrived + stage);
-    };
-    if (threadIdx.x < STAGES) prepare_signal(arrived + threadIdx.x), left[threadIdx.x] = 0;
+    __shared__ u64 filled[STAGES], emptied[STAGES];
+    if (threadIdx.x < STAGES) prepare_signal(filled + threadIdx.x, 3 * 32 + 1), prepare_signal(emptied + threadIdx.x, TILES);
     __syncthreads();
-    Cursor ahead{token_blocks}, first_inputs{token_blocks};
-    ROLLED for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance()) fetch_weights(ahead, stage);
-    wait_for_inputs();
-    ROLLED for (int stage = 0; stage < STAGES - 1 && threadIdx.x == 0; stage++, first_inputs.advance())
-        fetch_inputs(first_inputs, stage);
-
-    int stage = 0, before = STAGES - 1, parity = 0;
-    const auto multiply_unit = [&](float(&sums)[SLABS][8][4]) {
-        wait_for_copies<STAGES - 2>();
-        __syncwarp();
-        UNROLL for (int first = 0; first < CHUNKS; first += AT_ONCE) {
-            u32 weights[2 * AT_ONCE][4];
-            UNROLL for (int chunk = 0; chunk < AT_ONCE; chunk++) {
-                const auto [upper, lower] = fetched_fragment(ring + stage * UNIT_BYTES, first + chunk, lane);
-                UNROLL for (int i = 0; i < 8; i++) weights[2 * chunk + i / 4][i % 4] = (i % 2 ? lower : upper).at[i / 2];
-            }
-            if (first == 0) wait_for_signal(arrived + stage, parity);
-            begin_group_products(weights);
-            UNROLL for (int i = 0; i < 2 * AT_ONCE; i++)
-                UNROLL for (int slab = 0; slab < SLABS; slab++) {
-                    const int step = 2 * first + i, line = step / 4 * TOKENS + slab * 64;
-                    group_mma<HALF == BF16>(sums[slab], weights[i], inputs + stage * INPUT_BYTES + line * 128, step % 4);
-                }
-            end_group_products();
-            if (PENDING) wait_for_group_products<PENDING>();
-            if (first == 0) {  // this warp has now left the stage before
-                dawdle();
-                const u32 earlier = lane == 0 ? atomicInc(left + before, WARPS - 1) : 0;
-                fetch_weights(ahead, before);
-                if (earlier == WARPS - 1) fetch_inputs(ahead, before);
-                ahead.advance();
-            }
-            if (!PENDING) wait_for_group_products<0>();
-        }
-        before = stage;
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    };
-
-    ROLLED for (u32 number = blockIdx.x; number < BANDS * SHARES * token_blocks; number += gridDim.x)
-        ROLLED for (int part = 0; part < PARTS; part++) {
-            float totals[SLABS][8][4] = {};
-            ROLLED for (int strand = 0; strand < STRANDS / SHARES; strand++) {
-                float sums[SLABS][8][4] = {};
-                UNROLL for (int slab = 0; slab < SLABS; slab++) pin(sums[slab]);
-                ROLLED for (int unit = strand + number % SHARES; unit < UNITS; unit += STRANDS) multiply_unit(sums);
-                wait_for_group_products<0>();
-                UNROLL for (int slab = 0; slab < SLABS; slab++) {
-                    pin(sums[slab]);
-                    UNROLL for (int i = 0; i < 32; i++) {
-                        float& total = totals[slab][i / 4][i % 4];
-                        total = STRANDS > SHARES ? total + sums[slab][i / 4][i % 4] : sums[slab][i / 4][i % 4];
-                    }
-                }
-            }
-            finish(args, totals, Job(number, token_blocks), part);
-        }
+    if (warp_index() >= TILES) {
+        if constexpr (TOKENS > 64) keep_registers<FETCHING_REGISTERS>();
+        keep_filled(args, {filled, emptied});
+    } else {
+        if constexpr (TOKENS > 64) take_registers<MULTIPLYING_REGISTERS>();
+        multiply(args, {filled, emptied});
+    }
 }
