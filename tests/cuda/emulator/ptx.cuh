@@ -58,10 +58,10 @@ inline void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) { emul
 inline void wait_for_signal(u64* signal, u32 parity) { emulator::wait_for_signal(signal, parity); }
 inline u8* aligned_shared_memory() { return emulator::shared + 1024; }
 
-template <bool BF16> void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* tokens, int step) {
+template <bool BF16> void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* lines, int first, int step) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int j = 0; j < 8; j++) {
-        const u32* line = reinterpret_cast<const u32*>(tokens + (j * 8 + g) * 128);
+        const u32* line = reinterpret_cast<const u32*>(lines + (first + j * 8 + g) * 128);
         mma<BF16>(sums[j], a[0], a[1], a[2], a[3], line[(2 * step ^ g) * 4 + t], line[((2 * step + 1) ^ g) * 4 + t]);
     }
 }

@@ -9,6 +9,7 @@ TOKEN_TILES = 1, 8, 16, 32, 64  # a product has a kernel for each
 GROUP_TOKENS = 16, 32, 64, 128  # and so do experts
 WIDE_SHAPES = (8, 64), (12, 64), (16, 64), (8, 128), (12, 128), (8, 192)  # the warps and tokens of a block of wide.cu
 SPREAD_TILES = 2048  # for which wide.cu's strands can be spread over blocks: each takes one of `Resident.arrivals`
+WIDE_SPARE_BYTES = 1024 + 128  # to align its ring, and for its signals
 MAX_GROUP_SUMS = 128  # in a thread's registers
 MAX_STAGES = 8
 ANY = 1 << 30  # number of tokens
@@ -220,10 +221,12 @@ def tile_wide(
         if shares == 1 or (shares <= units and jobs(1, tokens, 1, max(rows, most_rows)) <= SPREAD_TILES)
     ]
     warps, tokens, shares = min(choices, key=cycles)
-    stages = min((card.block_shared_bytes - PRODUCT_STATIC_BYTES - 1024) // stage_bytes(warps, tokens), MAX_STAGES)
+    stages = min(
+        (card.block_shared_bytes - PRODUCT_STATIC_BYTES - WIDE_SPARE_BYTES) // stage_bytes(warps, tokens), MAX_STAGES
+    )
     grid, shared_bytes = (
         min(jobs(warps, tokens, shares, rows), card.processors),
-        stages * stage_bytes(warps, tokens) + 1024,
+        stages * stage_bytes(warps, tokens) + WIDE_SPARE_BYTES,
     )
     return WideTiling(warps, tokens, strands or shares, shares > 1, stages, most_rows <= tokens, shared_bytes, grid)
 

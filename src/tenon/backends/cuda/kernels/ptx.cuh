@@ -141,11 +141,13 @@ INLINE void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
                  ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
 }
 
-// For its first, third or fifth time if `parity` is 0. Each try sleeps a while, and after some seconds the kernel fails.
+// A warp waits for its first, third or fifth time if `parity` is 0. After some seconds the kernel fails.
 INLINE void wait_for_signal(u64* signal, u32 parity) {
     asm volatile("{.reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
-                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000;"
-                 "@done bra over; add.u32 tries, tries, 1; setp.lt.u32 more, tries, 500000; @more bra again; trap; over:}"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "again: vote.sync.all.pred done, done, -1; @done bra.uni over;"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000;"  // sleeps for up to 10 us
+                 "add.u32 tries, tries, 1; setp.lt.u32 more, tries, 500000; @more bra.uni again; trap; over:}"
                  ::"r"(shared_address(signal)), "r"(parity) : "memory");
 }
 
@@ -153,11 +155,15 @@ INLINE void wait_for_signal(u64* signal, u32 parity) {
 template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-INLINE u8* aligned_shared_memory() { return shared_memory() + (-shared_address(shared_memory()) & 1023); }
+// To 1024 bytes. Without the shuffle, the compiler would work the address out again at each use.
+INLINE u8* aligned_shared_memory() {
+    const u32 address = shared_address(shared_memory()) + 1023 & ~1023;
+    return static_cast<u8*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, address, 0)));
+}
 
 // Four neighbouring warps start products together: each does eight `mma`s with its own `a`, for 64 tokens that all share.
 // A token is a line of 128 bytes, whose octet i lies at i ^ token % 8. Of it, 16 values from 16 `step` on are taken.
-// `tokens` is aligned to 1024 bytes. Until they have been waited for, nothing else may touch `sums` or `a`.
+// Line `first` is aligned to 1024 bytes. Until they have been waited for, nothing else may touch `sums` or `a`.
 #define FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
 #define ALL_OF(x) FOUR(x[0]), FOUR(x[1]), FOUR(x[2]), FOUR(x[3]), FOUR(x[4]), FOUR(x[5]), FOUR(x[6]), FOUR(x[7])
 #define GROUP_MMA(TYPE) \
@@ -165,9 +171,9 @@ INLINE u8* aligned_shared_memory() { return shared_memory() + (-shared_address(s
                  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25," \
                  "%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;" \
                  : ALL_OF(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-template <bool BF16> INLINE void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* tokens, int step) {
+template <bool BF16> INLINE void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* lines, int first, int step) {
     // The swizzle of 128 bytes, and 1024 bytes from eight tokens to the next.
-    const u64 descriptor = u64(1u << 30 | 64) << 32 | (0x10000 + (shared_address(tokens) >> 4 & 0x3fff) + 2 * step);
+    const u64 descriptor = u64(1u << 30 | 64) << 32 | (0x10000 + (shared_address(lines) >> 4 & 0x3fff) + 8 * first + 2 * step);
     if constexpr (BF16) GROUP_MMA("bf16");
     else GROUP_MMA("f16");
 }

@@ -22,17 +22,21 @@ struct Args {
 
 constexpr int TILES = WARPS - 4, BANDS = ceil_div(PART_TILES, TILES), SHARES = SPREAD ? STRANDS : 1, SLABS = TOKENS / 64;
 constexpr int INPUT_BYTES = TOKENS * UNIT_COLUMNS * 2, WEIGHTS_AT = STAGES * INPUT_BYTES;
-static_assert(SHARED_BYTES >= 1024 + WEIGHTS_AT + STAGES * TILES * UNIT_BYTES && STAGES >= 2 && STRANDS <= UNITS);
+constexpr int SIGNALS_AT = WEIGHTS_AT + STAGES * TILES * UNIT_BYTES;
+static_assert(SHARED_BYTES >= 1024 + SIGNALS_AT + 16 * STAGES && STAGES >= 2 && STRANDS <= UNITS);
 // With more than 64 tokens, the warps that fetch give most of their registers to the others.
 constexpr int FETCHING_REGISTERS = TILES == 8 ? 40 : 32, MULTIPLYING_REGISTERS = TILES == 8 ? 232 : 160;
 static_assert(TOKENS == 64 || TILES == 8 || TILES == 12);
+
+// The shuffle tells the compiler that a warp's lanes agree, so it keeps what follows from this in uniform registers.
+INLINE int own_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
 
 struct Job {
     u32 share, token_block, band;
 
     INLINE Job(u32 number, u32 token_blocks)
         : share(number % SHARES), token_block(number / SHARES % token_blocks), band(number / SHARES / token_blocks) {}
-    INLINE int tile(int own = warp_index()) const { return band * TILES + own; }
+    INLINE int tile(int own) const { return band * TILES + own; }
 };
 
 // Calls action(job, part) for each of the block's.
@@ -44,10 +48,12 @@ template <class Action> INLINE void for_each_part(const Args& args, Action actio
 
 // A warp's place in the ring.
 struct Ring {
-    u64 *filled, *emptied;  // signals, for each stage
+    int warp = own_warp();
     u8* start = aligned_shared_memory();
     u32 stage = 0, parity = 0;
 
+    INLINE u64* filled() const { return reinterpret_cast<u64*>(start + SIGNALS_AT) + stage; }
+    INLINE u64* emptied() const { return filled() + STAGES; }
     INLINE u8* inputs() const { return start + stage * INPUT_BYTES; }
     INLINE u8* weights(int own) const { return start + WEIGHTS_AT + (stage * TILES + own) * UNIT_BYTES; }
     INLINE void advance() {
@@ -55,24 +61,35 @@ struct Ring {
     }
 };
 
-INLINE void keep_filled(const Args& args, Ring ring) {
-    const int lane = lane_index(), role = warp_index() - TILES;
-    if (role == 3) wait_for_inputs();
+// Calls fill(job, part, unit) whenever a stage is free.
+template <class Fill> INLINE void keep_filled(const Args& args, Ring& ring, Fill fill) {
     for_each_part(args, [&](const Job& job, int part) {
         ROLLED for (int strand = 0; strand < STRANDS / SHARES; strand++)
             ROLLED for (int unit = job.share + strand; unit < UNITS; unit += STRANDS, ring.advance()) {
-                wait_for_signal(ring.emptied + ring.stage, ring.parity ^ 1);
+                wait_for_signal(ring.emptied(), ring.parity ^ 1);
                 dawdle();
-                if (role == 3) {
-                    const u8* from = args.input + i64(job.token_block * UNITS + unit) * INPUT_BYTES;
-                    if (lane == 0) copy_bulk(ring.inputs(), from, INPUT_BYTES, ring.filled + ring.stage);
-                    __syncwarp();
-                    continue;
-                }
-                ROLLED for (int own = role; own < TILES && job.tile(own) < PART_TILES; own += 3)
-                    fetch_unit<READ_ONCE>(ring.weights(own), args.matrix, part * PART_TILES + job.tile(own), unit, lane);
-                signal_after_copies(ring.filled + ring.stage);
+                fill(job, part, unit);
             }
+    });
+}
+
+INLINE void fetch_inputs(const Args& args, Ring ring) {
+    wait_for_inputs();
+    keep_filled(args, ring, [&](const Job& job, int, int unit) {
+        const u8* from = args.input + i64(job.token_block * UNITS + unit) * INPUT_BYTES;
+        if (lane_index() == 0) copy_bulk(ring.inputs(), from, INPUT_BYTES, ring.filled());
+        __syncwarp();
+    });
+}
+
+INLINE void fetch_weights(const Args& args, Ring ring) {
+    const int first = ring.warp - TILES;
+    keep_filled(args, ring, [&](const Job& job, int part, int unit) {
+        const u8* from = share_of_unit(args.matrix, part * PART_TILES + job.tile(first), unit, lane_index());
+        UNROLL for (int later = 0; later < TILES; later += 3)
+            if ((TILES % 3 == 0 || first + later < TILES) && (PART_TILES % TILES == 0 || job.tile(first + later) < PART_TILES))
+                fetch_share<READ_ONCE>(ring.weights(first + later), from + i64(later) * UNITS * UNIT_BYTES, lane_index());
+        signal_after_copies(ring.filled());
     });
     commit_copies();
     wait_for_copies<0>();
@@ -80,18 +97,18 @@ INLINE void keep_filled(const Args& args, Ring ring) {
 
 // A warp with no tile multiplies stale bytes, as the four of a warpgroup must stay together.
 INLINE void multiply_unit(float (&sums)[SLABS][8][4], Ring& ring) {
-    wait_for_signal(ring.filled + ring.stage, ring.parity);
+    wait_for_signal(ring.filled(), ring.parity);
     UNROLL for (int first = 0; first < CHUNKS; first += AT_ONCE) {
         u32 weights[2 * AT_ONCE][4];
         UNROLL for (int chunk = 0; chunk < AT_ONCE; chunk++) {
-            const auto [upper, lower] = fetched_fragment(ring.weights(warp_index()), first + chunk, lane_index());
+            const auto [upper, lower] = fetched_fragment(ring.weights(ring.warp), first + chunk, lane_index());
             UNROLL for (int i = 0; i < 8; i++) weights[2 * chunk + i / 4][i % 4] = (i % 2 ? lower : upper).at[i / 2];
         }
         begin_group_products(weights);
         UNROLL for (int i = 0; i < 2 * AT_ONCE; i++)
             UNROLL for (int slab = 0; slab < SLABS; slab++) {
                 const int step = 2 * first + i, line = step / 4 * TOKENS + slab * 64;
-                group_mma<HALF == BF16>(sums[slab], weights[i], ring.inputs() + line * 128, step % 4);
+                group_mma<HALF == BF16>(sums[slab], weights[i], ring.inputs(), line, step % 4);
             }
         end_group_products();
         if (PENDING && first + AT_ONCE < CHUNKS) wait_for_group_products<1>();
@@ -99,7 +116,7 @@ INLINE void multiply_unit(float (&sums)[SLABS][8][4], Ring& ring) {
     }
     dawdle();
     __syncwarp();
-    if (lane_index() == 0) signal(ring.emptied + ring.stage);
+    if (lane_index() == 0) signal(ring.emptied());
     ring.advance();
 }
 
@@ -123,11 +140,12 @@ INLINE bool is_last_warp(u32* arrivals) {
 }
 
 INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], const Job& job, int part) {
-    if (job.tile() >= PART_TILES) return;
-    const int g = lane_index() / 4, column = job.tile() * 16 + g + g % 2 * 7;
+    const int tile = job.tile(own_warp());
+    if (tile >= PART_TILES) return;
+    const int g = lane_index() / 4, column = tile * 16 + g + g % 2 * 7;
     const int first_token = job.token_block * TOKENS + lane_index() % 4 * 2;
     const auto token_of = [&](int pair) { return first_token + pair / 2 * 8 + pair % 2; };
-    const int slot = SPREAD ? job.token_block * PART_TILES + job.tile() : blockIdx.x * TILES + warp_index();
+    const int slot = SPREAD ? job.token_block * PART_TILES + tile : blockIdx.x * TILES + warp_index();
     const auto waiting = [&](int part, int share, int pair) {
         return args.waiting + slot * (PARTS * SHARES * PAIRS * 32) + lane_index() + ((part * SHARES + share) * PAIRS + pair) * 32;
     };
@@ -185,14 +203,18 @@ INLINE void multiply(const Args& args, Ring ring) {
 
 KERNEL(1) {
     let_next_kernel_start();
-    __shared__ u64 filled[STAGES], emptied[STAGES];
-    if (threadIdx.x < STAGES) prepare_signal(filled + threadIdx.x, 3 * 32 + 1), prepare_signal(emptied + threadIdx.x, TILES);
+    const Ring ring;
+    if (threadIdx.x < STAGES) {
+        prepare_signal(ring.filled() + threadIdx.x, 3 * 32 + 1);
+        prepare_signal(ring.emptied() + threadIdx.x, TILES);
+    }
     __syncthreads();
-    if (warp_index() >= TILES) {
+    if (ring.warp >= TILES) {
         if constexpr (TOKENS > 64) keep_registers<FETCHING_REGISTERS>();
-        keep_filled(args, {filled, emptied});
+        if (ring.warp == TILES + 3) fetch_inputs(args, ring);
+        else fetch_weights(args, ring);
     } else {
         if constexpr (TOKENS > 64) take_registers<MULTIPLYING_REGISTERS>();
-        multiply(args, {filled, emptied});
+        multiply(args, ring);
     }
 }
