@@ -210,7 +210,12 @@ class Attention(Store):
         else:
             warps, parts = min(wanted, pages_that_fit(emit.target.card, page_bytes)), 1
             kernel = specialise(
-                "attend_token", 32 * warps, warps * page_bytes, **constants, split_pages=tuning.split_pages
+                "attend_token",
+                32 * warps,
+                warps * page_bytes,
+                **constants,
+                split_pages=tuning.split_pages,
+                warms=tuning.warms and emit.bucket.rows <= 8,
             )
         partials = emit.buffer(at.split_count * parts, self.query_heads * (cache.dim + 2), Type.F32)
         arguments = [

@@ -32,6 +32,7 @@ class Tuning:
     wide_dense_tokens: int = 0
     wide_quantised_tokens: int = 0
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
+    warms: bool = False
     roomy: bool = False
     wide_shares: int = 0
     wide_chunks: int = 2
