@@ -67,8 +67,7 @@ template <bool BF16> void group_mma(float (&sums)[8][4], const u32 (&a)[4], cons
 }
 
 template <int N> void begin_group_products(u32 (&)[N][4]) {}
-inline void end_group_products() {}
-template <int PENDING> void wait_for_group_products() {}
+inline void wait_for_group_products() {}
 inline void pin(float (&)[8][4]) {}
 
 template <bool TRANSPOSED> void load_matrices(u32 (&pairs)[4], const void* row) {

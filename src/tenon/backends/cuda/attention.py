@@ -114,7 +114,8 @@ class Store(Stateful):
             queries, pool.start(self.cache), *map(emit.section, (at.positions, at.row_tables, at.tables)),
             *self.heads.arguments(emit), pool.window_entry(self.cache),
         ]  # fmt: skip
-        kernel = specialise("store", ROW_THREADS, **self._head_constants(emit), spread=spread)
+        whole_pages = emit.bucket.has_long_chunks and rows % PAGE_TOKENS == 0
+        kernel = specialise("store", ROW_THREADS, **self._head_constants(emit), spread=spread, whole_pages=whole_pages)
         emit.call(kernel, (rows, spread), arguments)
 
 
@@ -210,12 +211,7 @@ class Attention(Store):
         else:
             warps, parts = min(wanted, pages_that_fit(emit.target.card, page_bytes)), 1
             kernel = specialise(
-                "attend_token",
-                32 * warps,
-                warps * page_bytes,
-                **constants,
-                split_pages=tuning.split_pages,
-                warms=tuning.warms and emit.bucket.rows <= 8,
+                "attend_token", 32 * warps, warps * page_bytes, **constants, split_pages=tuning.split_pages
             )
         partials = emit.buffer(at.split_count * parts, self.query_heads * (cache.dim + 2), Type.F32)
         arguments = [

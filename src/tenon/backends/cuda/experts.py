@@ -4,7 +4,7 @@ from tenon.backends.cuda.device import Type
 from tenon.backends.cuda.emitter import Argument, Place, norm_constants
 from tenon.backends.cuda.kernel import Constant, function, specialise
 from tenon.backends.cuda.layouts import layout_of, tiles_for
-from tenon.backends.cuda.row_stages import IDENTITY, Experts
+from tenon.backends.cuda.row_stages import IDENTITY, Experts, Mixing
 from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.tiling import tile_experts, tile_groups
 from tenon.core.graph import Value
@@ -18,11 +18,20 @@ class ExpertLowering:
         self._sorted: dict[tuple[Value, int, int], tuple[Place, Place, int]] = {}  # gate, up and down share one sort
 
     def lower(self, stage: Experts) -> None:
-        (self._streamed if self._emit.reads_source_itself(stage) else self._grouped)(stage)
+        emit = self._emit
+        if emit.reads_source_itself(stage):
+            return self._streamed(stage, stage.mixing)
+        if emit.rows(stage.output) == 1 and emit.target.tuning.deterministic:
+            self._streamed(stage, None)
+        else:
+            self._grouped(stage)
+        if stage.mixing:
+            emit.chain(stage.mixing.nodes, [stage.output])
 
-    def _streamed(self, stage: Experts) -> None:
-        emit, mixing, (_, width, columns) = self._emit, stage.mixing, stage.weights[0].shape
-        (source, norm), ids, output = emit.input_of(stage), emit.place(stage.ids), emit.place(stage.output)
+    def _streamed(self, stage: Experts, mixing: Mixing | None) -> None:
+        emit, (_, width, columns) = self._emit, stage.weights[0].shape
+        (source, norm), ids = emit.input_of(stage), emit.place(stage.ids)
+        output = emit.place(stage.output if mixing else stage.slots)
         shares = emit.place(mixing.shares) if mixing else Place(None, 0)
         operands, operand_constants = emit.operands(mixing.operands if mixing else [], width)
         tiling = tile_experts(
@@ -34,7 +43,7 @@ class ExpertLowering:
             function("finish", mixing.formula if mixing else IDENTITY),
             **self._constants(stage, source, output), **operand_constants, **norm_constants(norm),
             input=source.type, ids_stride=ids.stride, mixed=mixing is not None, shares_stride=shares.stride,
-            stages=tiling.stages, max_tiles=tiling.max_tiles,
+            stages=tiling.stages, max_tiles=tiling.max_tiles, ordered=emit.target.tuning.deterministic,
         )  # fmt: skip
         matrix = emit.resident.matrices[stage.weights]
         arguments = output, matrix, source, emit.norm(norm), ids, shares, *self._tables(stage), *operands
@@ -55,8 +64,6 @@ class ExpertLowering:
         )  # fmt: skip
         arguments = output, emit.resident.matrices[stage.weights], source, groups, order, *self._tables(stage)
         emit.call(kernel, (tiling.bands, most_groups), arguments)
-        if stage.mixing:
-            emit.chain(stage.mixing.nodes, [stage.output])
 
     def _sort(self, ids: Value, experts: int, tokens: int) -> tuple[Place, Place, int]:
         """The groups, the order of the pairs, and the most groups that there can be."""

@@ -145,7 +145,6 @@ class Lowering(RowEmitter):
             **layout.constants(columns), **operand_constants, half=self.half(stage.weights), tokens=tiling.tokens,
             parts=stage.parts, part_tiles=tiles, output=output.type, stride=output.stride, stages=tiling.stages,
             read_once=tiling.read_once, strands=tiling.strands, spread=tiling.spread,
-            at_once=min(tuning.wide_chunks, layout.unit_columns // 32), pending=tuning.wide_pending,
         )  # fmt: skip
         slots = tiles * -(-rows // tiling.tokens) * tiling.strands if tiling.spread else tiling.grid * tiling.warps
         waits = tiling.spread or stage.parts > 1

@@ -32,11 +32,7 @@ class Tuning:
     wide_dense_tokens: int = 0
     wide_quantised_tokens: int = 0
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
-    warms: bool = False
-    roomy: bool = False
     wide_shares: int = 0
-    wide_chunks: int = 2
-    wide_pending: int = 0
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
     # A product's warps fix the order of its sums, so a deterministic one has `batch_warps` for one token too.
     single_warps: int = 16
@@ -44,7 +40,8 @@ class Tuning:
     dense_ring_bytes: int = 96 << 10  # of weights on their way to a block
     quantised_ring_bytes: int = 64 << 10
     lone_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
-    own_exact_tokens: int = 16  # the same limit for f32 products: routers
+    roomy_bits: int = 6  # and then takes all its registers too, to decode weights of up to this many bits
+    own_exact_tokens: int = 16  # f32 products, which are routers, go to cuBLAS above this
     ungrouped_tokens: int = 1  # up to here each token streams its own experts; more are sorted by expert
     expert_warps: int = 16
     expert_ring_bytes: int = 96 << 10
@@ -183,8 +180,8 @@ def tile_product(
 
     shared_bytes = _spread(card, tuning, shared_bytes, grid, max_bands * band_tiles * parts * TILE_ROWS * columns)
     # Room for two lets the next kernel start early. But decoding a large matrix does better with the registers.
-    is_large = not layout.dense and grid <= card.processors and 2 * shared_bytes > card.block_shared_bytes
-    at_once = 1 if tokens > 1 or (is_large and tuning.roomy) else 2
+    is_large = grid <= card.processors and 2 * shared_bytes > card.block_shared_bytes
+    at_once = 1 if tokens > 1 or (is_large and layout.low_bits + layout.high_bits <= tuning.roomy_bits) else 2
     return ProductTiling(warps, row_tiles, stages, max_bands, at_once, shared_bytes, grid)
 
 
@@ -213,7 +210,7 @@ def tile_wide(
         (warps, tokens, shares)
         for warps, tokens in ([tuning.wide_shape] if tuning.wide_shape else WIDE_SHAPES)
         for shares in (
-            (1, strands)
+            ((1,) if tuning.wide_shares == 1 else (1, strands))
             if strands
             else (tuning.wide_shares,)
             if tuning.wide_shares and part_tiles <= SPREAD_TILES
@@ -261,7 +258,10 @@ def tile_experts(
     bands = min(-(-tiles // (most_tiles * bands_at_once)) * bands_at_once, tiles)
     max_tiles, grid = -(-tiles // bands), bands * chosen // slots
 
-    strips, stage_bytes = max_tiles * slots * parts, warps * layout.unit_bytes
+    strips = max_tiles * slots * parts
+    while tuning.deterministic and warps >= max(2 * strips, 8):  # each has whole strips
+        warps //= 2
+    stage_bytes = warps * layout.unit_bytes
     stages = max(min(min(tuning.expert_ring_bytes, room) // stage_bytes, -(-strips * units // warps), MAX_STAGES), 1)
     shared_bytes = _spread(card, tuning, stages * stage_bytes + beside_ring, grid, strips * TILE_ROWS * columns)
     return ExpertTiling(warps, stages, max_tiles, shared_bytes, grid)

@@ -35,9 +35,6 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     int next_number = number_of(first_page + WARPS);
     fetch(first_number, 0);
     fetch(first_number, 1);
-    UNROLL for (int at = 0; WARMS && at < 2 * SIDE_BYTES; at += 32 * 128)  // memory would idle while the heads are finished
-        if (next_number >= 0 && at + lane * 128 < 2 * SIDE_BYTES)
-            prefetch(args.cache + page_offset(next_number, own_kv_head()) + at + lane * 128);
     own.prepare(args, split);
     if (!STORED) wait_for_inputs();
     own.finish(args, split, own_number);

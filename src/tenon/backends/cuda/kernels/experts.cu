@@ -3,7 +3,8 @@
 // A block has some tiles of one slot. If MIXED it has them of every slot, and its output is
 // finish(the sum of the slots by their shares, operands). A strip is one tile of one matrix. The block's strips are
 // laid end to end, and each warp streams an equal run of their units through a ring of its own, so no size of matrix
-// leaves a warp idle. Sums are added in the order of the warps, then of the slots.
+// leaves a warp idle. Sums are added in the order of the warps, then of the slots. But if ORDERED, a run is whole
+// strips, and the bits are those of grouped.cu.
 #include "experts.cuh"
 #include "lone.cuh"
 #include "norm.cuh"
@@ -59,7 +60,8 @@ KERNEL(1) {
     const u32 band = blockIdx.x / (CHOSEN / SLOTS), bands = gridDim.x / (CHOSEN / SLOTS);
     const u32 first_tile = band * TILES / bands, tiles = (band + 1) * TILES / bands - first_tile;
     // Strips are numbered [tile, slot, part], and items [strip, unit].
-    const u32 items = tiles * SLOTS * PARTS * UNITS, run = ceil_div(items, WARPS);
+    const u32 items = tiles * SLOTS * PARTS * UNITS;
+    const u32 run = ORDERED ? ceil_div(items, WARPS * UNITS) * UNITS : ceil_div(items, WARPS);
     const u32 first = warp * run, end = smaller(first + run, items);
     u8* const ring = shared_memory() + warp * STAGES * UNIT_BYTES;
     RowShare norm;
@@ -102,12 +104,12 @@ KERNEL(1) {
         ROLLED for (; item < stop; item++, input += 2 * UNIT_COLUMNS) {
             wait_for_copies<STAGES - 1>();
             __syncwarp();
-            multiply_lone(sums, stage, input, lane);
+            multiply_lone<ORDERED>(sums, stage, input, lane);
             __syncwarp();
             fetch_next(stage);
             stage = stage == ring + (STAGES - 1) * UNIT_BYTES ? ring : stage + UNIT_BYTES;
         }
-        finish_lone(sums);
+        if (!ORDERED) finish_lone(sums);
         if (lane % 4 == 0) sums_at(strip, warp)[lane / 4] = sums[0], sums_at(strip, warp)[lane / 4 + 8] = sums[2];
     }
     __syncthreads();

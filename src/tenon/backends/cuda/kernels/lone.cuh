@@ -38,9 +38,9 @@ INLINE void multiply_codes(float (&sums)[4], const u8* unit, const u8* input, in
     }
 }
 
-// `input` is the unit's columns of the token, in shared memory.
-INLINE void multiply_lone(float (&sums)[4], const u8* unit, const u8* input, int lane) {
-    if constexpr (SCALES_LAST) {
+// `input` is the unit's columns of the token, in shared memory. If ORDERED, the bits are those of a batch.
+template <bool ORDERED = false> INLINE void multiply_lone(float (&sums)[4], const u8* unit, const u8* input, int lane) {
+    if constexpr (SCALES_LAST && !ORDERED) {
         multiply_codes(sums, unit, input, lane);
     } else {
         UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {

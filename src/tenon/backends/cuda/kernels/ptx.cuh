@@ -183,10 +183,8 @@ template <int N> INLINE void begin_group_products(u32 (&a)[N][4]) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-INLINE void end_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING> INLINE void wait_for_group_products() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+INLINE void wait_for_group_products() {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // Keeps the compiler from moving a use of the sums past this point.

@@ -7,6 +7,7 @@
 #include "layout.cuh"
 #include "operands.cuh"
 
+constexpr int AT_ONCE = 2;         // chunks that are decoded, and then multiplied
 constexpr int PAIRS = TOKENS / 4;  // of neighbouring outputs that a thread finishes
 using Pair = Vector<float, 2>;
 
@@ -110,9 +111,7 @@ INLINE void multiply_unit(float (&sums)[SLABS][8][4], Ring& ring) {
                 const int step = 2 * first + i, line = step / 4 * TOKENS + slab * 64;
                 group_mma<HALF == BF16>(sums[slab], weights[i], ring.inputs(), line, step % 4);
             }
-        end_group_products();
-        if (PENDING && first + AT_ONCE < CHUNKS) wait_for_group_products<1>();
-        else wait_for_group_products<0>();
+        wait_for_group_products();
     }
     dawdle();
     __syncwarp();
