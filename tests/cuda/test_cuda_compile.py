@@ -115,11 +115,14 @@ def test_every_source_file(architecture):
             *kernels_of_shape(architecture, "deepseek-v4-flash-6-layers", 3, None, True),
             *kernels_of_shape(architecture, "qwen3.5-0.8b", 1),
             *kernels_of_shape(architecture, "qwen3-30b-a3b", 1),
-            *kernels_of(architecture, "q4_k"),
+            *kernels_of(architecture, "q4_k", tuning=Tuning(wide_quantised_tokens=0)),
+            *kernels_of(architecture, "q4_k", tuning=Tuning(deterministic=True, persistent_rows=1)),
             specialise("read", 256),
         ]
     )
-    assert {kernel.name for kernel in kernels} == {path.stem for path in SOURCES.glob("*.cu")}
+    card = CARDS[architecture]
+    absent = {name for name, has in [("wide", card.has_warpgroups), ("persistent", card.is_hopper_or_later)] if not has}
+    assert {kernel.name for kernel in kernels} == {path.stem for path in SOURCES.glob("*.cu")} - absent
     assert_they_fit(kernels, architecture)
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny_gguf
-from places import both_backends, cases, error, everywhere, random_f16, random_vector, stored
+from places import HOPPER, both_backends, cases, error, everywhere, random_f16, random_vector, stored
 
-from tenon.backends.cuda.tiling import Tuning
+from tenon.backends.cuda.layouts import layout_of
+from tenon.backends.cuda.tiling import Tuning, tile_wide
 from tenon.backends.cuda.weights import stack_bytes
 from tenon.core import ops
 from tenon.core.formula import silu
@@ -17,10 +18,9 @@ from tenon.formats import fp8, nvfp4
 FORMATS = [*tiny_gguf.FAST, "fp8", nvfp4.FORMAT]
 # Rounding to f16 moves a value by up to 2^-11 of itself, and to bf16 by 2^-8. These allow a few such roundings.
 F16, BF16 = 2 * 2**-10, 2 * 2**-7
-OWN, LIBRARY = (
-    Tuning(own_dense_tokens=2048, own_quantised_tokens=2048),
-    Tuning(own_dense_tokens=1, own_quantised_tokens=1),
-)
+OWN = Tuning(own_dense_tokens=2048, own_quantised_tokens=2048, wide_quantised_tokens=0)
+LIBRARY = Tuning(own_dense_tokens=1, own_quantised_tokens=1, wide_quantised_tokens=0, unpacked_bytes=64 << 20)
+WIDE = Tuning(own_dense_tokens=1, narrow_quantised_tokens=1, wide_dense_tokens=2048)
 
 
 def matrix(format, rows, columns, seed=0):
@@ -68,7 +68,7 @@ def test_formats_stay_about_their_size(format):
 def test_a_gated_block_in_every_format(place, format):
     model = mlp(matrix(format, 300, 256), format, inner=768)
     counts = [1, 5, 19] if place == "emulator" else [1, 2, 5, 8, 13, 19, 40, 64, 100, 256]
-    for tuning in OWN, LIBRARY:
+    for tuning in [OWN, LIBRARY] if place == "emulator" else [OWN, LIBRARY, WIDE]:
         with both_backends(place, *model, tuning=tuning) as (cuda, reference):
             for count in counts[-1:] if tuning is LIBRARY else counts:
                 tokens = range(count, 2 * count) if count < 150 else range(count)
@@ -87,10 +87,21 @@ def test_sizes_that_fill_no_tile(place, shape):
 @pytest.mark.parametrize(("place", "format"), cases("bf16", "q4_k", "q6_k", quick=[]))
 def test_the_tilings_of_a_large_model(place, format):
     model = mlp(matrix(format, 300, 4096), format, inner=12288)
-    with both_backends(place, *model, tuning=Tuning(unpacked_bytes=64 << 20)) as (cuda, plain):
-        expected = plain.launch([Chunk(list(range(200)), 0, [0] * 7, 200, ())])()[0]
-        for count in 1, 7, 16, 30, 64, 200:
-            assert error(logits(cuda, range(count)), expected[:count]) < (BF16 if format == "bf16" else F16)
+    expected = None
+    for tuning, counts in (Tuning(), [1, 7, 16, 30, 64, 200]), (OWN, [30, 64]), (LIBRARY, [200]):
+        with both_backends(place, *model, tuning=tuning) as (cuda, plain):
+            if expected is None:
+                expected = plain.launch([Chunk(list(range(200)), 0, [0] * 7, 200, ())])()[0]
+            for count in counts:
+                assert error(logits(cuda, range(count)), expected[:count]) < (BF16 if format == "bf16" else F16)
+
+
+@pytest.mark.parametrize(("place", "format"), cases("q4_k", "q8_0", quick=["q4_k"]))
+def test_blocks_that_share_the_sum_of_a_row(place, format):
+    model, card = mlp(matrix(format, 300, 1280), format, inner=256), replace(HOPPER, processors=132)
+    assert tile_wide(card, Tuning(), layout_of(format), 1280, 2, 16, 20).spread
+    with both_backends(place, *model, card=card) as (cuda, reference):
+        assert error(logits(cuda, range(20)), logits(reference, range(20))) < F16
 
 
 @everywhere

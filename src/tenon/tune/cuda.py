@@ -77,7 +77,7 @@ class CudaRig(Rig):
         for stage, calls in stages.items():
             alike.setdefault(choices.site_of(stage), []).append(calls)
         timed = {site: runs[:2][-1] for site, runs in alike.items()}
-        timed[SAMPLING] = range(max(calls.stop for calls in stages.values()), len(lowering.launches(0)))
+        timed[SAMPLING] = range(max(calls.stop for calls in stages.values()), len(lowering.separate_launches(0)))
         cuts = {max(cut, 1) for calls in timed.values() for cut in (calls.start, calls.stop)}  # a graph has a launch
         whole, parts = self.runner(selection, chunks), {cut: self.runner(selection, chunks, cut) for cut in cuts}
         least, end = dict.fromkeys(cuts, math.inf), time.monotonic() + SPAN_SECONDS
@@ -108,7 +108,7 @@ class CudaRig(Rig):
     def stubs(self, site: Site, choice: Choice, chunks: list[Chunk]) -> list[str]:
         selection = {(site, bucket_of(work.rows_of(chunks))): Choice(choice.parameters)}
         lowering = self.backend.lowering(chunks, Choices(selection))
-        launches = lowering.launches(0)
+        launches = lowering.separate_launches(0)
         own = [launches[at] for x, calls in lowering.calls_of.items() if choices.site_of(x) == site for at in calls]
         texts = [f"// A grid of {x.grid}\n{x.work.source}" for x in own if isinstance(x.work, Kernel)]
         return list(dict.fromkeys(texts))

@@ -69,15 +69,15 @@ class Lowering(RowEmitter):
     def reads_source_itself(self, stage: Product | Experts) -> bool:
         return super().reads_source_itself(stage) or (type(stage) is Product and self._is_wide(stage))
 
-    def _own_limits(self, stage: Product) -> tuple[int, int]:
-        """The most tokens for product.cu, and for wide.cu."""
+    def _is_own(self, stage: Product) -> bool:
         tuning, dense = self.target.tuning, layout_of(stage.weights[0].format).dense
-        if dense:
-            return tuning.own_dense_tokens, tuning.wide_dense_tokens
-        return tuning.own_quantised_tokens, tuning.wide_quantised_tokens
+        most = tuning.own_dense_tokens if dense else tuning.own_quantised_tokens
+        return tuning.deterministic or self.rows(stage.output) <= most
 
     def _is_wide(self, stage: Product) -> bool:
-        few, many = self._own_limits(stage)
+        tuning, dense = self.target.tuning, layout_of(stage.weights[0].format).dense
+        few = tuning.own_dense_tokens if dense else tuning.narrow_quantised_tokens
+        many = tuning.wide_dense_tokens if dense else tuning.wide_quantised_tokens
         return self.target.card.has_warpgroups and max(few, 1) < self.rows(stage.output) <= many
 
     def _lower(self, stage: Stage) -> None:
@@ -95,8 +95,7 @@ class Lowering(RowEmitter):
             case Product() if self._is_wide(stage):
                 self._wide_product(stage)
             case Product():
-                own = self.target.tuning.deterministic or self.rows(stage.output) <= self._own_limits(stage)[0]
-                (self._own_product if own else self._library_product)(stage)
+                (self._own_product if self._is_own(stage) else self._library_product)(stage)
             case Experts():
                 self._experts.lower(stage)
             case Stateful():

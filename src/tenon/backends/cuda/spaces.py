@@ -1,5 +1,6 @@
 """What the tuner may choose for each kind of stage. A parameter is a field of `Tuning`, set for that stage alone."""
 
+from tenon.backends.cuda.tiling import ANY
 from tenon.tune.sites import BATCH, DECODE, EVERY_STEP, PREFILL, Knob, Space
 
 RING_BYTES = 32 << 10, 64 << 10, 96 << 10, 128 << 10
@@ -13,7 +14,11 @@ SPACES: dict[str, Space] = {
         "dense_ring_bytes": Knob(RING_BYTES, FEW_ROWS),
         "quantised_ring_bytes": Knob(RING_BYTES, FEW_ROWS),
         "lone_weights": Knob(LONE_WEIGHTS, FEW_ROWS),
+        "roomy_bits": Knob((0, 6, 8), (DECODE,)),
         "own_dense_tokens": Knob((8, 32), (BATCH,)),
+        "narrow_quantised_tokens": Knob((8, 16, 32), (BATCH,)),
+        "wide_dense_tokens": Knob((0, ANY), (PREFILL,)),
+        "wide_quantised_tokens": Knob((0, ANY), (PREFILL,)),
         "unpacked_bytes": Knob((16 << 20, 64 << 20, 256 << 20), (PREFILL,)),
     },
     "experts": {
@@ -29,13 +34,20 @@ SPACES: dict[str, Space] = {
         "tile_stages": Knob((2, 3, 4), (PREFILL,)),
     },
     # Not a stage, but what all of them must agree on.
-    "graph": {"overlapped": Knob((0, 1), (EVERY_STEP,)), "split_pages": Knob((4, 8, 16), (EVERY_STEP,))},
+    "graph": {
+        "overlapped": Knob((0, 1), (EVERY_STEP,)),
+        "split_pages": Knob((4, 8, 16), (EVERY_STEP,)),
+        "persistent_rows": Knob((0, 1, 8), (EVERY_STEP,)),
+    },
 }
 # Those that mean nothing for the other kind of weights.
-DENSE_ONLY, QUANTISED_ONLY = {"dense_ring_bytes", "own_dense_tokens"}, {"quantised_ring_bytes", "unpacked_bytes"}
+DENSE_ONLY = {"dense_ring_bytes", "own_dense_tokens", "wide_dense_tokens"}
+QUANTISED_ONLY = {
+    "quantised_ring_bytes", "roomy_bits", "narrow_quantised_tokens", "wide_quantised_tokens", "unpacked_bytes"
+}  # fmt: skip
 # A kind's own kernels, which an editor may change.
 FILES = {
-    "product": ("product.cu",),
+    "product": ("product.cu", "wide.cu"),
     "experts": ("experts.cu", "grouped.cu"),
     "attention": ("attend_token.cu", "attend_tile.cu"),
 }

@@ -28,11 +28,11 @@ class Tuning:
     # Products with more tokens than these go to cuBLAS, a quantised matrix being written out in 16 bits first.
     own_dense_tokens: int = 32
     own_quantised_tokens: int = 64
-    # Or on Hopper, up to these many, to wide.cu, if the matrix has enough tiles.
+    # But on Hopper they go to wide.cu, up to these many. For quantised ones it takes over earlier.
     wide_dense_tokens: int = 0
-    wide_quantised_tokens: int = 0
+    wide_quantised_tokens: int = ANY
+    narrow_quantised_tokens: int = 16
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
-    wide_shares: int = 0
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
     # A product's warps fix the order of its sums, so a deterministic one has `batch_warps` for one token too.
     single_warps: int = 16
@@ -62,7 +62,7 @@ class Tuning:
     def edges(self) -> set[int]:
         """Between them, steps of these many tokens use every kernel. A size of group serves a factor of two."""
         limits = self.own_dense_tokens, self.own_quantised_tokens, self.own_exact_tokens, self.ungrouped_tokens
-        wide = self.wide_dense_tokens, self.wide_quantised_tokens
+        wide = self.wide_dense_tokens, self.wide_quantised_tokens, self.narrow_quantised_tokens
         persistent = [rows for rows in (2, 4) if rows <= self.persistent_rows]
         return {*TOKEN_TILES, 128, 256, 512, 1024, *persistent, *(limit for limit in (*limits, *wide) if limit)}
 
@@ -73,10 +73,7 @@ class Tuning:
 
     def in_one_order(self) -> "Tuning":
         """The same, but with only those kernels whose sums have one order for any number of tokens."""
-        return replace(
-            self, deterministic=True, own_dense_tokens=32, own_quantised_tokens=32,
-            wide_dense_tokens=ANY, wide_quantised_tokens=ANY, own_exact_tokens=ANY, ungrouped_tokens=0,
-        )  # fmt: skip
+        return replace(self, wide_dense_tokens=ANY, wide_quantised_tokens=ANY, own_exact_tokens=ANY, ungrouped_tokens=0)
 
 
 @dataclass(frozen=True)
@@ -188,44 +185,32 @@ def tile_product(
 def tile_wide(
     card: Card, tuning: Tuning, layout: Layout, columns: int, parts: int, part_tiles: int, rows: int
 ) -> WideTiling:
+    """A block's shape, and how many blocks share a row's sum, are those of the least estimated time."""
     units, most_rows = layout.units(columns), min(1 << (rows - 1).bit_length(), 2048)  # like steps share a kernel
     strands = min(product_warps(card, tuning, layout, columns, rows), units) if tuning.deterministic else 0
 
     def jobs(warps: int, tokens: int, shares: int, rows: int) -> int:
         return -(-part_tiles // warps) * -(-rows // tokens) * shares
 
-    def stage_bytes(warps: int, tokens: int) -> int:
-        return 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
-
-    def cycles(choice: tuple[int, int, int]) -> float:
-        """A unit waits for the tensor cores, for its bytes, or for a warp's own chain of instructions."""
+    def microseconds(choice: tuple[int, int, int]) -> float:
+        """Fitted on an H200, to 34 products of 64 to 2,048 tokens."""
         warps, tokens, shares = choice
-        wide = layout.unit_columns / 128
-        limits = wide * warps * (tokens + 12), stage_bytes(warps, tokens) / 56, wide * (250 + 4 * tokens)
-        job = parts * (-(-units // shares) * (max(limits) + sum(limits) / 5) + warps * tokens)
-        joining = 2000 + parts * shares * 5 * tokens if shares > 1 else 0
-        return -(-jobs(warps, tokens, shares, most_rows) // card.processors) * (job + joining)
+        waves = -(-jobs(warps, tokens, shares, most_rows) // card.processors)
+        multiplying = parts * -(-units // shares) * layout.unit_columns / 128 * (0.2 + warps * (tokens + 64) / 2400)
+        reading = parts * part_tiles * units * layout.unit_bytes / 4.2e6
+        finishing = parts * warps * tokens * (3 + shares / 2 * (shares > 1)) / 1000 + (shares > 1)
+        return max(waves * multiplying, reading) + waves * finishing
 
     choices = [
         (warps, tokens, shares)
         for warps, tokens in ([tuning.wide_shape] if tuning.wide_shape else WIDE_SHAPES)
-        for shares in (
-            ((1,) if tuning.wide_shares == 1 else (1, strands))
-            if strands
-            else (tuning.wide_shares,)
-            if tuning.wide_shares and part_tiles <= SPREAD_TILES
-            else (1, 2, 3, 4, 6, 8)
-        )
+        for shares in ((1, strands) if strands else (1, 2, 3, 4, 6, 8))
         if shares == 1 or (shares <= units and jobs(1, tokens, 1, max(rows, most_rows)) <= SPREAD_TILES)
     ]
-    warps, tokens, shares = min(choices, key=cycles)
-    stages = min(
-        (card.block_shared_bytes - PRODUCT_STATIC_BYTES - WIDE_SPARE_BYTES) // stage_bytes(warps, tokens), MAX_STAGES
-    )
-    grid, shared_bytes = (
-        min(jobs(warps, tokens, shares, rows), card.processors),
-        stages * stage_bytes(warps, tokens) + WIDE_SPARE_BYTES,
-    )
+    warps, tokens, shares = min(choices, key=microseconds)
+    stage_bytes = 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
+    stages = min((card.block_shared_bytes - PRODUCT_STATIC_BYTES - WIDE_SPARE_BYTES) // stage_bytes, MAX_STAGES)
+    grid, shared_bytes = min(jobs(warps, tokens, shares, rows), card.processors), stages * stage_bytes + WIDE_SPARE_BYTES
     return WideTiling(warps, tokens, strands or shares, shares > 1, stages, most_rows <= tokens, shared_bytes, grid)
 
 
