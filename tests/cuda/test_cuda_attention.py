@@ -111,6 +111,11 @@ def test_drafts_that_are_taken_back(place, name):
     assert error_of(place, SHAPES[name], DRAFTED) < SHAPES[name].bound
 
 
+@pytest.mark.parametrize(("place", "name"), cases("qwen3", "fp8", "gpt-oss", quick=["qwen3"]))
+def test_steps_of_whole_pages_whose_chunks_are_not(place, name):
+    assert error_of(place, SHAPES[name], [(5, 21, 0), (40, 1, 19), (1, 1, 1)]) < SHAPES[name].bound
+
+
 @pytest.mark.parametrize(("place", "name"), cases(*SHAPES, quick=[]))
 def test_long_histories_are_split(place, name):
     prefills = [(700, 30, 1), (1, 1, 1)] if name == "deepseek" else LONG  # the reference is slow for so many heads

@@ -9,13 +9,16 @@ import pytest
 from emulated import Emulator
 
 from tenon import TenonError, cache, machine, models
+from tenon.backends.cpu import target as cpu_targets
+from tenon.backends.cpu.packing import Matrix
 from tenon.backends.cuda import compiler
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.batch import Bucket, round_up
-from tenon.backends.cuda.device import Card
+from tenon.backends.cuda.device import Card, Type
 from tenon.backends.cuda.kernel import SOURCES, Kernel, specialise
 from tenon.backends.cuda.layouts import DENSE, QUANTISED
 from tenon.backends.cuda.lowering import Lowering
+from tenon.backends.cuda.offload.streaming import repack_kernel
 from tenon.backends.cuda.tiling import (
     PRODUCT_STATIC_BYTES,
     TOKEN_TILES,
@@ -110,6 +113,7 @@ def assert_they_fit(kernels, architecture):
     "architecture", ["sm_90", *(pytest.param(a, marks=pytest.mark.slow) for a in CARDS if a != "sm_90")]
 )
 def test_every_source_file(architecture):
+    experts = shapes.RandomTensors("q4_k", {}).matrix("experts", 4, 256, 4096)
     kernels = one_of_each(
         [
             *kernels_of_shape(architecture, "deepseek-v4-flash-6-layers", 3, None, True),
@@ -117,7 +121,9 @@ def test_every_source_file(architecture):
             *kernels_of_shape(architecture, "qwen3-30b-a3b", 1),
             *kernels_of(architecture, "q4_k", tuning=Tuning(wide_quantised_tokens=0)),
             *kernels_of(architecture, "q4_k", tuning=Tuning(deterministic=True, persistent_rows=1)),
-            specialise("read", 256),
+            *(specialise(name, 256) for name in ("read", "move")),
+            specialise("mark", 256, experts=128, chosen=4, ids_stride=16),
+            repack_kernel(Matrix((experts,), cpu_targets.choose()), Type.F16)[0],
         ]
     )
     card = CARDS[architecture]

@@ -15,7 +15,7 @@ from test_cuda_products import BF16, F16, FORMATS, logits, matrix, mlp
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.layouts import layout_of
 from tenon.backends.cuda.tiling import WIDE_SHAPES, Tuning, tile_wide
-from tenon.core.state import PAGE_TOKENS
+from tenon.core.layout import PAGE_TOKENS
 from tenon.core.step import Chunk
 from tenon.loading import load
 

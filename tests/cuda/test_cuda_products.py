@@ -18,8 +18,8 @@ from tenon.formats import fp8, nvfp4
 FORMATS = [*tiny_gguf.FAST, "fp8", nvfp4.FORMAT]
 # Rounding to f16 moves a value by up to 2^-11 of itself, and to bf16 by 2^-8. These allow a few such roundings.
 F16, BF16 = 2 * 2**-10, 2 * 2**-7
-OWN = Tuning(own_dense_tokens=2048, own_quantised_tokens=2048, wide_quantised_tokens=0)
-LIBRARY = Tuning(own_dense_tokens=1, own_quantised_tokens=1, wide_quantised_tokens=0, unpacked_bytes=64 << 20)
+OWN = Tuning(own_dense_tokens=2048, own_quantised_tokens=2048, wide_dense_tokens=0, wide_quantised_tokens=0)
+LIBRARY = replace(OWN, own_dense_tokens=1, own_quantised_tokens=1, unpacked_bytes=64 << 20)
 WIDE = Tuning(own_dense_tokens=1, narrow_quantised_tokens=1, wide_dense_tokens=2048)
 
 

@@ -17,8 +17,8 @@ SPACES: dict[str, Space] = {
         "roomy_bits": Knob((0, 6, 8), (DECODE,)),
         "own_dense_tokens": Knob((8, 32), (BATCH,)),
         "narrow_quantised_tokens": Knob((8, 16, 32), (BATCH,)),
-        "wide_dense_tokens": Knob((0, ANY), (PREFILL,)),
-        "wide_quantised_tokens": Knob((0, ANY), (PREFILL,)),
+        "wide_dense_tokens": Knob((64, ANY), (PREFILL,)),
+        "wide_quantised_tokens": Knob((64, 1024, ANY), (PREFILL,)),
         "unpacked_bytes": Knob((16 << 20, 64 << 20, 256 << 20), (PREFILL,)),
     },
     "experts": {

@@ -29,8 +29,8 @@ class Tuning:
     own_dense_tokens: int = 32
     own_quantised_tokens: int = 64
     # But on Hopper they go to wide.cu, up to these many. For quantised ones it takes over earlier.
-    wide_dense_tokens: int = 0
-    wide_quantised_tokens: int = ANY
+    wide_dense_tokens: int = 64
+    wide_quantised_tokens: int = 1024
     narrow_quantised_tokens: int = 16
     wide_shape: tuple[int, int] | None = None  # one of WIDE_SHAPES, instead of the one that fills the card best
     unpacked_bytes: int = 256 << 20  # how much of such a matrix is written out at a time
@@ -210,7 +210,10 @@ def tile_wide(
     warps, tokens, shares = min(choices, key=microseconds)
     stage_bytes = 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
     stages = min((card.block_shared_bytes - PRODUCT_STATIC_BYTES - WIDE_SPARE_BYTES) // stage_bytes, MAX_STAGES)
-    grid, shared_bytes = min(jobs(warps, tokens, shares, rows), card.processors), stages * stage_bytes + WIDE_SPARE_BYTES
+    grid, shared_bytes = (
+        min(jobs(warps, tokens, shares, rows), card.processors),
+        stages * stage_bytes + WIDE_SPARE_BYTES,
+    )
     return WideTiling(warps, tokens, strands or shares, shares > 1, stages, most_rows <= tokens, shared_bytes, grid)
 
 

@@ -54,14 +54,16 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     own.finish(args, split, own_number);
 
     Octet queries[CHUNKS];
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) queries[chunk] = own.query_octets[lane / 4][chunk * 4 + lane % 4];
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
+        queries[chunk] = own.query_octets[lane / 4][chunk * 4 + lane % 4];
     // A thread has some outputs, numbered [head, dimension]. Any past the end repeat the last.
     const auto output_of = [&](int load) { return smaller(load * THREADS + threadIdx.x, own_heads * DIM - 1); };
     const auto is_real = [&](int load) { return load * THREADS + threadIdx.x < own_heads * DIM; };
     Joined all[QUERY_LOADS], of_track[QUERY_LOADS];
     UNROLL for (int load = 0; SINKS && load < QUERY_LOADS; load++) all[load] = {own.sinks[output_of(load) / DIM], 1, 0};
-    Partial* const of_pages = reinterpret_cast<Partial*>(shared_memory() + PARTIALS_AT);                   // [warp, OWN]
-    Partial* const of_tracks = args.partials + i64(blockIdx.y - split.index) * TRACKS * HEADS + first_head;  // [track, HEADS]
+    // These are [warp, OWN] and [track, HEADS].
+    Partial* const of_pages = reinterpret_cast<Partial*>(shared_memory() + PARTIALS_AT);
+    Partial* const of_tracks = args.partials + i64(blockIdx.y - split.index) * TRACKS * HEADS + first_head;
     const auto land = [&](bool is_value) {
         wait_for_copies<1>();
         __syncwarp();
@@ -78,7 +80,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         const bool has_page = is_visible(at.page + warp);
         next_number = next_number_ahead();
         Bias bias;
-        if (EXTENT) bias.load(args.extras.bias_of(split.row, first_head + lane / 4 % own_heads), split.position - start);
+        if (EXTENT)
+            bias.load(args.extras.bias_of(split.row, first_head + lane / 4 % own_heads), split.position - start);
         land(false);
         float products[4][4] = {}, mixed[PADDED_DIM / 16][4] = {}, shrink;
         if (has_page) score_page(products, queries, keys);
@@ -118,7 +121,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
             sums = {};
         }
     }
-    if (blocks > 1 && !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, blocks)) return;
+    if (blocks > 1 && !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, blocks))
+        return;
 
     constexpr int AT_ONCE = QUERY_LOADS <= 2 ? 16 : QUERY_LOADS <= 4 ? 8 : 4;  // tracks, as far as there are registers
     ROLLED for (int first = 0; blocks > 1 && first < tracks; first += AT_ONCE) {

@@ -50,7 +50,8 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
 
     // The history. Scores are [head g, token].
     Octet queries[CHUNKS];
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) queries[chunk] = own.query_octets[lane / 4][chunk * 4 + lane % 4];
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
+        queries[chunk] = own.query_octets[lane / 4][chunk * 4 + lane % 4];
     Softmax softmax;
     float mixed[PADDED_DIM / 16][4] = {};
     ROLLED for (int page = first_page; page < stop_page; page += WARPS) {
@@ -103,7 +104,9 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         Joined all;
         if (HAS_KEYS && split.index == 0) all = {own_scores[head], 1, own.heads[VALUE][dimension]};
         if (SINKS && split.index == 0)
-            all.add<1>([&](int, float& top, float& total, float& value) { top = own.sinks[head], total = 1, value = 0; });
+            all.add<1>([&](int, float& top, float& total, float& value) {
+                top = own.sinks[head], total = 1, value = 0;
+            });
         all.add<WARPS>([&](int other, float& top, float& total, float& value) {
             const Partial& part = partials_of(other)[head];
             top = part.top, total = part.total, value = part.mixed[dimension];

@@ -22,7 +22,8 @@ KERNEL(1) {
     if constexpr (NORMED) {
         const RowShare norm = load_row(F32, args.norm);
         UNROLL for (int row = 0; row < ROWS; row++)
-            UNROLL for (int i = 0; i < 8 * ROW_SHARES; i++) weights[row].of[i / 8].at[i % 8] *= norm.of[i / 8].at[i % 8];
+            UNROLL for (int i = 0; i < 8 * ROW_SHARES; i++)
+                weights[row].of[i / 8].at[i % 8] *= norm.of[i / 8].at[i % 8];
     }
     wait_for_inputs();
 
@@ -49,6 +50,7 @@ KERNEL(1) {
             return sum;
         };
         const float factor = NORMED ? rsqrtf(fmaf(total(ROWS + NORMED - 1), 1.0f / COLUMNS, EPS)) : 1;
-        store_value(Type(OUTPUT), args.output, i64(first_token + token) * STRIDE + first_row + row, total(row) * factor);
+        const i64 index = i64(first_token + token) * STRIDE + first_row + row;
+        store_value(Type(OUTPUT), args.output, index, total(row) * factor);
     }
 }

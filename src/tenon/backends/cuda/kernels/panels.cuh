@@ -9,7 +9,9 @@ constexpr int GROUPS = TWO_LEVEL ? SPAN / GROUP : 1, SCALE_QUADS = GROUPS / 4 * 
 
 constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
 constexpr int low_vectors(int quads, int bits) { return ceil_div(quads * low_bits(bits), 8); }
-constexpr int vectors(int quads, int bits) { return low_vectors(quads, bits) + ceil_div(quads * (bits - low_bits(bits)), 8); }
+constexpr int vectors(int quads, int bits) {
+    return low_vectors(quads, bits) + ceil_div(quads * (bits - low_bits(bits)), 8);
+}
 
 constexpr int MINIMUMS_AT = PANEL_ROWS * (POWER_SCALE ? 1 : 2), MULTIPLES_AT = MINIMUMS_AT + OFFSET * PANEL_ROWS * 2;
 constexpr int CODES_AT = MULTIPLES_AT + (TWO_LEVEL ? PANEL_ROWS * 4 * vectors(SCALE_QUADS, SCALE_BITS) : 0);
@@ -38,7 +40,8 @@ struct InSpan {
 
     INLINE u32 code(int i) const {
         if (SCALED_FLOATS == FP8) return span[(4 + column + i) * PANEL_ROWS + row];
-        if (SCALED_FLOATS == NVFP4) return load_as<u32>(span + (8 + column / 8 * 4) * PANEL_ROWS + 4 * row) >> 4 * i & 15;
+        if (SCALED_FLOATS == NVFP4)
+            return load_as<u32>(span + (8 + column / 8 * 4) * PANEL_ROWS + 4 * row) >> 4 * i & 15;
         const u32 quad = column % 32 / 8 * 2 + i / 4, lane = row % LANES;
         const u32 unit = column / 32 * (PANEL_ROWS / LANES) + row / LANES;
         const u32 four = read_quad<8, CODE_BITS>(span + CODES_AT + unit * vectors(8, CODE_BITS) * VECTOR_BYTES,
@@ -57,6 +60,7 @@ struct InSpan {
     INLINE int multiple(int which) const {
         const u32 index = which * GROUPS + column / GROUP;
         const u8* first = span + MULTIPLES_AT + row / LANES * vectors(SCALE_QUADS, SCALE_BITS) * VECTOR_BYTES;
-        return int(read_quad<SCALE_QUADS, SCALE_BITS>(first, index / 4, row % LANES) >> index % 4 * 8 & 255) - SCALE_ZERO;
+        const u32 quad = read_quad<SCALE_QUADS, SCALE_BITS>(first, index / 4, row % LANES);
+        return int(quad >> index % 4 * 8 & 255) - SCALE_ZERO;
     }
 };

@@ -1,5 +1,5 @@
-// Several kernels as the phases of one launch, whose BLOCKS blocks must all be resident. persistent.py prints `run_phase`,
-// and each kernel's own source in a namespace, where the names below stand in for CUDA's.
+// Several kernels as the phases of one launch, whose BLOCKS blocks must all be resident. persistent.py prints
+// `run_phase`, and each kernel's own source in a namespace, where the names below stand in for CUDA's.
 //
 // A block plays the blocks of a phase's grid in rounds. Its `wait_for_inputs` waits until every block with a part in an
 // earlier phase has arrived, so what a kernel fetches before that overlaps the end of the phase before.

@@ -161,7 +161,7 @@ INLINE u8* aligned_shared_memory() {
     return static_cast<u8*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, address, 0)));
 }
 
-// Four neighbouring warps start products together: each does eight `mma`s with its own `a`, for 64 tokens that all share.
+// Four neighbouring warps start products together: each does eight `mma`s with its own `a`, for the same 64 tokens.
 // A token is a line of 128 bytes, whose octet i lies at i ^ token % 8. Of it, 16 values from 16 `step` on are taken.
 // Line `first` is aligned to 1024 bytes. Until they have been waited for, nothing else may touch `sums` or `a`.
 #define FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
@@ -171,9 +171,11 @@ INLINE u8* aligned_shared_memory() {
                  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25," \
                  "%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;" \
                  : ALL_OF(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-template <bool BF16> INLINE void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* lines, int first, int step) {
+template <bool BF16>
+INLINE void group_mma(float (&sums)[8][4], const u32 (&a)[4], const u8* lines, int first, int step) {
     // The swizzle of 128 bytes, and 1024 bytes from eight tokens to the next.
-    const u64 descriptor = u64(1u << 30 | 64) << 32 | (0x10000 + (shared_address(lines) >> 4 & 0x3fff) + 8 * first + 2 * step);
+    const u64 descriptor =
+        u64(1u << 30 | 64) << 32 | (0x10000 + (shared_address(lines) >> 4 & 0x3fff) + 8 * first + 2 * step);
     if constexpr (BF16) GROUP_MMA("bf16");
     else GROUP_MMA("f16");
 }

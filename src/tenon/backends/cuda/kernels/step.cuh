@@ -28,7 +28,8 @@ INLINE Split split_at(const void* entries, u32 index, u32 most) {
     if (!most) return static_cast<const Split*>(entries)[index];
     const Tile tile = static_cast<const Tile*>(entries)[index / most];
     const u16 own = index % most, count = smaller(larger(tile.position / (4 * PAGE_TOKENS), 1), most);
-    return {tile.row | larger(tile.tokens - 1, 0) << 16, tile.position, tile.table, own, u16(tile.tokens && own < count ? count : 0)};
+    const bool exists = tile.tokens && own < count;
+    return {tile.row | larger(tile.tokens - 1, 0) << 16, tile.position, tile.table, own, u16(exists ? count : 0)};
 }
 
 // Up to RUN_TOKENS of a chunk, for the kernels that use its slot. A chunk's runs are neighbours.

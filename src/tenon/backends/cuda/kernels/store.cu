@@ -20,7 +20,8 @@ struct Row {
     i64 index;
     int position, table, page = -1;  // which stays so if the row stores nothing
 
-    INLINE Row(const Args& args, i64 index) : index(index), position(args.positions[index]), table(args.row_tables[index]) {
+    INLINE Row(const Args& args, i64 index)
+        : index(index), position(args.positions[index]), table(args.row_tables[index]) {
         if (HAS_KEYS && table >= 0 && (position + 1) % ROW_TOKENS == 0)
             page = args.tables[own_table(args.tables, table, args.window_entry) + position / PAGE_TOKENS];
     }
@@ -29,9 +30,11 @@ struct Row {
 INLINE void store_across(const Args& args, const Row& row) {
     const int first = (warp_index() * 32 + blockIdx.x % 32) * 8;
     for (int column = first; row.page >= 0 && column < KV_HEADS * DIM; column += WARPS * 32 * 8) {
-        const auto values = load_values<8>(Type(INPUTS[2]), args.projections.of[2], row.index * INPUT_STRIDES[2] + column);
+        const i64 index = row.index * INPUT_STRIDES[2] + column;
+        const auto values = load_values<8>(Type(INPUTS[2]), args.projections.of[2], index);
         u8* const to = args.cache + page_offset(row.page, column / DIM);
-        UNROLL for (int i = 0; i < 8; i++) store_cached(to, true, row.position % PAGE_TOKENS, column % DIM + i, values.at[i]);
+        UNROLL for (int i = 0; i < 8; i++)
+            store_cached(to, true, row.position % PAGE_TOKENS, column % DIM + i, values.at[i]);
     }
 }
 

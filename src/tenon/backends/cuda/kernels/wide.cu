@@ -21,7 +21,8 @@ struct Args {
     Operands operands;
 };
 
-constexpr int TILES = WARPS - 4, BANDS = ceil_div(PART_TILES, TILES), SHARES = SPREAD ? STRANDS : 1, SLABS = TOKENS / 64;
+constexpr int TILES = WARPS - 4, BANDS = ceil_div(PART_TILES, TILES), SLABS = TOKENS / 64;
+constexpr int SHARES = SPREAD ? STRANDS : 1, FETCHING_LANES = 3 * 32;
 constexpr int INPUT_BYTES = TOKENS * UNIT_COLUMNS * 2, WEIGHTS_AT = STAGES * INPUT_BYTES;
 constexpr int SIGNALS_AT = WEIGHTS_AT + STAGES * TILES * UNIT_BYTES;
 static_assert(SHARED_BYTES >= 1024 + SIGNALS_AT + 16 * STAGES && STAGES >= 2 && STRANDS <= UNITS);
@@ -87,9 +88,11 @@ INLINE void fetch_weights(const Args& args, Ring ring) {
     const int first = ring.warp - TILES;
     keep_filled(args, ring, [&](const Job& job, int part, int unit) {
         const u8* from = share_of_unit(args.matrix, part * PART_TILES + job.tile(first), unit, lane_index());
-        UNROLL for (int later = 0; later < TILES; later += 3)
-            if ((TILES % 3 == 0 || first + later < TILES) && (PART_TILES % TILES == 0 || job.tile(first + later) < PART_TILES))
-                fetch_share<READ_ONCE>(ring.weights(first + later), from + i64(later) * UNITS * UNIT_BYTES, lane_index());
+        UNROLL for (int later = 0; later < TILES; later += 3) {
+            const int own = first + later;
+            if ((TILES % 3 == 0 || own < TILES) && (PART_TILES % TILES == 0 || job.tile(own) < PART_TILES))
+                fetch_share<READ_ONCE>(ring.weights(own), from + i64(later) * UNITS * UNIT_BYTES, lane_index());
+        }
         signal_after_copies(ring.filled());
     });
     commit_copies();
@@ -146,7 +149,8 @@ INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], const Job
     const auto token_of = [&](int pair) { return first_token + pair / 2 * 8 + pair % 2; };
     const int slot = SPREAD ? job.token_block * PART_TILES + tile : blockIdx.x * TILES + warp_index();
     const auto waiting = [&](int part, int share, int pair) {
-        return args.waiting + slot * (PARTS * SHARES * PAIRS * 32) + lane_index() + ((part * SHARES + share) * PAIRS + pair) * 32;
+        Pair* const own = args.waiting + slot * (PARTS * SHARES * PAIRS * 32) + lane_index();
+        return own + ((part * SHARES + share) * PAIRS + pair) * 32;
     };
     if (SPREAD || part < PARTS - 1)
         UNROLL for (int pair = 0; pair < PAIRS; pair++) *waiting(part, job.share, pair) = pair_up(sums, pair);
@@ -204,7 +208,7 @@ KERNEL(1) {
     let_next_kernel_start();
     const Ring ring;
     if (threadIdx.x < STAGES) {
-        prepare_signal(ring.filled() + threadIdx.x, 3 * 32 + 1);
+        prepare_signal(ring.filled() + threadIdx.x, FETCHING_LANES + 1);
         prepare_signal(ring.emptied() + threadIdx.x, TILES);
     }
     __syncthreads();
