@@ -60,7 +60,11 @@ INLINE void wait_for_count(const u32* count, u32 least) {
     __trap();
 }
 
-template <int COUNT> INLINE void sync_first_threads() { asm volatile("barrier.sync 1, %0;" ::"n"(COUNT) : "memory"); }
+// Each count has a barrier of its own, as racecheck loses track of one whose count changes.
+template <int COUNT> INLINE void sync_first_threads() {
+    if constexpr (COUNT == THREADS) asm volatile("barrier.sync 0;" ::: "memory");
+    else asm volatile("barrier.sync %0, %1;" ::"n"((COUNT / 32 - 1) % 15 + 1), "n"(COUNT) : "memory");
+}
 
 // Starts a copy of 16 bytes from global to shared memory.
 INLINE void copy_async(void* to, const void* from) {
