@@ -1,0 +1,78 @@
+"""Times one shape on the GPU, as `tenon bench` does. gpu.py runs this file for each model, in a process of its own.
+
+python bench/gpu_timing.py gpt-oss-20b [--quant q8_0] [--tuning '{"persistent_rows": 8}'] [--only decode]
+"""
+
+import argparse
+import json
+import sys
+import time
+from unittest import mock
+
+from gpu_report import Report
+
+import tenon
+from tenon import benchmark, models
+from tenon.backends.cuda import backend
+from tenon.backends.cuda.tiling import Tuning
+from tenon.core import ops
+from tenon.core.graph import trace
+
+BATCH, DEPTH, GEN = 64, 8192, 128
+DECODE, DEEP, FEW = "decode", f"decode at depth {DEPTH:,}", "8 sequences"
+PREFILL, MANY = "prefill 2,048", f"{BATCH} sequences at depth 512"
+MEASURES = {
+    DECODE: {"prompt": 0, "gen": GEN},
+    DEEP: {"prompt": 0, "gen": GEN, "depth": DEPTH},
+    FEW: {"prompt": 0, "gen": 32, "batch": 8},
+    PREFILL: {"prompt": 2048, "gen": 0},
+    MANY: {"prompt": 0, "gen": GEN, "depth": 512, "batch": BATCH},
+}
+
+
+def timed(report: Report, arguments: str, columns: list[str], **tuning: object) -> dict | None:
+    """What `measure` returns, or None if it failed."""
+    flags = [*arguments.split(), "--tuning", json.dumps(tuning), "--only", *columns]
+    return json.loads(report.run(" ".join(flags), [sys.executable, __file__, *flags]) or "null")
+
+
+def measure(shape: str, quant: str | None, kv_dtype: str | None, tuning: dict, columns: list[str]) -> dict:
+    started = time.perf_counter()
+    with mock.patch.object(backend, "Tuning", lambda: Tuning(**tuning)):
+        llm = tenon.LLM(f"shape:{shape}", "cuda", quant, 2 * DEPTH, kv_dtype=kv_dtype, draft=None)
+    with llm:
+        figures = {"load_seconds": time.perf_counter() - started}
+        results = {column: benchmark.measure(llm, **MEASURES[column]) for column in columns}
+        model, own = llm._loaded.model, llm._engine.backend
+    figures["gpu"] = results[columns[0]].backend["gpu"]
+    figures["rates"] = {column: one.decode_tok_s or one.prefill_tok_s for column, one in results.items()}
+    if decode := results.get(DECODE):
+        near, deep = (benchmark.state_bytes(model, own, depth, GEN) for depth in (0, DEPTH))
+        head = [node.op for node in trace(model).nodes if isinstance(node.op, ops.Linear)][-1].weights[0]
+        # The head is taken to run at the ceiling, so the layers are charged with all that it and the sampling lose.
+        layers, head_us = models.SHAPES[shape]["num_hidden_layers"], head.nbytes / decode.ceiling_gb_s / 1e3
+        step_us = 1e6 / decode.decode_tok_s
+        figures |= {
+            "ceiling_share": decode.ceiling_share,
+            "ceiling_gb_s": decode.ceiling_gb_s,
+            "depth_floor_us": (deep - near) / decode.ceiling_gb_s / 1e3,
+            "layer_us": (step_us - head_us) / layers,
+            "layer_floor_us": (step_us * decode.ceiling_share - head_us) / layers,
+        }
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=models.SHAPES, metavar="SHAPE")
+    parser.add_argument("--quant")
+    parser.add_argument("--kv-dtype")
+    parser.add_argument("--tuning", type=json.loads, default={}, help="fields of Tuning, as JSON")
+    parser.add_argument("--only", nargs="+", choices=MEASURES, default=[*MEASURES], metavar="COLUMN")
+    options = parser.parse_args()
+    tuning = {key: tuple(x) if isinstance(x, list) else x for key, x in options.tuning.items()}
+    print(json.dumps(measure(options.shape, options.quant, options.kv_dtype, tuning, options.only)))
+
+
+if __name__ == "__main__":
+    main()
