@@ -1,7 +1,7 @@
 """The CPU figures of docs/performance.md. Run it on an idle machine: python bench/cpu.py PART [MODEL ...]
 
 A MODEL is like 135M-Q8_0 or 1.7B-safetensors for SmolLM2, or qwen3-0.6b-Q4_K for a shape with random weights, and is
-made on first use. All parts but `xeon` need `pip install llama-cpp-python==0.3.36`.
+made on first use. Files with real weights, and the parts that compare, need `pip install llama-cpp-python==0.3.36`.
 """
 
 import argparse
@@ -89,7 +89,7 @@ def large(model: str, options: argparse.Namespace) -> Row:
 
 
 def xeon(model: str, options: argparse.Namespace) -> Row:
-    """Needs no peer, file or network. TENON_CPU=amx times AMX."""
+    """Needs no peer, file or network. TENON_CPU=avx512 leaves AMX out."""
     shape, _, quant = model.rpartition("-")
     with tenon.LLM(f"shape:{shape}", device="cpu", quant=quant.lower(), threads=options.threads, context=4096) as llm:
         rates, shares = _alone(llm, options)
@@ -249,14 +249,14 @@ def busy(model: str, options: argparse.Namespace) -> Row:
     }
 
 
-KINDS = "safetensors F16 BF16 Q8_0 Q6_K Q5_K_M Q5_1 Q5_0 Q4_K_M Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K_M Q2_K"
+KINDS = "F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4"
 PARTS = {
     speed: ["135M-Q8_0", "qwen3-0.6b-Q4_K", "1.7B-Q8_0", "1.7B-Q4_K_M"],
     large: ["gpt-oss-20b-Q8_0"],
     xeon: list(XEON),
     cpu_steps.rows: ["1.7B-Q8_0", "1.7B-Q4_K_M"],
     cpu_steps.baked: ["135M-Q8_0", "qwen3-0.6b-Q4_K"],
-    formats: [f"1.7B-{kind}" for kind in KINDS.split()],
+    formats: ["1.7B-safetensors", *(f"smollm2-1.7b-{kind}" for kind in KINDS.split())],
     accuracy: ["135M-Q8_0", "135M-Q4_K_M", "135M-Q4_0", "1.7B-Q8_0", "1.7B-Q4_K_M"],
     start: ["135M-safetensors", "135M-Q8_0", "1.7B-Q4_K_M", "1.7B-safetensors"],
     python: ["135M-Q8_0"],

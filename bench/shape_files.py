@@ -27,6 +27,7 @@ class Shape:
 
 
 SHAPES = {
+    "smollm2-1.7b": Shape("llama", 24, 2048, 32, 64, 8192, 49152, tied=True, kv_heads=32),
     "qwen3-0.6b": Shape("qwen3", 28, 1024, 16, 128, 3072, 151936, tied=True),
     "qwen3-8b": Shape("qwen3", 36, 4096, 32, 128, 12288, 151936),
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 64, 2880, 201088, experts=32),
@@ -78,6 +79,19 @@ def _write(shape: Shape, format: str, path: Path) -> None:
     writer.close()
 
 
+def _blocks(format: str, name: str, sizes: tuple[int, ...]) -> Weight:
+    """Random codes, after a small scale."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
+    scale = np.array([120], np.uint8) if format == "mxfp4" else np.array([1e-4], np.float16).view(np.uint8)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        blocks = np.random.default_rng(start).integers(0, 256, (stop - start, sizes[-1] // values, size), np.uint8)
+        blocks[..., : len(scale)] = scale
+        return blocks.reshape(stop - start, -1)
+
+    return Weight(name, sizes, format, read)
+
+
 def _weights(shape: Shape, format: str) -> Iterator[Weight]:
     head = Normal(format="q6_k" if format == "q4_k" else format)
     draws = {
@@ -86,6 +100,8 @@ def _weights(shape: Shape, format: str) -> Iterator[Weight]:
         "bias|gate_inp": Normal(format="f32"),
         "exps": Normal(format="mxfp4"),
     }
+    if format in ("mxfp4", "iq4_nl", "iq4_xs"):  # which `quant` cannot make
+        draws = {"token_embd|attn_(q|k|v|output).weight|ffn_(gate|up|down).weight": functools.partial(_blocks, format)}
     draw = functools.partial(RandomTensors(format, draws)._find, quant=format)
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     stack = (shape.experts,) if shape.experts else ()
@@ -97,7 +113,9 @@ def _weights(shape: Shape, format: str) -> Iterator[Weight]:
         products["ffn_gate_inp"] = shape.experts, hidden
         vectors = {"post_attention_norm": hidden, "attn_sinks": shape.heads}
     else:
-        vectors = {"ffn_norm": hidden, "attn_q_norm": shape.head_dim, "attn_k_norm": shape.head_dim}
+        vectors = {"ffn_norm": hidden}
+    if shape.architecture == "qwen3":
+        vectors |= {"attn_q_norm": shape.head_dim, "attn_k_norm": shape.head_dim}
 
     for name in ["token_embd"] if shape.tied else ["token_embd", "output"]:
         yield draw(f"{name}.weight", (shape.vocab, hidden))
