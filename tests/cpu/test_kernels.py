@@ -48,11 +48,11 @@ def test_largest_codes_do_not_overflow(format):
     for row, byte in enumerate([0xFF, 0x00, 0x80, 0x7F, 0x77]):
         blocks[row] = byte
     blocks[..., floats] = scales
-    weight, x = Weight(format, (77, 512), format, lambda start, stop: raw[start:stop]), np.ones((33, 512), np.float32)
-    x[1:] = np.tile(1 - 2 * (np.arange(32)[:, None] >> np.arange(4) & 1), 128)  # every pattern of four signs
+    weight, x = Weight(format, (77, 512), format, lambda start, stop: raw[start:stop]), np.ones((49, 512), np.float32)
+    x[1:] = np.tile(1 - 2 * (np.arange(48)[:, None] >> np.arange(4) & 1), 128)  # every pattern of four signs
     values = weight.values().astype(np.float64)
     probe = Probe(x, lambda x: ops.linear(x, weight), 77)
-    for sizes in (33,), (6,), (1, 2):
+    for sizes in (49,), (6,), (1, 2):
         assert (np.abs(probe.run(sizes) - x @ values.T) <= 1e-5 * np.abs(values).sum(axis=1)).all()
 
 
@@ -66,7 +66,8 @@ def test_streams_and_widths_keep_the_bits(monkeypatch, format, streams, wide):
     )
     monkeypatch.setattr(target, "choose", lambda: replace(usual, streams=streams, **tile))
     probe = Probe(x, lambda x: ops.linear(x, weight), 128)
-    np.testing.assert_array_equal(probe.run(sizes=(1, 7, 37)), expected)
+    for sizes in (1, 7, 37), (45,):
+        np.testing.assert_array_equal(probe.run(sizes), expected)
 
 
 def test_smallest_power_scales():

@@ -64,7 +64,7 @@ class Integers:
         """Of a row that was rounded for this layout: `Input` in kernels/input_int.h."""
         group_bytes = 4 if self.centred or self.flipped else 2
         sums_bytes = max(4, self.span // self.group * group_bytes)
-        return columns // self.span * (self.span + 4 + sums_bytes + self.flipped * self.span)
+        return columns // self.span * (self.span + 4 + sums_bytes + self.flipped * self.span * 5 // 4)
 
     def tile(self, target: Target) -> tuple[int, int]:
         return target.int_tile

@@ -18,6 +18,7 @@ typedef struct {
 #elif FLIPPED
   i32 starts[GROUPS];
   u8 flips[SPAN];  // 255 for each value that is negated
+  u8 variants[SPAN / 4];  // each quad's two flips as a number, times 16
 #elif GROUPS > 1
   i16 sums[GROUPS];  // of each group's values; each four in the order 0, 2, 1, 3
 #elif MINIMUM

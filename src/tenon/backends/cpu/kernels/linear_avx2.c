@@ -160,8 +160,11 @@ __attribute__((noinline)) static void multiply_slabs(const char *panel, const ch
     UNROLLED for (int v = 0; v < STREAMS * WIDE; v++) STREAM_OUTPUT(y + Y_OFFSET(at, row), v) = SUM(row, v);
 }
 
+#include "variants_avx2.h"
+
 INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows) {
   if (rows <= MIN(BITS == 8 ? 2 : 4, TILE)) multiply_tile(panel, x, y, at, rows);
+  else if (GROUPS == 1 && rows >= VARIANT_ROWS) multiply_variants(panel, x, y, at, rows);
   else multiply_slabs(panel, x, y, at, rows);
 }
 

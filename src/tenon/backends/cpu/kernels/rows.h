@@ -132,37 +132,43 @@ INLINE void store_plain(const Step *step, int row, const Place *place, const flo
 }
 
 #if TARGET_AVX2
-// Completes a group of a FLIPPED `Input` from its values. See linear_avx2.c.
-INLINE void flip(char *input, int span, int group) {
+// Writes a group of a FLIPPED `Input`. See linear_avx2.c.
+INLINE void flip(char *input, int span, int group, const vf *x, vf inverse) {
   typedef VECTOR(i8, 32) Bytes;
-  char *values = input + 32 * group, *starts = input + span + 4, *masks = starts + span / 8;
-  vpairs pairs = *(vpairs *)values, flips = (pairs ^ pairs << 8) >= 0;
+  char *starts = input + span + 4, *masks = starts + span / 8, *variants = masks + span;
+  vpairs pairs = (vpairs)to_bytes(nearest(x[0] * inverse), nearest(x[1] * inverse), nearest(x[2] * inverse), nearest(x[3] * inverse));
+  vpairs flips = (pairs ^ pairs << 8) >= 0;
   Bytes seconds = ((Bytes *)masks)[group] = (Bytes)(flips << 8);
-  *(Bytes *)values = ((Bytes)pairs ^ seconds) - seconds;
+  ((Bytes *)input)[group] = ((Bytes)pairs ^ seconds) - seconds;
   vi sums = multiply_pairs((vi)((pairs & flips) >> 8), splat_int(255 * 0x10001));
   sums -= multiply_pairs(multiply_bytes(splat_int(0x01010101), (vi)pairs), splat_int(128 * 0x10001));
   copy_bytes(starts + 4 * group, &(i32){lanes_sum_int(sums)[0]}, 4);
+  vi offsets = multiply_pairs((vi)flips, splat_int((u32)-32 << 16 | (u16)-16));
+  offsets = to_bytes(offsets, offsets, offsets, offsets);
+  copy_bytes(variants + 8 * group, &offsets, 8);
 }
 #endif
 
 // Rounds a row to 8 bits, with a scale for each span, as the `Input` of input_int.h. A NaN reaches the scale.
 INLINE void quantize(char *restrict y, const float *x, int width, int span, int group, int zero, int has_minimum) {
   int flipped = TARGET_AVX2 && zero == 128, centred = TARGET_AVX2 && zero && !flipped;
-  int span_bytes = span + 4 + MAX(4, span / group * (centred || flipped ? 4 : 2)) + flipped * span;
+  int span_bytes = span + 4 + MAX(4, span / group * (centred || flipped ? 4 : 2)) + flipped * span * 5 / 4;
   for (const float *end = x + width; x < end; x += span, y += span_bytes) {
     vi largest = (vi)splat(1e-30f);
     for (int i = 0; i < span; i += LANES) largest = larger_int(largest, *(const vi *)(x + i) & 0x7fffffff);
     vf limit = (vf)lanes_max_int(largest), inverse = 127 / limit;
     float scale = limit[0] * (1 / 127.f);
     copy_bytes(y + span, &scale, 4);
-    UNROLLED for (int g = 0; g < span / group; g++) {
+#if TARGET_AVX2
+    UNROLLED for (int g = 0; g < span / group && flipped; g++) flip(y, span, g, (const vf *)(x + g * group), inverse);
+#endif
+    UNROLLED for (int g = 0; g < span / group && !flipped; g++) {
       vu sums = {0};
       UNROLLED for (int i = g * group; i < (g + 1) * group; i += LANES) {
         vi rounded = nearest(*(const vf *)(x + i) * inverse);
         *(vbyte *)(y + i) = __builtin_convertvector(rounded, vbyte);
         sums += (vu)rounded;
       }
-      if (flipped) continue;
       i16 sum = lanes_sum_int((vi)sums)[0];
       char *after = y + span + 4;
       vi halves = (vi)sums + SWAPPED((vi)sums, 4);
@@ -173,8 +179,4 @@ INLINE void quantize(char *restrict y, const float *x, int width, int span, int 
       else copy_bytes(after, &(i32){-zero * sum}, 4);
     }
   }
-#if TARGET_AVX2
-  for (char *input = y - width / span * span_bytes; flipped && input < y; input += span_bytes)
-    for (int g = 0; g < span / group; g++) flip(input, span, g);
-#endif
 }

@@ -47,7 +47,14 @@ INLINE int any(vi mask) {
 
 INSTRUCTION(vi, multiply_pairs, "vpmaddwd")
 INSTRUCTION(vi, multiply_bytes, "vpmaddubsw")
-INSTRUCTION(vi, times_sign_of, "vpsignb")
+INSTRUCTION(vi, narrow_words, "vpackssdw")
+INSTRUCTION(vi, narrow_pairs, "vpacksswb")
+
+// All their numbers in order, a byte each.
+INLINE vi to_bytes(vi a, vi b, vi c, vi d) {
+  vi mixed = narrow_pairs(narrow_words(a, b), narrow_words(c, d));
+  return __builtin_shufflevector(mixed, mixed, 0, 4, 1, 5, 2, 6, 3, 7);
+}
 
 INLINE vi dot2(vi sum, vi a, vi b) { return sum + multiply_pairs(a, b); }
 
