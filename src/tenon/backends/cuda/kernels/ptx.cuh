@@ -60,10 +60,10 @@ INLINE void wait_for_count(const u32* count, u32 least) {
     __trap();
 }
 
-// Each count has a barrier of its own, as racecheck loses track of one whose count changes.
+// Of whole warps. Racecheck does not follow the barrier that a warp may enter in parts, `barrier.sync`.
 template <int COUNT> INLINE void sync_first_threads() {
-    if constexpr (COUNT == THREADS) asm volatile("barrier.sync 0;" ::: "memory");
-    else asm volatile("barrier.sync %0, %1;" ::"n"((COUNT / 32 - 1) % 15 + 1), "n"(COUNT) : "memory");
+    if constexpr (COUNT == THREADS) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" ::"n"((COUNT / 32 - 1) % 15 + 1), "n"(COUNT) : "memory");
 }
 
 // Starts a copy of 16 bytes from global to shared memory.
