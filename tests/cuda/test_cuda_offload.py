@@ -142,9 +142,10 @@ def test_a_dense_model_samples_in_ragged_batches(place, name, offload, tiny_fold
 
 @pytest.mark.parametrize(("place", "name"), cases("deepseek-v4", "inkling", quick=[]))
 def test_a_checkpoints_own_drafter_is_placed_like_its_model(place, name, offload, tmp_path, steady):  # noqa: F811
-    made = offload("all" if name == "inkling" else "half")  # its drafter has no experts
+    made = offload("half")
     test_cuda_engine.test_each_drafter(place, name, tmp_path, steady)
-    assert any("mtp" in weight.name for weight in made[0].kept)
+    # Inkling's drafter has no experts, and dense weights leave only after all of those.
+    assert made[0].kept and any("mtp" in weight.name for weight in made[0].kept) == (name == "deepseek-v4")
 
 
 @pytest.fixture
