@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all, in the order above")
     parser.add_argument("--output", type=Path, default=ROOT / "build", help="where gpu.md and gpu.log go")
     parser.add_argument(
-        "--seconds", type=float, default=570, help="what is not done by then is left out; by default 570"
+        "--seconds", type=float, default=1800, help="what is not done by then is left out; by default 1800"
     )
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

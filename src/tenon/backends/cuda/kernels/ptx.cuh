@@ -60,7 +60,7 @@ INLINE void wait_for_count(const u32* count, u32 least) {
     __trap();
 }
 
-// Of whole warps. Racecheck does not follow the barrier that a warp may enter in parts, `barrier.sync`.
+// COUNT is a number of threads, in whole warps.
 template <int COUNT> INLINE void sync_first_threads() {
     if constexpr (COUNT == THREADS) __syncthreads();
     else asm volatile("bar.sync %0, %1;" ::"n"((COUNT / 32 - 1) % 15 + 1), "n"(COUNT) : "memory");
