@@ -12,7 +12,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # page: (its hardware, the rows to show). Each row's name is the start of its first cell.
 SHOWN = {
     "performance.md": ("2 cores of a Zen 3", ["SmolLM2-135M Q8_0", "SmolLM2-1.7B Q4_K_M", "gpt-oss-20b"]),
-    "gpu.md": ("H200", ["Qwen3-0.6B bf16", "Qwen3-8B bf16", "Qwen3-8B Q4_K"]),
+    "gpu.md": ("H100, random weights", ["Qwen3-0.6B bf16", "Qwen3-8B bf16", "Qwen3-8B Q4_K", "gpt-oss-20b"]),
 }
 LABELS, PANEL, LONGEST, ROW, BAR = 190, 320, 190, 36, 13  # in pixels
 OURS, THEIRS, INK = "#c2571a", "#a3a9b0", "#24292f"
