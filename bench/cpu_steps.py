@@ -13,7 +13,7 @@ import numpy as np
 import tenon
 from tenon.backends.cpu import compiler
 from tenon.backends.cpu.backend import CpuBackend
-from tenon.core.state import pages_for
+from tenon.core.layout import pages_for
 from tenon.core.step import Chunk
 
 SHAPE_CONSTANT = re.compile(r"^#define (COLUMNS|PANEL_BYTES|X_STRIDE|Y_STRIDE) (\d+)$", re.MULTILINE)

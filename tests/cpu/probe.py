@@ -9,7 +9,7 @@ from tenon.backends.cpu.layouts import Integers, layout_of
 from tenon.backends.reference import ReferenceBackend
 from tenon.core import ops
 from tenon.core.graph import Model
-from tenon.core.state import pages_for
+from tenon.core.layout import pages_for
 from tenon.core.step import Chunk
 from tenon.formats import blocks
 from tenon.formats.weight import Weight

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tenon.backends import open_backend
+from tenon.checks import require
 from tenon.core.graph import Model
 from tenon.core.layout import Recurrent
-from tenon.core.sampling import require
 from tenon.core.step import Backend, Chunk, Result
 from tenon.drafting import Drafting
 from tenon.errors import TenonError

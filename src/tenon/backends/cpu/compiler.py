@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tenon import cache, machine
 from tenon.backends.cpu.target import Target
-from tenon.core.state import PAGE_TOKENS
+from tenon.core.layout import PAGE_TOKENS
 from tenon.errors import TenonError
 from tenon.report import progress
 
