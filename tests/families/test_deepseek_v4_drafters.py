@@ -144,7 +144,16 @@ def alone_in_a_gguf(model, folder):
     return {"model": path, "draft": folder / "drafter.gguf", "cache_bytes": 1 << 26}
 
 
-class TestMtp(DrafterChecks):
+class V4Checks(DrafterChecks):
+    def test_the_cpu_drafts_as_the_reference_does(self, model, ids, device, tmp_path):
+        """With FP8 experts. FP4 ones get 8-bit inputs, which alone moves a guess's chance by about the bound."""
+        model = copy.deepcopy(model)
+        self.publish(model, tmp_path, "fp8")
+        arguments = {"model": tmp_path, "draft": "mtp", "cache_bytes": 1 << 26}
+        super().test_the_cpu_drafts_as_the_reference_does((model, arguments), ids, device)
+
+
+class TestMtp(V4Checks):
     faults = {  # noqa: RUF012
         "no enorm": lambda mtp: remove(mtp, "enorm"),
         "no hnorm": lambda mtp: remove(mtp, "hnorm"),
@@ -156,8 +165,8 @@ class TestMtp(DrafterChecks):
         model = make()
         return with_drafter(model, randomise(Mtp(model.config), seed=2))
 
-    def publish(self, model, folder):
-        write_folder(folder, *published(model, more=model.drafter.tensors()))
+    def publish(self, model, folder, expert_dtype="fp4"):
+        write_folder(folder, *published(model, expert_dtype, model.drafter.tensors()))
 
     def convert(self, model, path):
         """With the drafter's own hc_head, and its projections apart, as forks of llama.cpp write it."""
@@ -195,7 +204,7 @@ class TestMtp(DrafterChecks):
         assert formats(drafting[1]["model"], r"\.[eh]_proj|wq_b|shared_experts") == {"fp8"}
 
 
-class TestDspark(DrafterChecks):
+class TestDspark(V4Checks):
     faults = {  # noqa: RUF012
         "a causal block": lambda dspark: setattr(dspark, "is_causal", True),
         "a longer block": lambda dspark: setattr(dspark, "length", 6),
@@ -212,8 +221,8 @@ class TestDspark(DrafterChecks):
         dspark.confidence.weight.data /= 2  # the streams are not normed for it
         return with_drafter(model, dspark)
 
-    def publish(self, model, folder, **settings):
-        config, tensors = published(model, more=model.drafter.tensors())
+    def publish(self, model, folder, expert_dtype="fp4", **settings):
+        config, tensors = published(model, expert_dtype, model.drafter.tensors())
         write_folder(folder, config | DSPARK | settings, tensors)
 
     def convert(self, model, path, **changes):
