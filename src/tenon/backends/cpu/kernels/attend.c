@@ -52,7 +52,8 @@ INLINE void merge(Mix *restrict into, const Mix *restrict next, int is_first) {
     return;
   }
   float largest = MAX(into->largest, next->largest);
-  vf old = exponential(splat(into->largest - largest)), new = exponential(splat(next->largest - largest));
+  vf both = exponential(choose(LANE_NUMBERS == 0, splat(into->largest), splat(next->largest)) - largest);
+  vf old = splat(both[0]), new = splat(both[1]);
   for (int i = 0; i < DIM_VECTORS; i++) into->values[i] = fused(next->values[i], new, into->values[i] * old);
   into->total = next->total * new[0] + into->total * old[0];
   into->largest = largest;
@@ -155,14 +156,21 @@ static void weigh(float *scores, const Reach *reach, int q, Mix *mix) {
   if (EXTENT && reach->bias[q])
     for (int i = MAX(last + 1 - EXTENT, reach->from); i < MIN(last + 1, reach->to); i++) scores[i] += reach->bias[q][last - i];
   vf largest = splat(-INFINITY), total = splat(0);
-  for (int i = from; i < reach->to; i += LANES) {
+  int is_whole = first <= 0 && last >= SEGMENT - 1;  // then nothing is masked
+  if (is_whole) {
+    vf four[4] = {largest, largest, largest, largest};
+    UNROLLED for (int v = 0; v < SEGMENT / LANES; v++) four[v % 4] = larger(((vf *)scores)[v], four[v % 4]);
+    largest = larger(larger(four[0], four[1]), larger(four[2], four[3]));
+  }
+  for (int i = from; i < reach->to && !is_whole; i += LANES) {
     vf *score = (vf *)(scores + i);
     if (i < first || i + LANES - 1 > last)
       *score = choose((LANE_NUMBERS >= first - i) & (LANE_NUMBERS <= last - i), *score, splat(-INFINITY));
     largest = larger(*score, largest);
   }
   largest = lanes_max(largest);
-  for (int i = from; i < reach->to; i += LANES) total += *(vf *)(scores + i) = exponential(*(vf *)(scores + i) - largest);
+  _Pragma("GCC unroll 4") for (int i = from; i < reach->to; i += LANES)
+    total += *(vf *)(scores + i) = exponential(*(vf *)(scores + i) - largest);
   mix->largest = largest[0], mix->total = lanes_sum(total)[0];
 }
 
