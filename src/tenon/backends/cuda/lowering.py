@@ -127,7 +127,7 @@ class Lowering(RowEmitter):
             half=self.half(stage.weights), tokens=tokens, parts=stage.parts, part_tiles=part_tiles,
             input=source.type, input_stride=source.stride, output=output.type, stride=output.stride,
             row_tiles=tiling.row_tiles, stages=tiling.stages, max_bands=tiling.max_bands,
-            lone=tokens == 1 and not target.tuning.deterministic, blocks_at_once=tiling.blocks_at_once,
+            lone=tiling.lone, blocks_at_once=tiling.blocks_at_once,
         )  # fmt: skip
         matrix = self.resident.matrices[stage.weights]
         arguments: list[Argument] = [output, matrix, source, self.norm(norm), rows, *operands]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tenon.backends.cuda.device import Card
-from tenon.backends.cuda.layouts import TILE_ROWS, Layout
+from tenon.backends.cuda.layouts import QUANTISED, TILE_ROWS, Layout
 
 TOKEN_TILES = 1, 8, 16, 32, 64  # a product has a kernel for each
 GROUP_TOKENS = 16, 32, 64, 128  # and so do experts
@@ -84,6 +84,7 @@ class ProductTiling:
     row_tiles: int
     stages: int
     max_bands: int
+    lone: bool
     blocks_at_once: int
     shared_bytes: int
     grid: int
@@ -146,7 +147,13 @@ def tile_product(
 ) -> ProductTiling:
     """`tokens` is one of TOKEN_TILES."""
     units, limit = layout.units(columns), card.block_shared_bytes - PRODUCT_STATIC_BYTES
-    warps = product_warps(card, tuning, layout, columns, tokens)
+    # On Hopper, one token goes no slower a batch's way through Q8_0, and faster through a quantised matrix of several
+    # waves, such as a head. lone.cuh would spill registers there.
+    has_waves = parts * part_tiles * tuning.single_warps * TILE_ROWS * 4 > card.processors * SUMS_BYTES
+    would_spill = card.has_warpgroups and not layout.dense and (has_waves or layout == QUANTISED["q8_0"])
+    like_a_batch = tuning.deterministic or (tokens == 1 and would_spill)
+    warps = product_warps(card, replace(tuning, deterministic=like_a_batch), layout, columns, tokens)
+    lone = tokens == 1 and not like_a_batch
     input_bytes = 2 * units * layout.unit_columns if tokens == 1 else 0
     tile_sums_bytes = warps * TILE_ROWS * tokens * 4
 
@@ -178,8 +185,9 @@ def tile_product(
     shared_bytes = _spread(card, tuning, shared_bytes, grid, max_bands * band_tiles * parts * TILE_ROWS * columns)
     # Room for two lets the next kernel start early. But decoding a large matrix does better with the registers.
     is_large = grid <= card.processors and 2 * shared_bytes > card.block_shared_bytes
-    at_once = 1 if tokens > 1 or (is_large and layout.low_bits + layout.high_bits <= tuning.roomy_bits) else 2
-    return ProductTiling(warps, row_tiles, stages, max_bands, at_once, shared_bytes, grid)
+    is_roomy = is_large and layout.low_bits + layout.high_bits <= tuning.roomy_bits
+    at_once = 1 if tokens > 1 or is_roomy or not (layout.dense or card.has_warpgroups) else 2  # timed on Hopper only
+    return ProductTiling(warps, row_tiles, stages, max_bands, lone, at_once, shared_bytes, grid)
 
 
 def tile_wide(
