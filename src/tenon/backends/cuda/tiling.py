@@ -12,6 +12,7 @@ SPREAD_TILES = 2048  # for which wide.cu's strands can be spread over blocks: ea
 WIDE_SPARE_BYTES = 1024 + 128  # to align its ring, and for its signals
 MAX_GROUP_SUMS = 128  # in a thread's registers
 MAX_STAGES = 8
+WIDE_INPUT = 24 << 10  # columns. A wider token needs all of a block's registers on its way to shared memory.
 ANY = 1 << 30  # number of tokens
 SUMS_BYTES = 16 << 10  # a block takes more bands only while their sums fit in this
 # Room for the shared memory that kernels declare themselves.
@@ -185,7 +186,7 @@ def tile_product(
     shared_bytes = _spread(card, tuning, shared_bytes, grid, max_bands * band_tiles * parts * TILE_ROWS * columns)
     # Room for two lets the next kernel start early. But decoding a large matrix does better with the registers.
     is_large = grid <= card.processors and 2 * shared_bytes > card.block_shared_bytes
-    is_roomy = is_large and layout.low_bits + layout.high_bits <= tuning.roomy_bits
+    is_roomy = (is_large and layout.low_bits + layout.high_bits <= tuning.roomy_bits) or columns > WIDE_INPUT
     at_once = 1 if tokens > 1 or is_roomy or not (layout.dense or card.has_warpgroups) else 2  # timed on Hopper only
     return ProductTiling(warps, row_tiles, stages, max_bands, lone, at_once, shared_bytes, grid)
 
