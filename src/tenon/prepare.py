@@ -116,9 +116,10 @@ class Preparer:
         if len(ids) > self._context:
             raise PromptTooLong(len(ids), self._context)
         vocab = self._loaded.model.vocab
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab:  # without a loop in Python
+            return ids
         for token in ids:
-            if type(token) is not int or not 0 <= token < vocab:
-                require("A token id", token, 0, vocab - 1, whole=True)
+            require("A token id", token, 0, vocab - 1, whole=True)
         return [int(token) for token in ids]
 
     def _before_last_message(self, ids: list[int], attached: Attachments) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from tenon.core import cuts
-from tenon.core.layout import PAGE_TOKENS, Layout
+from tenon.core.layout import PAGE_TOKENS, Layout, pages_for
 from tenon.core.request import Request
 from tenon.core.state import Key, PagePool
 from tenon.core.step import Chunk
@@ -42,14 +42,15 @@ class PrefixCache:
 
     def awaits(self, request: Request, cached: int, running: list[Request]) -> bool:
         """Whether a running request will soon offer a longer prefix. It is asked for the snapshot that this takes."""
-        usable = self._usable_pages(request)
+        usable, least = self._usable_pages(request), pages_for(max(cached + 1, WORTH_WAITING_TOKENS))
+        if usable < least:
+            return False
+        key = request.keys(least)[least - 1]
         for other in running:
             prompt_pages = other.prompt_tokens // PAGE_TOKENS
-            if other.tables.published > prompt_pages:
+            if prompt_pages < max(least, other.tables.published) or other.keys(least)[least - 1] != key:
                 continue
             cut = _shared_pages(request, other, min(usable, prompt_pages)) * PAGE_TOKENS
-            if cut <= cached or cut < WORTH_WAITING_TOKENS:
-                continue
             if self.takes_snapshots:
                 for sharer in request, other:  # if it is too late for the other, this one takes it
                     sharer.forks.add(cut)

@@ -55,7 +55,9 @@ class Request:
         """The prefix-cache keys of at least its first so many pages, which must be full."""
         for page in range(len(self._keys), pages):
             previous = self._keys[-1] if page else self.salt
-            previous += b"".join(item.name for item in self.media if item.start // PAGE_TOKENS == page)
+            for item in self.media:
+                if item.start // PAGE_TOKENS == page:
+                    previous += item.name
             self._keys.append(page_key(previous, self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]))
         return self._keys
 

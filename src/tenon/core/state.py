@@ -75,7 +75,7 @@ class PagePool:
         for page in reversed(pages):  # a sequence's end is evicted before its start, which more prompts share
             self._holders[page] -= 1
             if self._holders[page] == 0:
-                del self._holders[page]
+                self._holders.pop(page)
                 if page in self._key_of:
                     (self._idle_spare if page in self._spare else self._idle)[page] = None
                 else:
