@@ -44,7 +44,7 @@ TARGETS = (  # in order of preference
     # Only TENON_CPU chooses it: on a Xeon, its products have half the rate of those in f32.
     Target("avx512_bf16", "AVX-512 with BF16", (*AVX512, "avx512bf16"), 16, (2, 6), (4, 6), bf16_products=True),
     Target("avx_vnni", "AVX-VNNI", (*AVX2, "avxvnni"), 8, (2, 4), (2, 6)),
-    Target("avx2", "AVX2", AVX2, 8, (1, 8), (2, 6), 4, 2048, int_product="linear_avx2.c"),
+    Target("avx2", "AVX2", AVX2, 8, (1, 8), (2, 6), 4, 640, int_product="linear_avx2.c"),
     Target("i8mm", "NEON with i8mm", ("dotprod", "i8mm"), 4, (2, 6), (4, 6), signed_bytes=True, proven=False),
     Target("neon", "NEON with dotprod", ("dotprod",), 4, (2, 4), (4, 6), signed_bytes=True, proven=False),
     Target("portable", "portable C", (), 4, (1, 4), (2, 4)),

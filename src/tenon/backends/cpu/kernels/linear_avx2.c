@@ -37,13 +37,14 @@ INLINE void multiply_unit(const Span *span, Source source, Across *copy, const I
                           const Offsets at, int rows) {
   const char *values = (const char *)x->values + unit * UNIT;
   __asm__("" : "+r"(values));  // an address without an index is a shorter instruction
-  Across part[MAX(TILE, 2)], codes;
+  Across part[MAX(TILE, 2)], codes, scale;
   UNROLLED for (int q = 0; q < UNIT / 4; q++) {
     int group = 4 * q / GROUP, starts = q % QUADS_A_PART == 0, ends = (q + 1) % QUADS_A_PART == 0;
     EACH_VECTOR(v) {
       if (source != KEPT && v % WIDE == 0) fetch_ahead(SPAN_OF(v), unit, q);
       if (source != KEPT) codes[v] = code_quad(SPAN_OF(v)->codes[unit][v % WIDE], q);
       if (source == KEEPING && BITS < 8) copy[q][v] = codes[v];
+      scale[v] = scales[group][v];
     }
     UNROLLED for (int r = 0; r < rows; r++) {
       vi inputs = splat_word(values + at.x[r] + 4 * q), start = splat_int(0);
@@ -62,12 +63,12 @@ INLINE void multiply_unit(const Span *span, Source source, Across *copy, const I
         IN_ORDER("vpmaddubsw", pairs, pairs, "x", inputs);
         IN_ORDER("vpmaddwd", pairs, pairs, "x", splat_int(0x10001));
         IN_ORDER("vpaddd", part[r][v], part[r][v], "x", pairs);
-        if (ends) total[r][v] += part[r][v] * scales[group][v];
+        if (ends) total[r][v] += part[r][v] * scale[v];
 #else
         if (starts && !CENTRED) part[r][v] = multiply_bytes(codes[v], inputs);
         else ADD_PRODUCTS("vpmaddubsw", "vpaddw", part[r][v], codes[v], inputs);
-        if (ends && GROUPS == 1 && q < QUADS_A_PART) total[r][v] = multiply_pairs(part[r][v], scales[group][v]);
-        else if (ends) ADD_PRODUCTS("vpmaddwd", "vpaddd", total[r][v], part[r][v], scales[group][v]);
+        if (ends && GROUPS == 1 && q < QUADS_A_PART) total[r][v] = multiply_pairs(part[r][v], scale[v]);
+        else if (ends) ADD_PRODUCTS("vpmaddwd", "vpaddd", total[r][v], part[r][v], scale[v]);
 #endif
         if (ends && GROUPS > 1 && rows * TOGETHER(rows) * WIDE > 4) LEAVE_IN_MEMORY(total[r][v]);
       }
@@ -102,8 +103,9 @@ INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, co
 #if GROUPS == 1
   EACH_SUM(r, v) SUM(r, v) = fused(factor[v], splat(INPUT(r)->sum), SUM(r, v));
 #else
-  EACH_SUM(r, v) total[r][v] = weighed_sums(SPAN_OF(v), v % WIDE, INPUT(r), GROUPS / 4);
-  add_totals(sums, total, factor, x, at, rows);
+  Across weighed[MAX(TILE, 2)];  // after a store to `total`, the compiler would unpack the minimums again
+  EACH_SUM(r, v) weighed[r][v] = weighed_sums(SPAN_OF(v), v % WIDE, INPUT(r), GROUPS / 4);
+  add_totals(sums, weighed, factor, x, at, rows);
 #endif
 #endif
   EACH_SUM(r, v) total[r][v] = splat_int(0);

@@ -15,7 +15,7 @@ typedef struct {
 
 INLINE void lay_out(Variants *variants, const Span *span) {
   EACH_ACROSS(v) {
-    prefetch(SPAN_OF(v) + VARIANT_SPANS, sizeof(Span));
+    prefetch_far(SPAN_OF(v) + VARIANT_SPANS, sizeof(Span));
     variants->scale[v] = span_scale(SPAN_OF(v), v % WIDE);
     UNROLLED for (int q = 0; q < UNIT / 4; q++) {
       vi codes = code_quad(SPAN_OF(v)->codes[0][v % WIDE], q);
@@ -28,15 +28,23 @@ INLINE void lay_out(Variants *variants, const Span *span) {
 INLINE void add_variants(vf *sums, const Variants *variants, i64 spans, const Input *x, const Offsets at, int rows) {
   ROLLED for (const Variants *end = variants + spans; variants < end; variants++, x++) {
     Across total[DOWN], part;
-    UNROLLED for (int q = 0; q < UNIT / 4; q++)
-      UNROLLED for (int r = 0; r < rows; r++) {
-        const vi *codes = (const vi *)((const i64 *)variants->codes[q] + INPUT(r)->variants[q]);
-        __asm__("" : "+r"(codes));
-        vi inputs = splat_word(INPUT(r)->values + 4 * q);
-        EACH_ACROSS(v) IN_ORDER("vpmaddubsw", part[v], codes[v], "x", inputs);
-        EACH_ACROSS(v) IN_ORDER("vpmaddwd", part[v], part[v], "x", splat_int(0x10001));
-        EACH_ACROSS(v) IN_ORDER("vpaddd", total[r][v], q ? total[r][v] : splat_word(INPUT(r)->starts), "x", part[v]);
+    vi start[DOWN];
+    UNROLLED for (int r = 0; r < rows; r++) {
+      if (!EXPERTS) prefetch((const char *)INPUT(r) + 2 * DOWN * X_STRIDE, sizeof(Input));
+      start[r] = splat_word(INPUT(r)->starts);
+    }
+    // Each turn's parts are added between the next turn's multiplications, by when they are ready.
+    UNROLLED for (int turn = 0; turn < UNIT / 4 * rows; turn++) {
+      int q = turn / rows, r = turn % rows, last = (r + rows - 1) % rows;
+      const vi *codes = (const vi *)((const i64 *)variants->codes[q] + INPUT(r)->variants[q]);
+      vi inputs = splat_word(INPUT(r)->values + 4 * q);
+      EACH_ACROSS(v) {
+        if (turn) IN_ORDER("vpaddd", total[last][v], turn > rows ? total[last][v] : start[last], "x", part[v]);
+        IN_ORDER("vpmaddubsw", part[v], codes[v], "x", inputs);
       }
+      EACH_ACROSS(v) IN_ORDER("vpmaddwd", part[v], part[v], "x", splat_int(0x10001));
+    }
+    EACH_ACROSS(v) total[rows - 1][v] += part[v];
     UNROLLED for (int r = 0; r < rows; r++) {
       vf scale = splat(INPUT(r)->scale);
       EACH_ACROSS(v) {
@@ -58,11 +66,7 @@ __attribute__((noinline)) static void multiply_variants(const char *panel, const
 #define ADD_VARIANTS(count) \
   add_variants(&SUM(row, v), variants, spans, (const Input *)(inputs + X_OFFSET(at, row)) + first, \
                (Offsets){{0, X_OFFSET(at, row + count - 1) - X_OFFSET(at, row)}}, count)
-    ROLLED for (; row + DOWN <= rows; row += DOWN) {
-      for (int i = 0; first + spans == SPANS && i < DOWN * ACROSS; i++)
-        __builtin_prefetch(&STREAM_OUTPUT(y + Y_OFFSET(at, row + i % DOWN), v + i / DOWN), 1);
-      ADD_VARIANTS(DOWN);
-    }
+    ROLLED for (; row + DOWN <= rows; row += DOWN) ADD_VARIANTS(DOWN);
     if (row < rows) ADD_VARIANTS(1);
   }
   for (i64 row = 0; row < rows; row++)
