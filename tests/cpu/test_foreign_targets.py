@@ -47,13 +47,13 @@ def test_the_rest_on_arm(use_foreign):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["q8_0", "q4_k", "q6_k"])
-def test_amx_gives_the_bits_of_avx512(use_foreign, format):
-    weight, x = random_weight(format, 77, 512), random(64, 512)
+@pytest.mark.parametrize(("format", "columns"), [("q8_0", 224), ("q4_1", 192), ("q4_k", 512), ("q6_k", 512)])
+def test_amx_gives_the_bits_of_avx512(use_foreign, format, columns):
+    weight, x = random_weight(format, 77, columns), random(64, columns)
     use_foreign("amx")
     probe = Probe(x, lambda x: ops.linear(x, weight), 77, threads=1)
     few_rows = probe.run(sizes=(15, 6))
-    for sizes in (64,), (33, 31):
+    for sizes in (64,), (33, 16):
         np.testing.assert_array_equal(probe.run(sizes), few_rows)
     assert np.abs(few_rows - x @ weight.values().T).max() < 0.03 * np.abs(few_rows).max()
 
@@ -67,7 +67,7 @@ def test_experts_on_amx(use_foreign):
 @on_x86
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name, wanted, unwanted", [("avx_vnni", "{vex} vpdpbusd", "zmm"), ("amx", "tdpbsud %tmm5,%tmm4,%tmm0", "ud2")]
+    "name, wanted, unwanted", [("avx_vnni", "{vex} vpdpbusd", "zmm"), ("amx", "tdpbsud %tmm6,%tmm4,%tmm0", "ud2")]
 )
 def test_the_real_instructions_assemble(name, wanted, unwanted):
     chosen = foreign.TARGETS[name]

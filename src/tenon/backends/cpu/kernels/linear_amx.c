@@ -5,108 +5,146 @@
 #include "linear_int.c"
 
 #define BLOCK_ROWS 16
-#define FEWEST_ROWS 32  // that repay unpacking the codes
 #define DEPTH MIN(SPAN, 64)  // the columns that one instruction takes
+// The spans that are unpacked and multiplied together. Tiles reach the vector registers only through memory, which is
+// slow to turn round; but with twice as many, a Xeon loses a sixth of its speed.
+#define STRETCH MAX(128 / SPAN, 1)
 // A span's groups have different scales, so its codes are multiplied by them first. That makes two bytes of each.
 #define BYTES (GROUPS == 1 ? 1 : 2)
 _Static_assert(WIDE == 2 && LANES == 16, "the tile registers are dealt out for this");
 
-// Tile registers 0 to 3 hold sums, 4 holds inputs, and 5 to 7 hold codes.
+// Tile registers 0 to 3 hold sums, 4 and 5 hold inputs, and 6 and 7 hold codes.
 static const _Alignas(64) struct {
   u8 palette, first_row, reserved[14];
   u16 row_bytes[16];
   u8 rows[16];
 } tile_settings = {
     .palette = 1,
-    .row_bytes = {64, 64, 64, 64, DEPTH, 64, 64, 64},
-    .rows = {BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, DEPTH / 4, DEPTH / 4, DEPTH / 4},
+    .row_bytes = {64, 64, 64, 64, DEPTH, DEPTH, 64, 64},
+    .rows = {BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, DEPTH / 4, DEPTH / 4},
 };
 
-typedef vi Codes[BYTES][WIDE][SPAN / 4];  // unsigned low bytes, then signed high ones
+typedef struct {
+  vi codes[BYTES][WIDE][SPAN / 4];  // the highest byte is signed
+  vf scale[WIDE], minimum[WIDE];
+  vi group_minimums[WIDE][GROUPS / 2];  // in pairs, as `Input` has its sums
+} Unpacked;
 typedef vi Totals[BYTES][WIDE][BLOCK_ROWS];
+typedef VECTOR(i8, 4 * LANES) vcodes;
 
-INLINE void unpack_span(Codes codes, const Span *span) {
-  UNROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
-    UNROLLED for (int q = 0; q < UNIT / 4; q++) {
-      fetch_ahead(span, unit, q);
-      UNROLLED for (int w = 0; w < WIDE; w++) {
-        vi four = code_quad(span->codes[unit][w], q);
-        int at = unit * UNIT / 4 + q;
+INLINE vi weighed_byte(const Span *span, int w, int at, vi four, int byte) {
 #if GROUPS == 1
-        codes[0][w][at] = four;
+  return (vi)((vcodes)four - (i8)ZERO);
 #else
-        int group = 4 * at / GROUP;
-        vi biased = scale_quad(span, w, group / 4) >> group % 4 * 8 & 255;
-        vpairs scale = (vpairs)(biased | biased << 16) - SCALE_ZERO;
-        vu even = (vu)(((vpairs)(four & 0x00ff00ff) - ZERO) * scale), odd = (vu)(((vpairs)(four >> 8 & 0x00ff00ff) - ZERO) * scale);
-        codes[0][w][at] = (vi)((even & 0x00ff00ff) | (odd << 8 & 0xff00ff00));
-        codes[1][w][at] = (vi)((even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00));
-#endif
-      }
-    }
-}
-
-INLINE void multiply_block(Totals totals, Codes codes, const Input *x, const Places *at, i64 first) {
-  const char *values = (const char *)x + X_OFFSET(at, first);
-  _Alignas(64) char gathered[BLOCK_ROWS][SPAN];  // a tile's rows must be evenly spaced
-  for (int r = 0; EXPERTS && r < BLOCK_ROWS; r++) copy_bytes(gathered[r], (const char *)x + at->x[first + r], SPAN);
-  ZERO_TILE(0); ZERO_TILE(1);
-  if (BYTES == 2) { ZERO_TILE(2); ZERO_TILE(3); }
-  UNROLLED for (int column = 0; column < SPAN; column += DEPTH) {
-    LOAD_TILE(4, (EXPERTS ? gathered[0] : values) + column, EXPERTS ? SPAN : X_STRIDE);
-    LOAD_TILE(5, codes[0][0] + column / 4, 64); DOT_UNSIGNED_TILE(0, 4, 5);
-    LOAD_TILE(6, codes[0][1] + column / 4, 64); DOT_UNSIGNED_TILE(1, 4, 6);
-#if BYTES == 2
-    LOAD_TILE(7, codes[1][0] + column / 4, 64); DOT_SIGNED_TILE(2, 4, 7);
-    LOAD_TILE(5, codes[1][1] + column / 4, 64); DOT_SIGNED_TILE(3, 4, 5);
-#endif
-  }
-  STORE_TILE(0, totals[0][0], 64); STORE_TILE(1, totals[0][1], 64);
-#if BYTES == 2
-  STORE_TILE(2, totals[1][0], 64); STORE_TILE(3, totals[1][1], 64);
+  int group = 4 * at / GROUP;
+  vi biased = scale_quad(span, w, group / 4) >> group % 4 * 8 & 255;
+  vpairs scale = (vpairs)(biased | biased << 16) - SCALE_ZERO;
+  vu even = (vu)(((vpairs)(four & 0x00ff00ff) - ZERO) * scale), odd = (vu)(((vpairs)(four >> 8 & 0x00ff00ff) - ZERO) * scale);
+  return (vi)(byte ? (even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00) : (even & 0x00ff00ff) | (odd << 8 & 0xff00ff00));
 #endif
 }
 
-// Adds the span to the outputs of the rows `from` to `to`. The block's totals start at row `first`.
-INLINE void add_block(Totals totals, const Span *restrict span, const Input *x, char *restrict y, const Places *at, i64 first, i64 from, i64 to) {
-  for (i64 row = from; row < to; row++) {
-    const Input *input = (const Input *)((const char *)x + X_OFFSET(at, row));
-    vf *sum = (vf *)(y + Y_OFFSET(at, row));
-    prefetch_far((const char *)(input + 1) + 63, sizeof(Input));  // a step's inputs may not fit the second cache
-    UNROLLED for (int w = 0; w < WIDE; w++) {
-      vi total = totals[0][w][row - first];
-#if GROUPS > 1
-      total += totals[1][w][row - first] * 256;
-#elif !MINIMUM
-      total += input->start;
+INLINE void unpack_span(Unpacked *restrict to, const Span *restrict span) {
+  UNROLLED for (int w = 0; w < WIDE; w++) {
+    to->scale[w] = span_scale(span, w);
+#if MINIMUM
+    to->minimum[w] = from_f16(span->minimum[w]);
 #endif
 #if MINIMUM && GROUPS > 1
-      sum[w] = fused(to_float(weighed_sums(span, w, input, GROUPS / 4)), from_f16(span->minimum[w]) * input->scale, sum[w]);
-#elif MINIMUM
-      sum[w] = fused(from_f16(span->minimum[w]), splat(input->sum), sum[w]);
+    UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++)
+      to->group_minimums[w][pair] = scale_quad(span, w, GROUPS / 4 + pair / 2) >> pair % 2 * 8 & 0x00ff00ff;
 #endif
-      sum[w] = fused(to_float(total), span_scale(span, w) * input->scale, sum[w]);
+  }
+  UNROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
+    UNROLLED for (int q = 0; q < UNIT / 4; q++)
+      UNROLLED for (int w = 0; w < WIDE; w++) {
+        int at = unit * UNIT / 4 + q;
+        vi four = code_quad(span->codes[unit][w], q);
+        UNROLLED for (int byte = 0; byte < BYTES; byte++) to->codes[byte][w][at] = weighed_byte(span, w, at, four, byte);
+      }
+}
+
+#define MULTIPLY_PAIR(DOT, first, second, inputs, codes, column) \
+  LOAD_TILE(6, (codes)[0] + (column) / 4, 64), DOT(first, inputs, 6), \
+  LOAD_TILE(7, (codes)[1] + (column) / 4, 64), DOT(second, inputs, 7)
+
+INLINE void multiply_block(Totals *totals, const Unpacked *spans, const Input *x, i64 stride, int count) {
+#if GROUPS == 1  // a span is stored while the next is multiplied
+#define MULTIPLY(s, first, second, inputs) \
+  if ((s) < count) ZERO_TILE(first), ZERO_TILE(second), LOAD_TILE(inputs, x[s].values, stride), \
+                 MULTIPLY_PAIR(DOT_SIGNED_TILE, first, second, inputs, spans[s].codes[0], 0)
+#define STORE(s, first, second) \
+  if (0 <= (s) && (s) < count) STORE_TILE(first, totals[s][0][0], 64), STORE_TILE(second, totals[s][0][1], 64)
+  UNROLLED for (int s = 0; s <= count; s += 2) {
+    MULTIPLY(s, 0, 1, 4);
+    STORE(s - 1, 2, 3);
+    MULTIPLY(s + 1, 2, 3, 5);
+    STORE(s, 0, 1);
+  }
+#else
+#define MULTIPLY(column, inputs) \
+  LOAD_TILE(inputs, x->values + column, stride), \
+  MULTIPLY_PAIR(DOT_UNSIGNED_TILE, 0, 1, inputs, spans->codes[0], column), \
+  MULTIPLY_PAIR(DOT_SIGNED_TILE, 2, 3, inputs, spans->codes[1], column)
+  ZERO_TILE(0), ZERO_TILE(1), ZERO_TILE(2), ZERO_TILE(3);
+  UNROLLED for (int column = 0; column < SPAN; column += 2 * DEPTH) MULTIPLY(column, 4), MULTIPLY(column + DEPTH, 5);
+  STORE_TILE(0, totals[0][0][0], 64), STORE_TILE(1, totals[0][0][1], 64);
+  STORE_TILE(2, totals[0][1][0], 64), STORE_TILE(3, totals[0][1][1], 64);
+#endif
+}
+
+// Adds row `r` of the totals to its outputs.
+INLINE void add_row(vf *restrict y, Totals *restrict totals, int r, const Unpacked *restrict spans, const Input *restrict x, int count) {
+  vf sum[WIDE] = {y[0], y[1]};
+  UNROLLED for (int s = 0; s < count; s++)
+    UNROLLED for (int w = 0; w < WIDE; w++) {
+      vi total = totals[s][0][w][r];
+#if GROUPS > 1
+      total += totals[s][1][w][r] * 256;
+#endif
+#if MINIMUM && GROUPS > 1
+      vi weighed = splat_int(0);
+      UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++)
+        weighed = dot2(weighed, spans[s].group_minimums[w][pair], splat_word(x[s].sums + 2 * pair));
+      sum[w] = fused(to_float(weighed), spans[s].minimum[w] * x[s].scale, sum[w]);
+#elif MINIMUM
+      sum[w] = fused(spans[s].minimum[w], splat(x[s].sum), sum[w]);
+#endif
+      sum[w] = fused(to_float(total), spans[s].scale[w] * x[s].scale, sum[w]);
+    }
+  y[0] = sum[0], y[1] = sum[1];
+}
+
+#define INPUT_OF(row) ((const Input *)((const char *)x + X_OFFSET(at, row)))
+
+INLINE void multiply_stretch(const Span *span, const Input *x, char *y, const Places *at, i64 rows, int count) {
+  _Alignas(64) Unpacked spans[STRETCH];
+  _Alignas(64) Totals totals[STRETCH];
+  struct { _Alignas(64) Input of[STRETCH]; } gathered[BLOCK_ROWS];  // a tile's rows must be evenly spaced
+  ROLLED for (int s = 0; s < count; s++) unpack_span(spans + s, span + s);
+  ROLLED for (i64 from = 0; from < rows; from += BLOCK_ROWS) {
+    // The last block has stale rows if it is gathered, and else overlaps the one before it.
+    i64 to = MIN(from + BLOCK_ROWS, rows), first = EXPERTS ? from : to - BLOCK_ROWS;
+    for (i64 row = from; EXPERTS && row < to; row++) copy_bytes(gathered + row - from, INPUT_OF(row), count * sizeof(Input));
+    multiply_block(totals, spans, EXPERTS ? gathered->of : INPUT_OF(first), EXPERTS ? sizeof *gathered : X_STRIDE, count);
+    ROLLED for (i64 row = from; row < to; row++) {
+      // The first rows share the fetching of later weights, and each fetches its like in the next block.
+      enum { sharing = 2 * BLOCK_ROWS, share = CEIL_DIV(STRETCH * sizeof(Span), 64 * sharing) * 64 };
+      if (row < sharing) prefetch_far((const char *)(span + 2 * STRETCH) + row * share, share);
+      if (row + BLOCK_ROWS < rows) prefetch(INPUT_OF(row + BLOCK_ROWS), STRETCH * sizeof(Input) + 48);
+      add_row((vf *)(y + Y_OFFSET(at, row)), totals, row - first, spans, INPUT_OF(row), count);
     }
   }
 }
 
 static void multiply_panel(const Span *span, const Input *x, char *y, const Places *at, i64 rows) {
-  _Alignas(64) Codes codes;
-  _Alignas(64) Totals totals[2];  // one block is added up while the next is multiplied
   for (i64 row = 0; row < rows; row++) __builtin_memset(y + Y_OFFSET(at, row), 0, PANEL_ROWS * sizeof(float));
-  i64 blocks = CEIL_DIV(rows, BLOCK_ROWS);
-#define FIRST_OF(block) MIN((block) * BLOCK_ROWS, rows - BLOCK_ROWS)  // the last block overlaps the one before it
-  ROLLED for (int s = 0; s < SPANS; s++, span++, x++) {
-    unpack_span(codes, span);
-    ROLLED for (i64 next = 0, done = -1; done < blocks; next++, done++) {
-      if (next < blocks) multiply_block(totals[next % 2], codes, x, at, FIRST_OF(next));
-      if (done >= 0) add_block(totals[done % 2], span, x, y, at, FIRST_OF(done), done * BLOCK_ROWS, MIN(next * BLOCK_ROWS, rows));
-    }
-  }
+  ROLLED for (int left = SPANS / STRETCH; left; left--, span += STRETCH, x += STRETCH) multiply_stretch(span, x, y, at, rows, STRETCH);
+  if (SPANS % STRETCH) multiply_stretch(span, x, y, at, rows, SPANS % STRETCH);
 }
 
 INLINE void multiply(const char *panel, const char *x, char *y, const Places *at, i64 rows) {
-  if (rows < FEWEST_ROWS) return multiply_tiles(panel, x, y, at, rows);
+  if (rows < BLOCK_ROWS) return multiply_tiles(panel, x, y, at, rows);
   CONFIGURE_TILES(tile_settings);
   for (int stream = 0; stream < STREAMS; stream++)
     multiply_panel((const Span *)(panel + stream * STREAM_BYTES), (const Input *)x, y + stream * STREAM_OUTPUT_BYTES, at, rows);

@@ -100,12 +100,12 @@ INLINE vf dot2_bf16(vf sum, vu a, vu b) {
 
 #define CONFIGURE_TILES(settings) __asm__ volatile("ldtilecfg %0" ::"m"(settings))
 #define RELEASE_TILES() __asm__ volatile("tilerelease")
-#define ZERO_TILE(tile) __asm__ volatile("tilezero %%tmm" #tile ::)
-#define LOAD_TILE(tile, rows, stride) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(rows), "r"((i64)(stride)) : "memory")
-#define STORE_TILE(tile, rows, stride) __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(rows), "r"((i64)(stride)) : "memory")
+#define ZERO_TILE(tile) ({ __asm__ volatile("tilezero %%tmm" #tile ::); })
+#define LOAD_TILE(tile, rows, stride) ({ __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(rows), "r"((i64)(stride)) : "memory"); })
+#define STORE_TILE(tile, rows, stride) ({ __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(rows), "r"((i64)(stride)) : "memory"); })
 
 // Row r of `sums` += dot4 of each row q of `codes` with word q of row r of `inputs`. The inputs are signed.
-#define DOT_UNSIGNED_TILE(sums, inputs, codes) __asm__ volatile("tdpbsud %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::)
-#define DOT_SIGNED_TILE(sums, inputs, codes) __asm__ volatile("tdpbssd %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::)
+#define DOT_UNSIGNED_TILE(sums, inputs, codes) ({ __asm__ volatile("tdpbsud %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::); })
+#define DOT_SIGNED_TILE(sums, inputs, codes) ({ __asm__ volatile("tdpbssd %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::); })
 
 #endif
