@@ -23,7 +23,7 @@ extern bool waited;
 extern float every_f16[1 << 16];
 u32 to_f16(float value);
 void barrier();
-void barrier_of_first(int count);
+void meet_at(u64* signal);
 const Message* exchange(const Message& own);  // waits for the whole warp, and returns each lane's message
 void start_copy(void* to, const void* from);
 void signal(u64* signal);

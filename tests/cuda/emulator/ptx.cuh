@@ -12,7 +12,7 @@ inline void wait_for_inputs() { emulator::waited = true; }
 inline void dawdle() {}
 inline void count_arrival(u32* count, u32 most) { atomicInc(count, most); }
 inline void wait_for_count(const u32* count, u32 least) { emulator::wait_for_count(count, least); }
-template <int COUNT> void sync_first_threads() { emulator::barrier_of_first(COUNT); }
+inline void meet_at(u64* signal) { emulator::meet_at(signal); }
 template <class T> T load_fresh(const T* from) { return *from; }
 
 // A copy lands as late as it may, so a kernel that reads too early reads NaN.

@@ -38,7 +38,7 @@ bool waited;
 float every_f16[1 << 16];
 
 static Thread threads[MAX_THREADS];
-static Meeting block_meeting, part_meeting, standstill, warp_meetings[MAX_THREADS / 32];
+static Meeting block_meeting, standstill, warp_meetings[MAX_THREADS / 32];
 static Message messages[MAX_THREADS / 32][2][32];
 static jmp_buf scheduler;
 static void (*kernel)(const void*);
@@ -77,7 +77,6 @@ static void meet(Meeting& meeting, int count) {
 }
 
 void barrier() { meet(block_meeting, thread_count); }
-void barrier_of_first(int count) { meet(part_meeting, count); }
 
 const Message* exchange(const Message& own) {
     Meeting& meeting = warp_meetings[threadIdx.x / 32];
@@ -110,6 +109,12 @@ void wait_for_signal(u64* signal, u32 parity) {
     Thread& self = threads[threadIdx.x];
     self.waits_at = &meeting, self.waits_in_round = parity == meeting.round % 2 ? meeting.round : -1;
     if (self.waits_in_round >= 0) yield();
+}
+
+void meet_at(u64* signal) {
+    const int round = reinterpret_cast<Meeting*>(signal)->round;
+    emulator::signal(signal);
+    wait_for_signal(signal, round % 2);
 }
 
 // Blocks run in turn, so only this block's own threads can still count.

@@ -24,6 +24,7 @@ struct Args {
 
 __shared__ struct {
     Phase phases[2];  // this one, and the next
+    u64 meetings[THREADS / 32];  // of the first warp, of the first two, and so on
     u32* arrivals;
     u32 played;  // the block of the phase's grid
     const Phase* unawaited;
@@ -47,7 +48,11 @@ template <u32 X, u32 Y, int OWN_THREADS> struct Stand {
         return decltype(grid){Y == 1 ? index : index % X, Y == 1 ? 0 : index / X};
     }
 
-    static INLINE void meet() { sync_first_threads<OWN_THREADS>(); }
+    // A named barrier would do, but racecheck reports false hazards after one that some of a block's warps stay out of.
+    static INLINE void meet() {
+        if constexpr (OWN_THREADS == THREADS) __syncthreads();
+        else meet_at(state.meetings + OWN_THREADS / 32 - 1);
+    }
 
     static INLINE void wait() {
         if (threadIdx.x == 0) wait_for_phase();
@@ -85,6 +90,7 @@ KERNEL(1) {
         commit_copies();
     };
     if (threadIdx.x == 0) state.arrivals = &table.arrivals;
+    if (threadIdx.x < THREADS / 32) prepare_signal(state.meetings + threadIdx.x, 32 * (threadIdx.x + 1));
     fetch(0);
     bool has_part = false;
     ROLLED for (u32 index = 0;; index++) {

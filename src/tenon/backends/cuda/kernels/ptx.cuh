@@ -60,12 +60,6 @@ INLINE void wait_for_count(const u32* count, u32 least) {
     __trap();
 }
 
-// COUNT is a number of threads, in whole warps.
-template <int COUNT> INLINE void sync_first_threads() {
-    if constexpr (COUNT == THREADS) __syncthreads();
-    else asm volatile("bar.sync %0, %1;" ::"n"((COUNT / 32 - 1) % 15 + 1), "n"(COUNT) : "memory");
-}
-
 // Starts a copy of 16 bytes from global to shared memory.
 INLINE void copy_async(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
@@ -131,6 +125,14 @@ INLINE void prepare_signal(u64* signal, u32 count) {
 
 INLINE void signal(u64* signal) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(signal)) : "memory");
+}
+
+// A barrier for whole warps: each thread gives the signal, and waits until it goes off.
+INLINE void meet_at(u64* signal) {
+    asm volatile("{.reg .pred done; .reg .b64 round; mbarrier.arrive.shared::cta.b64 round, [%0];"
+                 "again: mbarrier.try_wait.shared::cta.b64 done, [%0], round; @!done bra again;}"
+                 ::"r"(shared_address(signal)) : "memory");
+    __syncwarp();
 }
 
 // When this thread's copies of 16 bytes have arrived.
