@@ -156,13 +156,16 @@ class Lowering(RowEmitter):
         layout, source, rows = layout_of(stage.weights[0].format), self.place(stage.source), self.rows(stage.output)
         columns, half = stage.source.width, self.half(stage.weights)
         stride = layout.units(columns) * layout.unit_columns if tokens else padded(columns)
+        # More blocks make a step of 64 sequences 2% faster with Q4_K weights, but 2% slower with bf16.
+        cut = bool(tokens) and not stage.norm and not layout.dense
         kernel = specialise(
             "arrange", 32 * warps, **norm_constants(stage.norm), columns=columns, tokens=tokens, half=half,
-            input=source.type, input_stride=source.stride, stride=stride,
+            input=source.type, input_stride=source.stride, stride=stride, cut=cut,
         )  # fmt: skip
         if (key := (stage.source, stage.norm, kernel)) not in self._arranged:
             self._arranged[key] = self.buffer(-(-rows // tokens) * tokens if tokens else rows, stride, half)
-            self.call(kernel, (rows, 1), (self._arranged[key], source, self.norm(stage.norm)))
+            shares = -(-stride // (8 * kernel.threads)) if cut else 1
+            self.call(kernel, (rows, shares), (self._arranged[key], source, self.norm(stage.norm)))
         return self._arranged[key]
 
     def _library_product(self, stage: Product) -> None:
