@@ -1,6 +1,7 @@
 """Checks and times the CUDA back end on this machine's GPU, and writes the tables of docs/gpu.md.
 
-    python bench/gpu.py [speed] [families] [speculation] [tests] [sanitizer] [--output FOLDER] [--seconds N]
+    python bench/gpu.py                                      # speed, tests and sanitizer, within ten minutes
+    python bench/gpu.py families speculation option_tests    # the other parts
 
 It needs the `cuda` and `test` extras, a GPU of 80 GB, and compute-sanitizer on PATH. The exit status is 1 if a check
 fails, a target is missed, or the time runs out.
@@ -23,6 +24,9 @@ from tenon import machine
 
 PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb", "short", "-p", "no:cacheprovider"]
 ALONE = "tests/cuda/test_cuda_device.py"  # it fills the GPU's memory
+# The files that test what a user has to ask for, or has only with a model larger than the card.
+OPTIONS = [f"tests/cuda/test_cuda_{name}.py" for name in ("persistent", "deterministic", "tuning", "offload", "ranks")]
+WORKERS = "-n", str(machine.cores()), "--dist", "worksteal", "--durations", "10"
 # Between them these launch every kernel, in each of its ways of working.
 SANITISED = {
     "test_cuda_attention.py": (
@@ -42,8 +46,8 @@ TOOLS = "memcheck", "racecheck", "synccheck"
 
 
 def tests(report: Report) -> None:
-    workers = "-n", str(machine.cores()), "--dist", "worksteal", "--durations", "10"
-    output = report.pytest("tests", [*PYTEST, *workers, "-rfEP", "tests/cuda", "--ignore", ALONE])
+    others = [f"--ignore={file}" for file in (ALONE, *OPTIONS)]
+    output = report.pytest("tests", [*PYTEST, *WORKERS, "-rfEP", "tests/cuda", *others])
     report.pytest("tests that fill the memory", [*PYTEST, ALONE])
     columns = ["prefill", "decode", "batch", "transformers"]
     rows = [json.loads(line) for line in re.findall("^KL (.*)", output, re.MULTILINE)]
@@ -51,6 +55,10 @@ def tests(report: Report) -> None:
     report.table(["weights", "prefill", "decode", "12 sequences", "transformers in bf16"], cells)
     rows = [json.loads(line) for line in re.findall("^FAMILY (.*)", output, re.MULTILINE)]
     report.table(["tiny model", "KL", "transformers in bf16"], sorted([x, f"{a:.1e}", f"{b:.1e}"] for x, a, b in rows))
+
+
+def option_tests(report: Report) -> None:
+    report.pytest("tests of the options", [*PYTEST, *WORKERS, *OPTIONS])
 
 
 def sanitizer(report: Report) -> None:
@@ -71,9 +79,9 @@ def speculation(report: Report) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, families, speculation, tests, sanitizer)}
+    parts = {part.__name__: part for part in (speed, tests, sanitizer, families, speculation, option_tests)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all, in the order above")
+    parser.add_argument("parts", nargs="*", metavar="PART", default=["speed", "tests", "sanitizer"])
     parser.add_argument("--output", type=Path, default=ROOT / "build", help="where gpu.md and gpu.log go")
     parser.add_argument(
         "--seconds", type=float, default=1800, help="what is not done by then is left out; by default 1800"
@@ -82,7 +90,7 @@ def main() -> None:
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)}")
     report, started = Report(options.output, options.seconds), time.perf_counter()
-    for name in options.parts or parts:
+    for name in options.parts:
         begun = time.perf_counter()
         parts[name](report)
         report.say(f"({name}: {time.perf_counter() - begun:.0f} s)")
