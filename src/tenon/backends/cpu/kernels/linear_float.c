@@ -38,9 +38,10 @@ INLINE void add_strips(vf sum[][WIDE], const char *panel, const char *x, const O
   ROLLED for (u64 strip = from; strip < to; strip++) {
     if (PREFETCH_BYTES) prefetch(panel + PREFETCH_BYTES + strip * STRIP_BYTES, STRIP_BYTES);
     UNROLLED for (int i = 0; i < STRIP; i++) {
-      u64 k = strip * STRIP + i;
+      u64 first = strip * STRIP, k = first + i;
+      const Block *block = (const Block *)panel + (BLOCK > 1 ? first / BLOCK : k);
       vf weights[WIDE];
-      UNROLLED for (int w = 0; w < WIDE; w++) weights[w] = column_vector((const Block *)panel + k / BLOCK, k % BLOCK, w);
+      UNROLLED for (int w = 0; w < WIDE; w++) weights[w] = column_vector(block, first % BLOCK / 8, i, w);
       UNROLLED for (int r = 0; r < rows; r++) {
         vf input = splat(((const float *)(x + at.x[r]))[k]);
         UNROLLED for (int w = 0; w < WIDE; w++) sum[r][w] = fused(weights[w], input, sum[r][w]);

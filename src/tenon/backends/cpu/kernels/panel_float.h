@@ -8,6 +8,7 @@
 // An e4m3 number's bits, moved into an f16, are that number over 256.
 INLINE vf from_e4m3_over_256(vbyte bytes) { return from_f16((vhalf)__builtin_convertvector(bytes, VECTOR(i16, LANES)) << 7 & 0xbfff); }
 
+// Each format's `column_vector` gives column `k` of a block's `octet`th eight. Apart, the compiler sees what these share.
 #if FORMAT_FP8
 
 typedef struct {
@@ -15,7 +16,7 @@ typedef struct {
   vbyte codes[BLOCK][WIDE];
 } Block;
 
-INLINE vf column_vector(const Block *block, u64 k, int w) { return from_e4m3_over_256(block->codes[k][w]) * block->scale[w]; }
+INLINE vf column_vector(const Block *block, u64 octet, int k, int w) { return from_e4m3_over_256(block->codes[8 * octet + k][w]) * block->scale[w]; }
 
 #elif FORMAT_NVFP4_SCALED
 
@@ -25,13 +26,17 @@ typedef struct {
   vi codes[BLOCK / 8][WIDE];  // eight columns a lane, the first in the lowest bits
 } Block;
 
-#define DOUBLED_FP4 0, 1, 2, 3, 4, 6, 8, 12, 0, 255, 254, 253, 252, 250, 248, 244
+#define DOUBLED_FP4 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
-INLINE vf column_vector(const Block *block, u64 k, int w) {
-  static const u8 table[64] = {DOUBLED_FP4, DOUBLED_FP4, DOUBLED_FP4, DOUBLED_FP4};
-  vi four = look_up(table, block->codes[k / 8][w] >> (int)(k % 2 * 4) & 0x0f0f0f0f);
-  vf doubled = to_float((vi)((vu)four << (int)(24 - k % 8 / 2 * 8)) >> 24);
-  return doubled * from_e4m3_over_256(block->group_scale[k / 16][w]) * block->scale[w];
+INLINE vf column_vector(const Block *block, u64 octet, int k, int w) {
+#if LANES == 16 && !TARGET_PORTABLE
+  vf doubled = pick_lanes((vf)((vu)block->codes[octet][w] >> k * 4), (vf){DOUBLED_FP4});
+#else
+  static const i8 table[64] = {DOUBLED_FP4, DOUBLED_FP4, DOUBLED_FP4, DOUBLED_FP4};
+  vi four = look_up((const u8 *)table, block->codes[octet][w] >> k % 2 * 4 & 0x0f0f0f0f);
+  vf doubled = to_float((vi)((vu)four << (24 - k / 2 * 8)) >> 24);
+#endif
+  return doubled * from_e4m3_over_256(block->group_scale[octet / 2][w]) * block->scale[w];
 }
 
 #else
@@ -52,7 +57,7 @@ INLINE int place_in_column(int row) {
 #endif
 }
 
-INLINE vf column_vector(const Block *column, u64 k, int w) {
+INLINE vf column_vector(const Block *column, u64 octet, int k, int w) {
 #if FORMAT_BF16
   vu both = ((const vu *)column)[w / 2];
   if (w % 2) return (vf)(both & 0xffff0000);
@@ -70,6 +75,6 @@ INLINE vf column_vector(const Block *column, u64 k, int w) {
 #ifdef COLUMNS
 INLINE void unpack_row(const char *weights, i64 row, float *out) {
   const Block *panel = (const Block *)weights + row / PANEL_ROWS * (COLUMNS / BLOCK);
-  for (int k = 0; k < COLUMNS; k++) out[k] = column_vector(panel + k / BLOCK, k % BLOCK, row % PANEL_ROWS / LANES)[row % LANES];
+  for (int k = 0; k < COLUMNS; k++) out[k] = column_vector(panel + k / BLOCK, k % BLOCK / 8, k % 8, row % PANEL_ROWS / LANES)[row % LANES];
 }
 #endif

@@ -13,6 +13,7 @@ INSTRUCTION(vf, larger, "vmaxps")
 INSTRUCTION(vf, smaller, "vminps")
 INSTRUCTION(vi, larger_int, "vpmaxsd")
 INSTRUCTION(vi, shuffle_bytes, "vpshufb")
+INSTRUCTION(vf, pick_lanes, "vpermps")  // the lowest bits of a's lanes choose among b's
 
 INLINE vi look_up(const u8 *table, vi codes) { return shuffle_bytes(*(const vi *)table, codes); }
 
