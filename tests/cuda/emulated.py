@@ -115,7 +115,8 @@ class Emulator(Device):
 
         left = view(inputs, gemm.half, gemm.tokens, gemm.columns, gemm.input_stride).float()
         right = view(matrix, gemm.half, gemm.rows, gemm.columns, gemm.matrix_stride).float()
-        view(output, gemm.output, gemm.tokens, gemm.rows, gemm.output_stride).copy_(left @ right.T)
+        sums = view(output, gemm.output, gemm.tokens, gemm.rows, gemm.output_stride)
+        sums.copy_(left @ right.T + (sums if gemm.adds else 0))
 
 
 @functools.cache

@@ -75,6 +75,20 @@ def test_a_gated_block_in_every_format(place, format):
                 assert error(logits(cuda, tokens), logits(reference, tokens)) < (BF16 if format == "bf16" else F16)
 
 
+@everywhere
+@pytest.mark.parametrize("read_again", [False, True])
+def test_cublas_adds_in_place_only_to_a_residual_that_is_spent(place, read_again):
+    table, first, second = (matrix("f16", 128, 128, seed) for seed in range(3))
+
+    def forward(tokens):
+        x = ops.take_rows(ops.embed(tokens, table))
+        y = ops.add(x, ops.linear(x, first))
+        return ops.linear(ops.rowwise(lambda a, b: a * b, y, x if read_again else y), second)
+
+    with both_backends(place, forward, [table, first, second], 128, tuning=LIBRARY) as (cuda, reference):
+        assert error(logits(cuda, range(19)), logits(reference, range(19))) < F16
+
+
 @pytest.mark.parametrize(("place", "shape"), cases("54x75", "576x1568", "96x4128", quick=["54x75"]))
 def test_sizes_that_fill_no_tile(place, shape):
     width, inner = map(int, shape.split("x"))

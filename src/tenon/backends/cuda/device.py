@@ -53,6 +53,7 @@ class Gemm:
     output_stride: int
     matrix_stride: int
     input_stride: int
+    adds: bool = False  # to what the output holds
 
 
 @dataclass(frozen=True)

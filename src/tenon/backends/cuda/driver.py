@@ -199,7 +199,7 @@ class Gpu(Device):
                 "cublasGemmEx", self._blas, BLAS_TRANSPOSED, BLAS_AS_IS, work.rows, work.tokens, work.columns,
                 byref(c_float(1)), matrix, BLAS_TYPES[work.half], work.matrix_stride,
                 inputs, BLAS_TYPES[work.half], work.input_stride,
-                byref(c_float(0)), output, BLAS_TYPES[work.output], work.output_stride,
+                byref(c_float(work.adds)), output, BLAS_TYPES[work.output], work.output_stride,
                 BLAS_SUM_IN_F32, BLAS_ANY_ALGORITHM,
             )  # fmt: skip
             return

@@ -14,7 +14,7 @@ from tenon.backends.cuda.experts import ExpertLowering
 from tenon.backends.cuda.kernel import Kernel, specialise, strictly
 from tenon.backends.cuda.layouts import TILE_ROWS, layout_of, padded, tiles_for
 from tenon.backends.cuda.resident import Resident
-from tenon.backends.cuda.row_stages import IDENTITY, Chain, Embed, ExactProduct, Experts, Product, TakeRows
+from tenon.backends.cuda.row_stages import IDENTITY, Chain, Embed, ExactProduct, Experts, Product, TakeRows, width_of
 from tenon.backends.cuda.rows import RowEmitter
 from tenon.backends.cuda.stages import Stage
 from tenon.backends.cuda.target import Target
@@ -22,9 +22,11 @@ from tenon.backends.cuda.tiling import product_warps, tile_product, tile_wide, t
 from tenon.backends.cuda.weights import tile_bytes
 from tenon.backends.passes import plan_buffers
 from tenon.core import ops
+from tenon.core.formula import Formula
 from tenon.core.graph import Value
 
 EXACT_THREADS, EXACT_TOKENS = 512, 16
+SUMS = IDENTITY + Formula("input", number=1), Formula("input", number=1) + IDENTITY
 
 
 class Lowering(RowEmitter):
@@ -170,7 +172,8 @@ class Lowering(RowEmitter):
 
     def _library_product(self, stage: Product) -> None:
         half, rows, (source, _) = self.half(stage.weights), self.rows(stage.output), self.input_of(stage)
-        first_weight, width, products = stage.weights[0], padded(stage.output.width), self._products(stage, half)
+        first_weight, width, residual = stage.weights[0], padded(stage.output.width), self._spent_residual(stage)
+        products = residual or self._products(stage, half)
         layout, columns = layout_of(first_weight.format), stage.source.width
         units, tiles = layout.units(columns), stage.parts * width // TILE_ROWS
         stride = units * layout.unit_columns
@@ -183,9 +186,25 @@ class Lowering(RowEmitter):
                 packed, matrix = matrix, self.buffer(count * TILE_ROWS, stride, half)
                 kernel = specialise("unpack", ROW_THREADS, **layout.constants(columns), half=half)
                 self.call(kernel, (-(-units * 32 // ROW_THREADS), count), (matrix, packed))
-            gemm = Gemm(rows, count * TILE_ROWS, columns, half, products.type, products.stride, stride, source.stride)
+            strides = products.stride, stride, source.stride
+            gemm = Gemm(rows, count * TILE_ROWS, columns, half, products.type, *strides, adds=residual is not None)
             self.call(gemm, (1, 1), (products.from_column(first * TILE_ROWS), matrix, source))
+        if residual:
+            self.put(stage.output, residual)
         self._finish(stage, products)
+
+    def _spent_residual(self, stage: Product) -> Place | None:
+        """The operand that a product is only added to, if no later stage reads it. cuBLAS can then add in place."""
+        output, program = stage.output, self.target.program
+        if stage.formula not in SUMS or stage.parts > 1 or output in self._places:
+            return None
+        place = self.place(stage.operands[0])
+        if place != Place(place.buffer, 0, Type.F32, output.width) or not place.buffer:
+            return None
+        later = program.stages[program.stages.index(stage) + 1 :]
+        needed = (self._places.get(program.whole(value)[0]) for other in later for value in other.reads())
+        is_whole = width_of(stage.operands[0]) == output.width and self._types.get(output, Type.F32) == Type.F32
+        return place if is_whole and not any(x and x.buffer is place.buffer for x in needed) else None
 
     def _own_exact(self, stage: ExactProduct) -> None:
         (source, norm), output, columns = self.input_of(stage), self.place(stage.output), stage.source.width
