@@ -7,6 +7,7 @@ import pytest
 from places import cases, error, everywhere, random_f16, random_vector
 from sequences import DRAFTED, LONG, RAGGED, TOKENS, lengths_of, model_of, sequences, worst_error
 
+from tenon import TenonError
 from tenon.backends.cuda.device import Card
 from tenon.backends.cuda.tiling import Tuning
 from tenon.core import ops
@@ -229,3 +230,9 @@ def test_a_window_takes_the_same_few_pages_at_any_position(place):
         assert both.cuda.layout.sequence_pages(1 << 16) == both.cuda.layout.sequence_pages(100) == 3
         both.run({0: both.chunk(64992, 58)})
         assert error(*both.run({0: both.chunk(65050, 1)})) < F16
+
+
+@pytest.mark.parametrize("shape", [Heads(1, 1, 514), Heads(3, 1, 19, rope={"after": 1})])
+def test_heads_that_the_kernels_cannot_take_are_refused(shape):
+    with pytest.raises(TenonError, match=f"heads of {shape.dim} values"):
+        error_of("emulator", shape, [(1, 1)])

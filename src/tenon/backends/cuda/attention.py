@@ -226,7 +226,7 @@ class Attention(Store):
         # A history that is split has at least one of its pieces from the spare ones.
         count = min(at.split_count, 2 * emit.target.geometry.spare_splits) if emit.bucket.drafted else at.split_count
         section, count = (at.tiles, at.tile_count * tile_splits) if tile_splits else (at.splits, count)
-        pieces = emit.buffer(count * tokens, self.query_heads * (4 + dim + dim % 2), Type.F32)
+        pieces = emit.buffer(count * tokens, self.query_heads * (4 + dim), Type.F32)
         self._attend_tile(emit, queries, tokens, pieces, tile_splits)
         if emit.target.tuning.deterministic:
             return
@@ -294,10 +294,10 @@ def fuse_attention(fuser: Fuser, node: Node, op: ops.Attend) -> Attention:
 def _fuse_heads(
     fuser: Fuser, cache: Paged, queries: Value | None, keys: Value | None = None, values: Value | None = None
 ) -> Heads:
-    if cache.dim > MAX_HEAD:
+    if cache.dim > MAX_HEAD or cache.dim % 2:
         raise TenonError(
-            f"This model has heads of {cache.dim} values, but the GPU's kernels take at most {MAX_HEAD}. "
-            "Use device='cpu'."
+            f"This model has heads of {cache.dim} values, but the GPU's kernels take an even number, "
+            f"at most {MAX_HEAD}. Use device='cpu'."
         )
     assert cache.stride == 1 or not cache.values
     ropes = {fuser.private(source) for source in (queries, keys) if source}
