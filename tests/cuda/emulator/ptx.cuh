@@ -11,6 +11,7 @@ inline void let_next_kernel_start() {}
 inline void wait_for_inputs() { emulator::waited = true; }
 inline void dawdle() {}
 inline void count_arrival(u32* count, u32 most) { atomicInc(count, most); }
+inline u32 take_turn(u32* count, u32 most) { return atomicInc(count, most); }
 inline void wait_for_count(const u32* count, u32 least) { emulator::wait_for_count(count, least); }
 inline void meet_at(u64* signal) { emulator::meet_at(signal); }
 template <class T> T load_fresh(const T* from) { return *from; }

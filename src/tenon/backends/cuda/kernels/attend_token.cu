@@ -123,17 +123,23 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, split.count))
         return;
 
-    constexpr int AT_ONCE = DIM <= 128 || QUERY_LOADS <= 4 ? 8 : 4;  // splits, as far as there are registers
-    Joined all[QUERY_LOADS];
-    ROLLED for (int first = 0; first < split.count; first += AT_ONCE)
-        UNROLL for (int load = 0; load < QUERY_LOADS; load++) {
-            const int i = smaller(load * THREADS + threadIdx.x, own_heads * DIM - 1);
-            all[load].add<AT_ONCE>([&](int other, float& top, float& total, float& value) {
-                const Partial& part = partials[smaller(first + other, split.count - 1) * HEADS + i / DIM];
-                top = load_fresh(&part.top), total = load_fresh(&part.total), value = load_fresh(&part.mixed[i % DIM]);
-                if (first + other >= split.count) top = minus_infinity();
-            });
+    // A thread joins two dimensions, as fewer and wider loads make this wait shorter.
+    constexpr int AT_ONCE = 16;
+    ROLLED for (int item = threadIdx.x; item < own_heads * PAIRS; item += THREADS) {
+        const int head = item / PAIRS, dimension = item % PAIRS * 2;
+        Joined all[2];
+        ROLLED for (int first = 0; first < split.count; first += AT_ONCE) {
+            Vector<float, 2> sums[AT_ONCE], values[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                const Partial& part = partials[smaller(first + i, split.count - 1) * HEADS + head];
+                sums[i] = load_fresh_pair(&part.top), values[i] = load_fresh_pair(&part.mixed[dimension]);
+            }
+            UNROLL for (int e = 0; e < 2; e++)
+                all[e].add<AT_ONCE>([&](int i, float& top, float& total, float& value) {
+                    top = first + i < split.count ? sums[i].at[0] : minus_infinity();
+                    total = sums[i].at[1], value = values[i].at[e];
+                });
         }
-    UNROLL for (int load = 0; load < QUERY_LOADS; load++)
-        if (load * THREADS + threadIdx.x < own_heads * DIM) finish(load * THREADS + threadIdx.x, all[load]);
+        UNROLL for (int e = 0; e < 2; e++) finish(head * DIM + dimension + e, all[e]);
+    }
 }

@@ -135,16 +135,17 @@ template <class T, class Op> INLINE T reduce_block(T value, Op op) {
     return reduce_lanes<WARPS>(of_warp[lane_index() % WARPS], op);
 }
 
+INLINE Vector<float, 2> load_fresh_pair(const void* from) {
+    const u64 both = load_fresh(static_cast<const u64*>(from));
+    return {__uint_as_float(both), __uint_as_float(both >> 32)};
+}
+
 // True in the last of `blocks` blocks to get here, which then sees what the others wrote. Leaves `arrivals` at zero.
 INLINE bool is_last_block(u32* arrivals, u32 blocks) {
     __shared__ bool last;
     dawdle();
     __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(arrivals, blocks - 1) == blocks - 1;
-        __threadfence();
-    }
+    if (threadIdx.x == 0) last = take_turn(arrivals, blocks - 1) == blocks - 1;
     __syncthreads();
     return last;
 }

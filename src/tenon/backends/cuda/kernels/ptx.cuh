@@ -51,6 +51,13 @@ INLINE void count_arrival(u32* count, u32 most) {
     asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(count), "r"(most) : "memory");
 }
 
+// The same, but it returns the count from before, and this block then sees what the earlier ones wrote.
+INLINE u32 take_turn(u32* count, u32 most) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(count), "r"(most) : "memory");
+    return before;
+}
+
 // Each look takes about half a microsecond. After some seconds of them the kernel fails, rather than hang the card.
 INLINE void wait_for_count(const u32* count, u32 least) {
     ROLLED for (u32 looks = 0, seen; looks < 1 << 24; looks++) {

@@ -4,7 +4,7 @@
 #include "attention.cuh"
 
 // A softmax over part of the history, for one head.
-struct Partial {
+struct alignas(8) Partial {
     float top, total, mixed[DIM];
 };
 

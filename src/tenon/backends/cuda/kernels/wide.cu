@@ -164,11 +164,8 @@ INLINE void finish(const Args& args, const float (&sums)[SLABS][8][4], const Job
             Pair parts[PARTS];
             UNROLL for (int k = 0; k < PARTS - !SPREAD; k++)
                 UNROLL for (int share = 0; share < SHARES; share++) {
-                    const u64 both = load_fresh(reinterpret_cast<const u64*>(waiting(k, share, pair)));
-                    UNROLL for (int e = 0; e < 2; e++) {
-                        const float sum = __uint_as_float(both >> 32 * e);
-                        parts[k].at[e] = share ? parts[k].at[e] + sum : sum;
-                    }
+                    const Pair own = load_fresh_pair(waiting(k, share, pair));
+                    UNROLL for (int e = 0; e < 2; e++) parts[k].at[e] = share ? parts[k].at[e] + own.at[e] : own.at[e];
                 }
             if (!SPREAD) parts[PARTS - 1] = pair_up(sums, pair);
             UNROLL for (int e = 0; e < 2; e++) {
