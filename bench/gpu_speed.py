@@ -89,11 +89,11 @@ def _against_targets(report: Report, results: dict[str, dict]) -> None:
 def _depth(report: Report, results: dict[str, dict]) -> None:
     rows = []
     for model, result in results.items():
-        extra = 1e6 / result["rates"][DEEP] - 1e6 / result["rates"][DECODE]
-        rows.append([model, f"{extra:.0f} us", f"{result['depth_floor_us'] / extra:.0%}"])
+        extra, whole = result["depth_us"], 1e6 / result["rates"][DEEP] - 1e6 / result["rates"][DECODE]
+        rows.append([model, f"{extra:.0f} us", f"{result['depth_floor_us'] / extra:.0%}", f"{whole:.0f} us"])
         if extra > (most := result["depth_floor_us"] / LEAST_DEPTH_SHARE):
             report.failures.append(f"{model}: depth adds {extra:.0f} us to a step, and the target is {most:.0f}")
-    report.table(["shape", "depth adds", "its bytes' share of the ceiling"], rows)
+    report.table(["shape", "depth adds to a step", "its bytes' share of the ceiling", "with the call's start"], rows)
 
 
 def _start(report: Report) -> None:

@@ -43,6 +43,9 @@ def measure(shape: str, quant: str | None, kv_dtype: str | None, tuning: dict, c
     with llm:
         figures = {"load_seconds": time.perf_counter() - started}
         results = {column: benchmark.measure(llm, **MEASURES[column]) for column in columns}
+        if DECODE in results and DEEP in results:
+            near, deep = (_step_us(llm, results[x].decode_tok_s, depth) for x, depth in [(DECODE, 0), (DEEP, DEPTH)])
+            figures["depth_us"] = deep - near
         model, own = llm._loaded.model, llm._engine.backend
     figures["gpu"] = results[columns[0]].backend["gpu"]
     figures["rates"] = {column: one.decode_tok_s or one.prefill_tok_s for column, one in results.items()}
@@ -60,6 +63,12 @@ def measure(shape: str, quant: str | None, kv_dtype: str | None, tuning: dict, c
             "layer_floor_us": (step_us * decode.ceiling_share - head_us) / layers,
         }
     return figures
+
+
+def _step_us(llm: tenon.LLM, rate: float, depth: int) -> float:
+    """A call also finds its prompt in the cache, once. So a reply of one token is taken off the long one."""
+    first = benchmark.measure(llm, prompt=0, gen=1, depth=depth, runs=5).decode_tok_s
+    return (GEN / rate - 1 / first) / (GEN - 1) * 1e6
 
 
 def main() -> None:
