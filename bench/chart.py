@@ -11,7 +11,7 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 # page: (its hardware, the rows to show). Each row's name is the start of its first cell.
 SHOWN = {
-    "performance.md": ("2 cores of a Zen 5", ["SmolLM2-135M Q8_0", "SmolLM2-1.7B Q8_0", "SmolLM2-1.7B Q4_K_M"]),
+    "performance.md": ("2 cores of a Zen 4", ["SmolLM2-135M Q8_0", "SmolLM2-1.7B Q8_0", "SmolLM2-1.7B Q4_K_M"]),
     "gpu.md": ("H100, random weights", ["Qwen3-0.6B bf16", "Qwen3-8B bf16", "Qwen3-8B Q4_K", "gpt-oss-20b"]),
 }
 LABELS, PANEL, LONGEST, ROW, BAR = 190, 320, 190, 36, 13  # in pixels
