@@ -43,12 +43,15 @@ KERNEL(1) {
         const int column = share_column(blockIdx.y);
         Vector<float, 8> values = {};
         if (column < COLUMNS) values = load_values<8>(Type(INPUT), input, column);
-        return store_share(args.output, row, column, values);
+        store_share(args.output, row, column, values);
+    } else {
+        RowShare values = load_row(Type(INPUT), input);
+        if constexpr (NORMED) normalise(values, weights);
+        if constexpr (TOKENS > 0) {
+            UNROLL for (int share = 0; share < ROW_SHARES; share++)
+                store_share(args.output, row, share_column(share), values.of[share]);
+        } else {
+            store_padded_row(Type(HALF), args.output + row * STRIDE * 2, values, STRIDE);
+        }
     }
-
-    RowShare values = load_row(Type(INPUT), input);
-    if constexpr (NORMED) normalise(values, weights);
-    if (!TOKENS) return store_padded_row(Type(HALF), args.output + row * STRIDE * 2, values, STRIDE);
-    UNROLL for (int share = 0; share < ROW_SHARES; share++)
-        store_share(args.output, row, share_column(share), values.of[share]);
 }
