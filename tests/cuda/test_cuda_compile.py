@@ -168,6 +168,19 @@ def test_every_published_shape(architecture):
     assert_they_fit(list(variants.values()), architecture)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+def test_no_specialisation_draws_a_warning(architecture, monkeypatch):
+    """A warning may depend on the constants. The compiler's front end alone is quick enough to read them all."""
+    monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "--fdevice-syntax-only"))
+    kernels = set(kernels_of_every_shape(architecture))
+    for format, deterministic in itertools.product(("bf16", "q4_k"), (False, True)):
+        kernels.update(kernels_of(architecture, format, tuning=Tuning(deterministic=deterministic, persistent_rows=1)))
+    with ThreadPoolExecutor(machine.cores()) as pool:
+        logs = set(pool.map(lambda kernel: compiler.compile_kernel(kernel, architecture)[1], kernels))
+    assert not [log for log in logs if "warning" in log]
+
+
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_products_of_every_size_fit_shared_memory(card):
     for layout in DENSE, *QUANTISED.values():
