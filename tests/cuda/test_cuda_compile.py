@@ -94,10 +94,13 @@ def one_of_each(kernels):
     return list({kernel.name: kernel for kernel in kernels}.values())
 
 
-def assert_they_fit(kernels, architecture):
+def compile_all(kernels, architecture):
     with ThreadPoolExecutor(machine.cores()) as pool:
-        compiled = list(pool.map(lambda kernel: compiler.compile_kernel(kernel, architecture), kernels))
-    for kernel, (binary, log) in zip(kernels, compiled, strict=True):
+        return list(pool.map(lambda kernel: compiler.compile_kernel(kernel, architecture), kernels))
+
+
+def assert_they_fit(kernels, architecture):
+    for kernel, (binary, log) in zip(kernels, compile_all(kernels, architecture), strict=True):
         static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
         (registers,) = map(int, re.findall(r"Used (\d+) registers", log))
         assert binary.startswith(b"\x7fELF") and "warning" not in log, log
@@ -176,9 +179,7 @@ def test_no_specialisation_draws_a_warning(architecture, monkeypatch):
     kernels = set(kernels_of_every_shape(architecture))
     for format, deterministic in itertools.product(("bf16", "q4_k"), (False, True)):
         kernels.update(kernels_of(architecture, format, tuning=Tuning(deterministic=deterministic, persistent_rows=1)))
-    with ThreadPoolExecutor(machine.cores()) as pool:
-        logs = set(pool.map(lambda kernel: compiler.compile_kernel(kernel, architecture)[1], kernels))
-    assert not [log for log in logs if "warning" in log]
+    assert not {log for _, log in compile_all(kernels, architecture) if "warning" in log}
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
