@@ -202,3 +202,12 @@ def test_a_default_pool_has_room_for_snapshots_but_not_for_every_window_page(lay
     pages, context = plan_memory(backend, 1 << 17, None, None)
     beside_history = pages - pages_for(context if layout.has_full_attention else 8192)
     assert context == 1 << 17 and beside_history // layout.snapshot_pages(context) in range(16, 21)
+
+
+@pytest.mark.parametrize("shared_pages", [0, 1, 3, 4, 20])
+def test_a_prompt_is_hashed_little_beyond_its_first_miss(shared_pages):
+    engine, first = make_engine(256), text(32 * 64, 0)
+    run(engine, Case(first, 1))
+    request = Case(first[: 32 * shared_pages] + text(32 * 64, 1), 1).request
+    assert engine.scheduler.prefix_cache.find(request).tokens == 32 * shared_pages
+    assert len(request.page_keys(0)) <= 2 * shared_pages + 1

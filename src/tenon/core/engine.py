@@ -63,8 +63,11 @@ class Engine:
         if batch:
             self.backend.launch_sampling()
             self._in_flight = batch, wait_for_results
-        if batch.is_long and len(batch) <= FEW_CHUNKS:  # or a new request would wait for two such steps
-            self._record_in_flight()
+        if len(batch) <= FEW_CHUNKS:
+            for request in batch.requests:
+                self.scheduler.prefix_cache.hash_ahead(request)
+            if batch.is_long:  # or a new request would wait for two such steps
+                self._record_in_flight()
         self._end_step(batch)
 
     def _launch(self, batch: Batch) -> PendingResults:

@@ -1,6 +1,8 @@
 """From a text, token ids or a chat's messages to the tokens of a prompt."""
 
 import dataclasses
+import operator
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -61,7 +63,7 @@ class PromptBuilder:
         if len(ids) > self.context:
             raise PromptTooLong(len(ids), self.context)
         vocab = self.loaded.model.vocab
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab:  # without a loop in Python
+        if _are_ints_below(ids, vocab):
             return ids
         for token in ids:
             require("A token id", token, 0, vocab - 1, whole=True)
@@ -101,3 +103,13 @@ class PromptBuilder:
             return 0
         text = attached.last_text(clean_messages(attached.messages)[-1])
         return max(len(ids) - len(require_tokenizer(self.loaded).encode(text)) - MARKUP_TOKENS, 0)
+
+
+def _are_ints_below(values: list[Any], limit: int) -> bool:
+    """Whether all are plain ints from 0 up to `limit`. `min` and `max` would take twice as long."""
+    if operator.countOf(map(type, values), int) < len(values):
+        return False
+    try:
+        return bool(np.frombuffer(struct.pack(f"{len(values)}I", *values), np.uint32).max() < limit)
+    except struct.error:
+        return False

@@ -32,8 +32,22 @@ class PrefixCache:
         pages = self.usable_pages(request)
         if not self.layout.has_full_attention:
             return Prefix(pages * PAGE_TOKENS)
-        found = self.pool.find(request.page_keys(pages)[:pages])
+        found = self.cached_pages(request, pages)
         return Prefix(len(found) * PAGE_TOKENS, found)
+
+    def cached_pages(self, request: Request, limit: int) -> list[int]:
+        """The full-attention pages that it has of a request's first `limit`. It hashes little beyond the first miss."""
+        found: list[int] = []
+        stop = 0
+        while len(found) == stop < limit:
+            stop = min(2 * stop + 1, limit)
+            found += self.pool.find(request.page_keys(stop)[len(found) : stop])
+        return found
+
+    def hash_ahead(self, request: Request) -> None:
+        """Makes the keys that `publish` will need, while the device computes their pages."""
+        if self.enabled:
+            request.page_keys(min(request.computed, request.prompt_tokens) // PAGE_TOKENS)
 
     def publish(self, request: Request, computed: int) -> None:
         """Offers a request's full pages to later ones, now that `computed` tokens are really in them."""
@@ -59,7 +73,7 @@ class PrefixCache:
         """Whether a running request will soon publish a longer prefix, which `request` had better wait for."""
         usable = self.usable_pages(request)
         least = pages_for(max(prefix.tokens + 1, WORTH_WAITING_TOKENS))
-        if usable < least:
+        if usable < least or not running:
             return False
         key = request.page_keys(least)[least - 1]
         for other in running:

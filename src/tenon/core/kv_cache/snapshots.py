@@ -97,9 +97,9 @@ class SnapshotCache(PrefixCache, ChunkPolicy):
     def _pages_seen_before(self, request: Request) -> int:
         """How many of a request's first pages some earlier prompt had too."""
         usable = self.usable_pages(request)
-        keys = request.page_keys(usable)[:usable]
         if self.layout.has_full_attention:
-            return len(self.pool.find(keys))
+            return len(self.cached_pages(request, usable))
+        keys = request.page_keys(usable)[:usable]
         seen = next((pages for pages in range(usable, 0, -1) if keys[pages - 1] in self._seen), 0)
         self._seen.update(dict.fromkeys(keys))
         while len(self._seen) > REMEMBERED_PAGES:

@@ -142,8 +142,7 @@ def describe(
     """A batch's description. `earlier_outputs` has, for each chunk of the step before, the index of its output."""
     at = sections_of(bucket, spec)
     tokens: list[int] = []
-    positions: list[int] = []
-    row_block_tables: list[int] = []
+    tables: list[int] = []  # where each chunk's starts
     logits_indices: list[int] = []
     block_tables = array("i")
     decodes: list[Decode] = []
@@ -161,13 +160,10 @@ def describe(
             block_tables.fromlist(chunk.block_table[: pages_for(start + count)])
         else:
             table = _add_block_tables(block_tables, chunk, spec)
+        tables.append(table)
         if not bucket.mixed:
-            positions.append(start)
-            row_block_tables.append(table)
             decodes.append((row, start, table))
             continue
-        positions += range(start, start + count)
-        row_block_tables += [table] * count
         if spec.gives_logits:
             logits_indices += range(row + count - chunk.num_outputs, row + count)
         if bucket.drafted:
@@ -185,20 +181,34 @@ def describe(
         (at.splits, _kv_splits(decodes, spec.split_pages, at.spare_splits)),
         (at.tiles, [word for tile in tiles for word in tile]),
         (at.tokens, tokens),
-        (at.positions, positions),
-        (at.row_block_tables, row_block_tables + [-1] * (bucket.rows - len(tokens))),
+        (at.row_block_tables + len(tokens), [-1] * (bucket.rows - len(tokens))),
         (at.logits_indices, logits_indices),
         (at.real_rows, [len(tokens), len(logits_indices) if bucket.mixed else len(tokens)]),
     ]
     if spec.slot_pages:
-        runs, leading_runs = _runs(chunks, bucket, spec, row_block_tables, block_tables)
+        runs, leading_runs = _runs(chunks, bucket, spec, tables, block_tables)
         sections += (at.runs, runs), (at.leading_runs, leading_runs)
     if spec.has_bidirectional:
         sections.append((at.bidirectional_spans, _bidirectional_spans(chunks)))
     words = array("i", sampling_params.ljust(4 * at.block_tables, b"\0"))
+    if bucket.mixed:
+        _describe_rows(words, at, chunks, tables)
+    else:
+        sections += (at.positions, [chunk.start for chunk in chunks]), (at.row_block_tables, tables)
     for first, values in sections:
         struct.pack_into(f"{len(values)}i", words, 4 * first, *values)  # four times as fast as making an array
     return words + block_tables
+
+
+def _describe_rows(words: "array[int]", at: Sections, chunks: list[Chunk], tables: list[int]) -> None:
+    """Writes each row's position and table, without a Python object for each."""
+    view = np.frombuffer(words, np.int32)
+    counts = np.array([len(chunk.tokens) for chunk in chunks])
+    stops = counts.cumsum()
+    rows = stops[-1]
+    shifts = np.array([chunk.start for chunk in chunks]) + counts - stops
+    view[at.positions : at.positions + rows] = shifts.repeat(counts) + np.arange(rows)
+    view[at.row_block_tables : at.row_block_tables + rows] = np.array(tables).repeat(counts)
 
 
 def _add_block_tables(block_tables: "array[int]", chunk: Chunk, spec: BatchSpec) -> int:
@@ -238,7 +248,7 @@ def _kv_splits(decodes: list[Decode], split_pages: int, spare_splits: int) -> li
 
 
 def _runs(
-    chunks: list[Chunk], bucket: Bucket, spec: BatchSpec, row_block_tables: list[int], block_tables: "array[int]"
+    chunks: list[Chunk], bucket: Bucket, spec: BatchSpec, tables: list[int], block_tables: "array[int]"
 ) -> tuple[list[int], list[int]]:
     """The `Run` records, if chunks may be long, and each chunk's first. Those that the delta rule takes whole lead."""
     is_long = bucket.has_long_chunks
@@ -246,8 +256,8 @@ def _runs(
     stepwise = [not is_long or spec.stepwise or len(x.tokens) <= STEPWISE_TOKENS or x.num_drafts > 0 for x in chunks]
     runs: list[int] = []
     leading_runs: list[int] = []
-    for is_stepwise, row, chunk in sorted(zip(stepwise, rows, chunks, strict=False)):
-        start, end, table, first = chunk.start, chunk.end, row_block_tables[row], len(runs)
+    for is_stepwise, row, table, chunk in sorted(zip(stepwise, rows, tables, chunks, strict=False)):
+        start, end, first = chunk.start, chunk.end, len(runs)
         cuts = range(round_up(start + 1, RUN_TOKENS), end, RUN_TOKENS) if is_long else ()
         checkpoints = _add_checkpoints(block_tables, chunk, cuts, spec) if chunk.checkpoints else 0
         of_chunk = start, end, chunk.committed_end, is_stepwise, checkpoints, first // RUN_WORDS, 0, 0
