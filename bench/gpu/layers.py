@@ -1,13 +1,15 @@
-"""Times a layer of each family at its true shape, against its floors. Only a few layers are loaded.
+"""Times a layer of each family at its true shape, against its floors and its baseline. Only a few layers are loaded.
 
 python -m bench.gpu.layers [glm-4.7-flash ...]
 """
 
 import argparse
 import contextlib
-import itertools
-import time
-from collections.abc import Iterator
+import ctypes
+import functools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,138 +21,180 @@ from tenon.backends import passes, step_costs
 from tenon.backends.cuda import planning
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.choices import Choices
+from tenon.backends.cuda.runtime.device import CudaGraph, Launch
 from tenon.backends.cuda.runtime.driver import Gpu
 from tenon.core.chunk import Chunk
 from tenon.core.ir.graph import Model, trace
 from tenon.core.kv_cache.spec import pages_for
-from tenon.core.sampling import Sampler, Sampling
 from tenon.tools import benchmark
 from tenon.tools.tune.cuda import TENSOR, CudaAdapter
 from tenon.tools.tune.work import Ceilings
 
 PROMPT, DEPTH, VOCAB, CONTEXT = 2048, 128, 1024, 1 << 15
-TURNS, DECODE_RUNS = 5, 10
+DECODE_STEPS, DECODE_RUNS, PREFILL_RUNS = 8, 9, 3
 METHOD = (
-    "Microseconds for a layer, on average over a model's first few, with random weights: in a decode step at depth "
-    f"{DEPTH}, and in a prefill of {PROMPT:,} tokens, each the best of several. A decode's floor is its bytes at the "
-    "card's read bandwidth. A prefill's is the longer of that and its matmuls and attention at cuBLAS's best rate. "
-    "Models with experts have them in every layer, and two of Nemotron's layers count as one."
+    "Microseconds for a layer, on average over a few with the model's own mix of kinds, with random weights: in a "
+    f"decode step at depth {DEPTH}, and in a prefill of {PROMPT:,} tokens. Each is the median of several runs by the "
+    "GPU's clock, less a step that has no layers. A decode's floor is its bytes at the card's read bandwidth. A "
+    "prefill's is the longer of that and its matmuls and attention at cuBLAS's best rate. The baselines are of the "
+    "families that the kernels were first tuned on. A shape's own has layers of the same kind and format, and of those "
+    "the nearest bytes. Two of Nemotron's layers count as one."
 )
 
 
-class Cut(NamedTuple):
+class Kind(NamedTuple):
+    """Shapes whose layers are alike, and how many layers of each are loaded."""
+
     quant: str
-    layers: int
-    counted_as: int = 0  # layers of the usual kind, with attention and an MLP
+    baselines: dict[str, int]
+    others: dict[str, int]
 
 
-# Those that are alike are side by side.
-CUTS = {
-    "qwen3-1.7b": Cut("bf16", 8),
-    "granite-3.3-2b": Cut("bf16", 8),
-    "lfm2-1.2b": Cut("bf16", 8),
-    "smollm3-3b": Cut("bf16", 8),
-    "qwen3-vl-4b": Cut("bf16", 8),
-    "phi-4-mini": Cut("bf16", 8),
-    "ministral-3-3b": Cut("bf16", 8),
-    "gemma-3-12b": Cut("bf16", 6),
-    "gemma-4-12b": Cut("bf16", 6),
-    "qwen3.5-4b": Cut("bf16", 8),
-    "granite-4.0-h-micro": Cut("bf16", 10),
-    "qwen3-30b-a3b": Cut("q4_0", 8),
-    "lfm2-8b-a1b": Cut("q4_0", 8),
-    "glm-4.7-flash": Cut("q4_0", 8),
-    "qwen3.5-35b-a3b": Cut("q4_0", 8),
-    "qwen3-next-80b-a3b": Cut("q4_0", 8),
-    "granite-4.0-h-tiny": Cut("q4_0", 10),
-    "nemotron-3-nano-30b-a3b": Cut("q4_0", 14, counted_as=7),
-    "qwen3-235b-a22b": Cut("q4_0", 4),
-    "glm-4.5-air": Cut("q4_0", 4),
-    "minimax-m2": Cut("q4_0", 4),
-    "deepseek-v4-flash": Cut("q4_0", 4),
-    "deepseek-v3": Cut("q4_0", 3),
-    "deepseek-v3.2": Cut("q4_0", 3),
-    "kimi-k2": Cut("q4_0", 2),
-    "glm-5": Cut("q4_0", 3),
-    "glm-5.3-flash": Cut("q4_0", 4),
+KINDS = {
+    "attention": Kind(
+        "bf16",
+        dict.fromkeys(("qwen3-1.7b", "llama-3.2-1b", "smollm2-1.7b", "qwen2.5-3b", "llama-3.2-3b", "qwen3-4b"), 16),
+        dict.fromkeys(("granite-3.3-2b", "lfm2-1.2b", "smollm3-3b", "phi-4-mini", "qwen3-vl-4b", "ministral-3-3b"), 16),
+    ),
+    "attention, and norms after sublayers": Kind("bf16", {"gemma-3-4b": 12, "gemma-3-12b": 12}, {"gemma-4-12b": 12}),
+    "recurrent": Kind("bf16", {"qwen3.5-0.8b": 12, "qwen3.5-4b": 12}, {"granite-4.0-h-micro": 10}),
+    "attention and experts": Kind(
+        "q4_0", {"qwen3-30b-a3b": 8, "qwen3-235b-a22b": 4}, {"lfm2-8b-a1b": 8, "glm-4.5-air": 4, "minimax-m2": 4}
+    ),
+    "recurrent and experts": Kind(
+        "q4_0",
+        {"qwen3.5-35b-a3b": 8},
+        {"qwen3-next-80b-a3b": 8, "granite-4.0-h-tiny": 10, "nemotron-3-nano-30b-a3b": 14},
+    ),
+    "latent attention and experts": Kind(
+        "q4_0",
+        {"deepseek-v4-flash": 4},
+        {"glm-4.7-flash": 8, "deepseek-v3": 3, "deepseek-v3.2": 3, "kimi-k2": 2, "glm-5": 3, "glm-5.3-flash": 4},
+    ),
 }
+KIND_OF = {shape: kind for kind in KINDS.values() for shape in kind.baselines | kind.others}
+# A vocabulary so small that the LM head hardly counts, and none of the first layers that are unlike all the rest.
+CHANGES = {"vocab_size": VOCAB, "first_k_dense_replace": 0, "num_dense_layers": 0}
+OWN_CHANGES = {"deepseek-v4-flash": {"compress_ratios": [4, 128, 4, 128], "num_hash_layers": 0}}
+SUBLAYERS_ARE_LAYERS = {"nemotron-3-nano-30b-a3b"}
 
 
+class TimedGpu(Gpu):
+    """Notes the launches that it last captured, and times launches by the GPU's own clock."""
+
+    captured: Sequence[Launch] = ()
+
+    def capture(self, launches: Sequence[Launch], pdl: bool) -> CudaGraph:
+        self.captured = launches
+        return super().capture(launches, pdl)
+
+    def seconds(self, launches: Sequence[Launch], runs: int) -> float:
+        """The median of runs that are all queued at once, behind a first, so that none waits for the host."""
+        graph = super().capture(launches, pdl=True)
+        events = [self._make("cuEventCreate", 0) for _ in range(runs + 1)]
+        for event in events:
+            self._own(event, "cuEventDestroy_v2")
+            graph.replay()
+            self._call("cuEventRecord", event, self._stream)
+        self._call("cuStreamSynchronize", self._stream)
+        graph.discard()
+        milliseconds = [ctypes.c_float() for _ in range(runs)]
+        for elapsed, start, end in zip(milliseconds, events, events[1:], strict=False):
+            self._call("cuEventElapsedTime", ctypes.byref(elapsed), start, end)
+        return statistics.median(x.value for x in milliseconds) / 1e3
+
+
+def loaded_layers(shape: str) -> int:
+    return (KIND_OF[shape].baselines | KIND_OF[shape].others)[shape]
+
+
+def counted_layers(shape: str) -> int:
+    return loaded_layers(shape) // (2 if shape in SUBLAYERS_ARE_LAYERS else 1)
+
+
+@functools.cache
 def cut_model(shape: str) -> Model:
-    """With a vocabulary so small that the LM head and the sampling hardly count."""
-    config, tensors = models.random_sources(shape, CUTS[shape].quant)
-    changes = {"vocab_size": VOCAB, "first_k_dense_replace": 0, "num_dense_layers": 0}
-    return models.build(config.with_changes(num_hidden_layers=CUTS[shape].layers, **changes), tensors)
+    config, tensors = models.random_sources(shape, KIND_OF[shape].quant)
+    changes = CHANGES | OWN_CHANGES.get(shape, {})
+    return models.build(config.with_changes(num_hidden_layers=loaded_layers(shape), **changes), tensors)
+
+
+def baseline_of(shape: str) -> str:
+    """A baseline is its own."""
+
+    def size(shape: str) -> float:
+        return math.log(benchmark.weight_bytes(cut_model(shape)) / counted_layers(shape))
+
+    return min(KIND_OF[shape].baselines, key=lambda baseline: abs(size(baseline) - size(shape)))
 
 
 @contextlib.contextmanager
-def opened(model: Model) -> Iterator[CudaBackend]:
+def opened(model: Model, gpu: TimedGpu) -> Iterator[CudaBackend]:
     """A back end that compiles only what it runs, and takes every token through the last layer too."""
     with (
         mock.patch.object(planning, "edge_buckets", return_value=[]),
         mock.patch.object(passes, "select_outputs_early"),
     ):
-        backend = CudaBackend(model, Gpu(), None, False, selection={})
+        backend = CudaBackend(model, gpu, None, False, selection={})
     with contextlib.closing(backend):
         backend.allocate(backend.layout.slot_pages + (1 + len(backend.layout.windows)) * pages_for(CONTEXT), CONTEXT)
         yield backend
 
 
-def chunk_of(backend: CudaBackend, start: int, count: int) -> Chunk:
-    """Random tokens of the one sequence that the cache holds."""
+def run_step(backend: CudaBackend, gpu: TimedGpu, start: int, count: int) -> Sequence[Launch]:
+    """Runs random tokens of the one sequence that the cache holds. Returns the launches up to the LM head's."""
     slot, pages = backend.layout.slot_pages, pages_for(CONTEXT)
     firsts = [slot + index * pages for index in range(1 + len(backend.layout.windows))]
     table, *window_tables = (list(range(first, first + pages)) for first in firsts)
-    tokens = np.random.default_rng().integers(VOCAB, size=count).tolist()
-    return Chunk(
-        tokens, start, table, 1, [Sampler(Sampling(temperature=1.0), [], VOCAB)], window_tables, list(range(slot))
-    )
+    tokens = np.random.default_rng(start).integers(VOCAB, size=count).tolist()
+    backend.launch([Chunk(tokens, start, table, 1, [], window_tables, list(range(slot)))], choices=Choices({}))()
+    names = [getattr(launch.work, "name", "") for launch in gpu.captured]
+    return gpu.captured[: names.index("process_logits")]
 
 
-def step_seconds(backend: CudaBackend, steps: list[tuple[int, int]]) -> list[float]:
-    """For each (start, tokens), what it takes longer than a step that ends after its embedding, as the host's part.
-
-    They take turns, so that a passing disturbance does not meet all the runs of one.
-    """
-    graphs = Choices({}), Choices({}, launches=1)
-    least = np.full((len(steps), len(graphs)), np.inf)
-    for _, index, graph in itertools.product(range(TURNS), range(len(steps)), range(len(graphs))):
-        for _ in range(DECODE_RUNS if steps[index][1] == 1 else 1):
-            chunk, started = chunk_of(backend, *steps[index]), time.perf_counter()
-            backend.launch([chunk], choices=graphs[graph])()
-            least[index, graph] = min(least[index, graph], time.perf_counter() - started)
-    return (least[:, 0] - least[:, 1]).tolist()
+def layers_seconds(gpu: TimedGpu, launches: Sequence[Launch], steps: int, runs: int) -> float:
+    """What a step takes longer than its embedding and its LM head. One CUDA graph holds so many `steps`."""
+    whole, ends = (gpu.seconds([*some] * steps, runs) for some in (launches, [launches[0], launches[-1]]))
+    return (whole - ends) / steps
 
 
-def measure(shape: str, model: Model, backend: CudaBackend, ceilings: Ceilings) -> dict[str, str]:
-    prefill, decode = step_seconds(backend, [(0, PROMPT), (DEPTH, 1)])
+def measure(shape: str, backend: CudaBackend, gpu: TimedGpu, ceilings: Ceilings) -> dict[str, str]:
+    model = cut_model(shape)
+    prefill = layers_seconds(gpu, run_step(backend, gpu, 0, PROMPT), 1, PREFILL_RUNS)
+    decode = layers_seconds(gpu, run_step(backend, gpu, DEPTH, 1), DECODE_STEPS, DECODE_RUNS)
     read, peak = ceilings.bytes_a_second, ceilings.operations_a_second[TENSOR]
     weight_bytes = benchmark.weight_bytes(model, 1, True, backend.packed_weights)
     decode_floor = (weight_bytes + benchmark.kv_bytes(model, backend, DEPTH, 1)) / read
     costs = step_costs.step_time(trace(model), step_costs.Rates(peak, peak, peak, read), 2, ())
-    seconds = {
-        "decode": decode,
-        "its floor": decode_floor,
-        "beyond it": decode - decode_floor,
-        "prefill": prefill,
-        "prefill's floor": max(costs.weights, PROMPT * costs.token + PROMPT**2 / 2 * costs.pair),
+    prefill_floor = max(costs.weights, PROMPT * costs.token + PROMPT**2 / 2 * costs.pair)
+    scale = 1e6 / counted_layers(shape)
+    return {
+        "prefill": f"{scale * prefill:,.0f}",
+        "prefill's floor": f"{scale * prefill_floor:,.0f}",
+        "decode": f"{scale * decode:.1f}",
+        "its floor": f"{scale * decode_floor:.1f}",
+        "beyond it": f"{scale * (decode - decode_floor):.1f}",
     }
-    layers = CUTS[shape].counted_as or CUTS[shape].layers
-    return {column: f"{1e6 * x / layers:,.0f}" for column, x in seconds.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", default=[*CUTS], metavar="SHAPE", help=", ".join(CUTS))
+    others = [shape for kind in KINDS.values() for shape in kind.others]
+    parser.add_argument("shapes", nargs="*", default=others, metavar="SHAPE", help=", ".join(KIND_OF))
     recording.add_flag(parser)
     options = parser.parse_args()
-    table, ceilings = recording.Recorder("gpu-layers", METHOD, options.record), None
+    baselines = {shape: baseline_of(shape) for shape in options.shapes}
+    table, ceilings, beyond = recording.Recorder("gpu-layers", METHOD, options.record), None, {}
     with contextlib.closing(Gpu()):  # so that the driver's context lasts from one model to the next
-        for shape in options.shapes:
-            with opened(model := cut_model(shape)) as backend:
-                ceilings = ceilings or CudaAdapter(backend, model, Gpu).ceilings()
-                figures = measure(shape, model, backend, ceilings)
-                table.add(f"{shape} {CUTS[shape].quant}", recording.hardware_of(backend.describe()), figures)
+        for shape in dict.fromkeys(shape for pair in baselines.items() for shape in reversed(pair)):
+            with opened(cut_model(shape), gpu := TimedGpu()) as backend:
+                ceilings = ceilings or CudaAdapter(backend, cut_model(shape), Gpu).ceilings()
+                figures = measure(shape, backend, gpu, ceilings)
+                hardware = recording.hardware_of(backend.describe())
+            beyond[shape] = figures["beyond it"]
+            if shape in others:
+                figures["its baseline's"] = f"{beyond[baselines[shape]]} ({baselines[shape]})"
+            table.add(f"{shape} {KIND_OF[shape].quant}", hardware, figures)
     print(table)
 
 

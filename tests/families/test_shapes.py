@@ -16,6 +16,7 @@ BILLIONS = {
     "qwen3.5-35b-a3b": 34.7, "qwen3.5-0.8b": 0.8, "qwen3.5-4b": 4.2, "qwen3.5-9b": 9.0, "gemma-3-270m": 0.3,
     "gemma-3-1b": 1.0, "gemma-3-4b": 3.9, "gemma-3-12b": 11.8, "gemma-3-27b": 27.0, "gemma-4-e2b": 4.6,
     "gemma-4-e4b": 7.5, "gemma-4-26b-a4b": 25.2, "gemma-4-31b": 30.7, "deepseek-v4-flash": 284.3,
+    "llama-3.2-3b": 3.2, "qwen2.5-3b": 3.1, "qwen3-4b": 4.0,
     "inkling-small": 263.7, "smollm3-3b": 3.1, "granite-3.3-2b": 2.5, "granite-3.3-8b": 8.2,
     "granite-3.1-3b-a800m": 3.3, "ministral-3-3b": 3.4, "ministral-3-8b": 8.5, "mistral-small-3.2": 23.6,
     "qwen3-vl-4b": 4.0, "qwen3-vl-30b-a3b": 30.5, "gemma-4-12b": 11.9,

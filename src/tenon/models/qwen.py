@@ -64,9 +64,11 @@ def qwen3_sampling(config: Config, chat_template: str) -> dict[str, float]:
     return instruct | {"repetition_penalty": 1.05} if is_coder else instruct
 
 
+QWEN2_SHAPES = {"qwen2.5-3b": (2048, 36, 16, 2, 128, 11008, 151936, True, 32768, 1e6)}
 DENSE_SHAPES = {
     "qwen3-0.6b": (1024, 28, 16, 8, 128, 3072, 151936, True, 40960, 1e6),
     "qwen3-1.7b": (2048, 28, 16, 8, 128, 6144, 151936, True, 40960, 1e6),
+    "qwen3-4b": (2560, 36, 32, 8, 128, 9728, 151936, True, 40960, 1e6),
     "qwen3-8b": (4096, 36, 32, 8, 128, 12288, 151936, False, 40960, 1e6),
     "qwen3-32b": (5120, 64, 64, 8, 128, 25600, 151936, False, 40960, 1e6),
 }
@@ -80,6 +82,7 @@ WINDOW_KEYS = "sliding_window", "max_window_layers"  # they count only with use_
 QWEN2_FAMILY = Family(
     {"qwen2": qwen2},
     gguf={"qwen2": Gguf("qwen2")},
+    shapes=shapes.table(llama.SHAPE_KEYS, QWEN2_SHAPES, model_type="qwen2"),
     sampling={"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05},
     harmless=WINDOW_KEYS,
 )
