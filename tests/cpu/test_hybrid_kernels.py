@@ -85,6 +85,7 @@ def test_routing():
         return ops.concat(ids, ops.rowwise(lambda weight, total: weight / total, weights, ops.total(weights)))
 
     check(x, fn, 10, atol=0)
+    check(x[:, :36], lambda x: ops.topk(x, 2, groups=3), 6, atol=0)
 
 
 def test_functions():

@@ -95,7 +95,7 @@ def steady(name, monkeypatch):
     monkeypatch.setattr(precision, "unbounded_weights", lambda plan: set())
     if name != "gemma-4-small":  # it has no router, and its assistant's choices leave no trace
         topk = ops.topk
-        monkeypatch.setattr(ops, "topk", lambda x, k: topk(ops.rowwise(lambda score: 0 * score, x), k))
+        monkeypatch.setattr(ops, "topk", lambda x, *sizes: topk(ops.rowwise(lambda score: 0 * score, x), *sizes))
     if name == "glm-5.3-flash":  # a delta net after its indexer passes that one's flips on too
         choose = ops.index_topk
         monkeypatch.setattr(ops, "index_topk", lambda q, w, *more: choose(q, ops.rowwise(lambda w: 0 * w, w), *more))

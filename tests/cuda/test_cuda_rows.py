@@ -168,10 +168,14 @@ def test_a_router_of_many_tokens_on_the_tensor_cores(platform, shape):
         assert error(rows_of(cuda, chunks), rows_of(reference, chunks)) < F32
 
 
-@pytest.mark.parametrize(("platform", "width"), cases(70, 600, quick=[70]))
-def test_ties_go_to_the_lower_column_and_nan_comes_last(platform, width):
-    values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, width))
-    with backends_of(platform, lambda x, tokens: ops.topk(x, width), Weight.of("ties", values)) as (cuda, reference):
+@pytest.mark.parametrize(
+    ("platform", "sizes"), cases((70, 1), (600, 1), (32, 8), (5, 7), (70, 3), (300, 2), quick=[(70, 1)])
+)
+def test_ties_go_to_the_lower_column_and_nan_comes_last(platform, sizes):
+    width, groups = sizes
+    values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, groups * width))
+    table = Weight.of("ties", values)
+    with backends_of(platform, lambda x, tokens: ops.topk(x, width, groups), table) as (cuda, reference):
         np.testing.assert_array_equal(results(cuda, 2), results(reference, 2))
 
 

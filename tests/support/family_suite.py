@@ -135,7 +135,8 @@ def watched(llm, ids, half_cache=False):
         if not hasattr(graph, "watched"):  # the first op of a chunk
             graph.watched, count = True, iter(range(1 << 20))
         if isinstance(node.op, ops.TopK):
-            record(node.inputs[0].data, node.output.width)
+            for scores in np.split(node.inputs[0].data, node.op.groups, axis=1):
+                record(scores, node.output.width // node.op.groups)
         add(graph, node)
 
     def watch_index(queries, weights, keys, seen, k):

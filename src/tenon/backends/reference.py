@@ -204,8 +204,10 @@ class Eager(Graph):
                 y = x.sum(axis=1)
             case ops.Softmax():
                 y = np.exp(log_softmax(x))
-            case ops.TopK():
-                y = np.argsort(-x, axis=1, kind="stable")[:, :width]
+            case ops.TopK(groups):
+                size = x.shape[1] // groups
+                ranked = np.argsort(-x.reshape(-1, groups, size), kind="stable").swapaxes(1, 2)
+                y = (ranked[:, : width // groups] + size * np.arange(groups)).reshape(-1, width)
             case ops.Gather(order):
                 y = np.take_along_axis(x, (weights[order] if order else inputs[1]).astype(int), axis=1)
             case ops.Mix(parts, transposed, matrix):

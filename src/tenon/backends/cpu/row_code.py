@@ -115,8 +115,8 @@ def statement(
             return f"{y}[0] = {_call('total', *inputs, *widths)}"
         case ops.Softmax():
             return _call("softmax", y, *inputs, width)
-        case ops.TopK():
-            return _call("top_k", y, *inputs, *widths, width, f"(u64[{width:d}]){{0}}")
+        case ops.TopK(groups):
+            return _call("top_k", y, *inputs, groups, widths[0] // groups, width // groups, f"(u64[{width:d}]){{0}}")
         case ops.Gather(order):
             return _call("gather", y, *inputs, *([floats(order)] if order else []), width)
         case ops.Mix(count, transposed, matrix):

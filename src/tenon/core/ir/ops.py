@@ -246,13 +246,17 @@ def softmax(x: Value) -> Value:
 
 @dataclass(frozen=True)
 class TopK(RowOp):
+    groups: int = 1
     free_to_reread = True
 
 
-def topk(x: Value, k: int) -> Value:
-    """The columns of the k largest values, best first. A tie goes to the lower column, and NaN counts as the least."""
-    _check(0 < k <= x.width)
-    return emit(TopK(), x, width=k)
+def topk(x: Value, k: int, groups: int = 1) -> Value:
+    """The columns of the k largest values, best first. A tie goes to the lower column, and NaN counts as the least.
+
+    A row may be equal `groups` of columns, which each have their own k: first each one's best, then its second best.
+    """
+    _check(groups > 0 and x.width % groups == 0 and 0 < k <= x.width // groups)
+    return emit(TopK(groups), x, width=k * groups)
 
 
 @dataclass(frozen=True)

@@ -132,12 +132,12 @@ def _grouped_topk(config: Config, count: int) -> layers.Layer:
             f"The model's {count} experts cannot form {groups} equal groups, of which {kept} hold a token's {k}. "
             "Check its n_group and topk_group."
         )
-    members = Weight.of("experts by group", np.arange(count, dtype=np.float32).reshape(groups, size))
+    places = Weight.of("places in a group", np.tile(np.arange(size, dtype=np.float32), kept))
 
     def forward(scores: Value) -> Value:
-        by_group = [ops.columns(scores, start, start + size) for start in range(0, count, size)]
-        group_scores = ops.concat(*(ops.total(ops.gather(own, ops.topk(own, 2))) for own in by_group))
-        candidates = ops.embed(ops.topk(group_scores, kept), members)
+        best = ops.gather(scores, ops.topk(scores, 2, groups))
+        group_scores = ops.add(ops.columns(best, 0, groups), ops.columns(best, groups, 2 * groups))
+        candidates = ops.rowwise(lambda group, place: group * size + place, ops.topk(group_scores, kept), places)
         return ops.gather(candidates, ops.topk(ops.gather(scores, candidates), k))
 
     return forward

@@ -79,15 +79,17 @@ INLINE void softmax(float *restrict y, const float *x, int width) {
 }
 
 // `best` is room for k ranks.
-INLINE void top_k(float *restrict y, const float *x, int width, int k, u64 *best) {
-  for (int i = 0; i < width; i++) {
-    u64 rank = rank_of(x[i], i);
-    if (i >= k && rank < best[k - 1]) continue;
-    int at = MIN(i, k - 1);
-    for (; at && best[at - 1] < rank; at--) best[at] = best[at - 1];
-    best[at] = rank;
+INLINE void top_k(float *restrict y, const float *x, int groups, int width, int k, u64 *best) {
+  for (int group = 0; group < groups; group++) {
+    for (int i = 0; i < width; i++) {
+      u64 rank = rank_of(x[group * width + i], group * width + i);
+      if (i >= k && rank < best[k - 1]) continue;
+      int at = MIN(i, k - 1);
+      for (; at && best[at - 1] < rank; at--) best[at] = best[at - 1];
+      best[at] = rank;
+    }
+    for (int i = 0; i < k; i++) y[i * groups + group] = (u32)~best[i];
   }
-  for (int i = 0; i < k; i++) y[i] = (u32)~best[i];
 }
 
 INLINE void mix(float *restrict y, const float *weights, const float *x, int sums, int parts, int width, int transposed) {

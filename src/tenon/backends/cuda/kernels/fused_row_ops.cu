@@ -134,58 +134,78 @@ INLINE u32 key_of(float value) {
     return value != value ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-// By the first warp. The K-th largest of its lanes' largest keys leaves a few candidates, and each of those counts the
-// ones that come before it.
-template <int WIDTH, int K, class Get> INLINE void top_k(const Row<F32>& ids, Get get) {
-    __shared__ u64 candidates[WIDTH];
-    if (warp_index() == 0) {
-        constexpr int EACH = ceil_div(WIDTH, 32);
-        const int lane = lane_index();
-        u32 keys[EACH], best = 0;
-        UNROLL for (int j = 0; j < EACH; j++) {
-            const u32 key = key_of(get(smaller(j * 32 + lane, WIDTH - 1)));
-            keys[j] = j * 32 + lane < WIDTH ? key : 0;
-            best = Largest()(best, keys[j]);
-        }
-        int better_lanes = 0;
-        UNROLL for (int other = 0; other < 32; other++) better_lanes += __shfl_sync(ALL_LANES, best, other) > best;
-        const u32 least = K > 32 ? 1 : ~largest_in_warp(better_lanes < K ? ~best : 0);
+// By one warp, which calls put(rank, column). The K-th largest of its lanes' largest keys leaves a few candidates, and
+// each of those counts the ones that come before it.
+template <int WIDTH, int K, class Get, class Put> INLINE void warp_top_k(u64* candidates, Get get, Put put) {
+    constexpr int EACH = ceil_div(WIDTH, 32);
+    const int lane = lane_index();
+    u32 keys[EACH], best = 0;
+    UNROLL for (int j = 0; j < EACH; j++) {
+        const u32 key = key_of(get(smaller(j * 32 + lane, WIDTH - 1)));
+        keys[j] = j * 32 + lane < WIDTH ? key : 0;
+        best = Largest()(best, keys[j]);
+    }
+    int better_lanes = 0;
+    UNROLL for (int other = 0; other < smaller(WIDTH, 32); other++) {
+        const u32 key = __shfl_sync(ALL_LANES, best, other);
+        better_lanes += key > best || (EACH == 1 && key == best && other < lane);
+    }
+    if (EACH == 1) {  // then that is the rank
+        if (better_lanes < K) put(better_lanes, lane);
+        return;
+    }
+    const u32 least = K > 32 ? 1 : ~largest_in_warp(better_lanes < K ? ~best : 0);
 
-        int count = 0;
-        UNROLL for (int j = 0; j < EACH; j++) {
-            const u32 chosen = __ballot_sync(ALL_LANES, keys[j] >= least), column = j * 32 + lane;
-            if (keys[j] >= least) candidates[count + __popc(chosen & ((1u << lane) - 1))] = u64(keys[j]) << 32 | ~column;
-            count += __popc(chosen);
-        }
-        __syncwarp();
-        ROLLED for (int i = lane; i < count; i += 32) {
-            const u64 own = candidates[i];
-            int rank = 0;
-            UNROLL for (int other = 0; other < K; other++) rank += candidates[other] > own;
-            ROLLED for (int other = K; other < count; other++) rank += candidates[other] > own;
-            if (rank < K) ids.put(rank, ~u32(own));
-        }
+    int count = 0;
+    UNROLL for (int j = 0; j < EACH; j++) {
+        const u32 chosen = __ballot_sync(ALL_LANES, keys[j] >= least), column = j * 32 + lane;
+        if (keys[j] >= least) candidates[count + __popc(chosen & ((1u << lane) - 1))] = u64(keys[j]) << 32 | ~column;
+        count += __popc(chosen);
+    }
+    __syncwarp();
+    ROLLED for (int i = lane; i < count; i += 32) {
+        const u64 own = candidates[i];
+        int rank = 0;
+        UNROLL for (int other = 0; other < K; other++) rank += candidates[other] > own;
+        ROLLED for (int other = K; other < count; other++) rank += candidates[other] > own;
+        if (rank < K) put(rank, ~u32(own));
+    }
+}
+
+// Each of a row's GROUPS of WIDTH columns goes to a warp.
+template <int GROUPS, int WIDTH, int K, class Get> INLINE void top_k(const Row<F32>& ids, Get get) {
+    __shared__ u64 candidates[GROUPS][WIDTH];
+    UNROLL for (int first = 0; first < GROUPS; first += WARPS) {
+        if (first + warp_index() >= GROUPS) break;
+        const u32 group = GROUPS == 1 ? 0 : first + warp_index();
+        warp_top_k<WIDTH, K>(
+            candidates[group], [&](u32 i) { return get(group * WIDTH + i); },
+            [&](int rank, u32 column) { ids.put(rank * GROUPS + group, group * WIDTH + column); });
     }
     __syncthreads();
 }
 
 // Top-k of a row that is too long for one warp. Each thread knows the best that is left of every THREADS-th column, so
 // after each round the block looks only through the winner's columns again.
-template <int WIDTH, int K, class Get> INLINE void block_top_k(const Row<F32>& ids, Get get) {
+template <int GROUPS, int WIDTH, int K, class Get> INLINE void block_top_k(const Row<F32>& ids, Get get_of_row) {
     const auto key_at = [](u32 i, float value) { return u64(key_of(value)) << 32 | ~i; };
-    u64 own = 0;
-    visit_vectors<WIDTH, THREADS, 1>(get, [&](u32 i, const auto& one) { own = Largest()(own, key_at(i, one.at[0])); });
-    ROLLED for (int rank = 0; rank < K; rank++) {
-        const u64 taken = reduce_block(own, Largest());
-        const u32 winner = ~u32(taken) % THREADS;
-        if (threadIdx.x == 0) ids.put(rank, ~u32(taken));
-        u64 next = 0;
-        for (u32 i = winner + threadIdx.x * THREADS; i < WIDTH; i += THREADS * THREADS)
-            if (const u64 key = key_at(i, get(i)); key < taken) next = Largest()(next, key);
-        __syncthreads();
-        next = reduce_block(next, Largest());
-        if (threadIdx.x == winner) own = next;
-        __syncthreads();
+    ROLLED for (int group = 0; group < GROUPS; group++) {
+        const auto get = [&](u32 i) { return get_of_row(group * WIDTH + i); };
+        u64 own = 0;
+        visit_vectors<WIDTH, THREADS, 1>(
+            get, [&](u32 i, const auto& one) { own = Largest()(own, key_at(i, one.at[0])); });
+        ROLLED for (int rank = 0; rank < K; rank++) {
+            const u64 taken = reduce_block(own, Largest());
+            const u32 winner = ~u32(taken) % THREADS;
+            if (threadIdx.x == 0) ids.put(rank * GROUPS + group, group * WIDTH + ~u32(taken));
+            u64 next = 0;
+            for (u32 i = winner + threadIdx.x * THREADS; i < WIDTH; i += THREADS * THREADS)
+                if (const u64 key = key_at(i, get(i)); key < taken) next = Largest()(next, key);
+            __syncthreads();
+            next = reduce_block(next, Largest());
+            if (threadIdx.x == winner) own = next;
+            __syncthreads();
+        }
     }
 }
 

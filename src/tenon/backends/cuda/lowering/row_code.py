@@ -143,11 +143,11 @@ class _Printer:
                 largest = self._let(f"reduce_row<{width}>({x}, Largest(), minus_infinity())")
                 powers = self._each(f"__expf({x}(i) - {largest})")
                 return self._each(f"{powers}(i) * {self._let(f'1 / reduce_row<{width}>({powers}, Sum(), 0)')}")
-            case ops.TopK():
+            case ops.TopK(groups):
                 ids = self.storage(width)
                 self.search_bytes += 8 * min(widths[0], WARP_CANDIDATES)
                 search = "top_k" if widths[0] <= WARP_CANDIDATES else "block_top_k"
-                self.lines.append(f"{search}<{widths[0]}, {width}>({ids}, {x});")
+                self.lines.append(f"{search}<{groups:d}, {widths[0] // groups}, {width // groups}>({ids}, {x});")
                 return ids
             case ops.Gather(order):
                 return self._each(f"{x}(to_index({self._weight(order) if order else inputs[1]}(i), {widths[0]}))")
