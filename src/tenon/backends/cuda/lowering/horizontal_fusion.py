@@ -109,7 +109,15 @@ def _place(part: _Part, launches: list[list[_Part]], card: Card) -> None:
     for parts in launches[first:]:
         if _can_share_launch([*parts, part], card):
             return parts.append(part)
-    launches.append([part])
+    if launches and (prologue := _prologue_of(launches[-1])) and _can_hide_prologue(part, prologue, launches[-1], card):
+        launches[-1:] = [prologue, part], [x for x in launches[-1] if x is not prologue]
+    else:
+        launches.append([part])
+
+
+def _can_hide_prologue(part: _Part, prologue: _Part, last: list[_Part], card: Card) -> bool:
+    """Whether a part that needs a launch of its own can go before the last, and have that one's prologue beside it."""
+    return not any(map(part.needs, last)) and _can_share_launch([prologue, part], card)
 
 
 def _can_share_launch(parts: list[_Part], card: Card) -> bool:
