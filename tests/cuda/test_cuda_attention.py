@@ -36,6 +36,8 @@ class Heads:
     first: int = 0
     mask: ops.Mask = ops.Mask.CAUSAL
     shared: bool = False  # a second layer reads the cache
+    spans: bool = False  # each norm is of all the heads
+    scaled: bool = False  # each token has a factor for its queries
     fp8: bool = False
     tuning: Tuning = field(default_factory=lambda: Tuning(split_pages=1))
 
@@ -61,6 +63,12 @@ SHAPES = {
     "compressed": Heads(3, 1, 24, 20, "k", sinks=True, values=False, stride=2),
     "far-compressed": Heads(20, 2, 32, 8, values=False, stride=64, extent=5),
 }
+WITH_ROW_FACTORS = {
+    "minimax": Heads(11, 1, 72, normed="qk", spans=True, rope={"after": 36}),
+    "ministral": Heads(2, 1, 32, scaled=True),
+    "scaled-and-normed": Heads(2, 2, 32, normed="qk", scaled=True),
+    "scaled-and-spanned": Heads(36, 4, 64, normed="qk", spans=True, scaled=True),
+}
 
 
 def rotation(dim, before=0, after=0, **fields):
@@ -75,7 +83,8 @@ def attention(shape):
     compressed = Paged(1, dim, stride=shape.stride, values=False) if shape.stride else None
     widths = {"q": shape.heads * dim, "k": keys, "v": keys, "row": dim, "bias": shape.heads * shape.extent}
     tables = {name: random_f16(TOKENS, width, seed) for seed, (name, width) in enumerate(widths.items()) if width}
-    norms = {name: random_vector(dim, seed) for seed, name in enumerate(shape.normed)}
+    scales = random_f16(TOKENS, 1, 9)
+    norms = {name: random_vector(widths[name] if shape.spans else dim, seed) for seed, name in enumerate(shape.normed)}
     sinks = Weight.of("sinks", np.linspace(-1, 4, shape.heads)) if shape.sinks else None
 
     def forward(tokens):
@@ -84,7 +93,8 @@ def attention(shape):
             return ops.rms_norm(x, norms[name], 0.1 * (1 + "qkv".index(name))) if name in norms else x
 
         def attend(rope):
-            q, bias = ops.rope(part("q"), rope), part("bias") if shape.extent else None
+            q = ops.rowwise(lambda q, by: q * by, part("q"), ops.embed(tokens, scales)) if shape.scaled else part("q")
+            q, bias = ops.rope(q, rope), part("bias") if shape.extent else None
             return ops.attend(q, cache, dim**-0.5, sinks, bias, compressed, mask=shape.mask, first=shape.first)
 
         ops.store(cache, ops.rope(part("k"), rope), part("v") if shape.values else None)
@@ -116,6 +126,17 @@ def test_drafts_that_are_taken_back(platform, name):
 @pytest.mark.parametrize(("platform", "name"), cases("qwen3", "fp8", "gpt-oss", "gemma4-global", quick=["qwen3"]))
 def test_steps_of_whole_pages_whose_chunks_are_not(platform, name):
     assert error_of(platform, SHAPES[name], [(5, 21, 0), (40, 1, 19), (1, 1, 1)]) < SHAPES[name].bound
+
+
+@pytest.mark.parametrize(
+    ("platform", "name"), cases(*WITH_ROW_FACTORS, quick=(), gpu_only=["ministral", "scaled-and-spanned"])
+)
+def test_a_scale_or_a_norm_of_all_the_heads_takes_no_launch(platform, name):
+    shape, steps = WITH_ROW_FACTORS[name], [(5, 1), (30, 2), (1, 1)]
+    with sequences(platform, attention(shape), lengths_of(steps), tuning=shape.tuning, card=CARD) as both:
+        launches = both.cuda.lowering([both.chunk(0, 1)], both.cuda.choices).launches(0)
+        assert "fused_row_ops" not in {launch.work.name for launch in launches}
+        assert error(*both.follow(steps)) < F16
 
 
 @pytest.mark.parametrize(("platform", "name"), cases(*SHAPES, quick=[]))
@@ -179,7 +200,7 @@ def test_a_vision_encoder_attends_over_what_the_pass_before_stored(platform, dim
                 assert error(*both.run(another | {0: patches(start, stop, total, columns)}, pass_name)) < F16
 
 
-def indexed(heads, dim, chosen, attends):
+def indexed(heads, dim, chosen, attends, rope=None):
     """Small whole numbers make every score exact, and many of them equal."""
     random, window = np.random.default_rng(0), Paged(1, dim, 9, values=False)
     index, compressed = (Paged(1, dim, stride=2, values=False) for _ in range(2))
@@ -192,7 +213,7 @@ def indexed(heads, dim, chosen, attends):
         q, k = ops.embed(tokens, queries), ops.embed(tokens, keys)
         for cache in (index, compressed, window) if attends else (index,):
             ops.store(cache, k)
-        ids = ops.index_topk(q, ops.embed(tokens, head_weights), index, chosen)
+        ids = ops.index_topk(ops.rope(q, rope) if rope else q, ops.embed(tokens, head_weights), index, chosen)
         return ops.select_outputs(
             ops.attend(q, window, 0.5 / dim**0.5, compressed=compressed, chosen=ids) if attends else ids
         )
@@ -205,6 +226,15 @@ def test_the_indexer_chooses_the_same_rows(platform, sizes):
     steps = RAGGED if platform == "gpu" or sizes[0] == 3 else [(80, 1), (9, 2), (1, 1)]
     with sequences(platform, indexed(*sizes, attends=False), lengths_of(steps)) as both:
         np.testing.assert_array_equal(*both.follow(steps))
+
+
+@pytest.mark.parametrize(("platform", "sizes"), cases((3, 24, 5), (64, 128, 5), quick=(), gpu_only=[(64, 128, 5)]))
+def test_the_indexer_rotates_its_queries(platform, sizes):
+    """The scores are then no whole numbers, so rounding may flip a few near-ties."""
+    steps, rope = [(60, 1), (1, 1)], rotation(sizes[1], after=8)
+    with sequences(platform, indexed(*sizes, attends=False, rope=rope), lengths_of(steps)) as both:
+        got, expected = both.follow(steps)
+    assert np.all(got == expected, axis=1).mean() > 0.95
 
 
 @pytest.mark.parametrize(("platform", "chosen"), cases(5, 512, 2048, quick=(), gpu_only=[512]))

@@ -109,6 +109,14 @@ def test_heads_are_normed_alike_in_steps_of_whole_pages(platform, dim):
     assert_chunking_changes_nothing(platform, attention.attention(shape), [(1,), (64,), (1,)], chunk=33)
 
 
+@pytest.mark.parametrize(
+    ("platform", "name"), cases(*attention.WITH_ROW_FACTORS, quick=(), gpu_only=attention.WITH_ROW_FACTORS)
+)
+def test_heads_are_scaled_alike_in_any_step(platform, name):
+    model = attention.attention(attention.WITH_ROW_FACTORS[name])
+    assert_chunking_changes_nothing(platform, model, [(1,), (32,), (1,)], chunk=17)
+
+
 @pytest.mark.slow
 def test_attention_over_several_fixed_splits():
     model, steps = attention.attention(attention.Heads(2, 1, 32, sinks=True)), [(511, 300), (1, 1), (1, 0), (3, 20)]

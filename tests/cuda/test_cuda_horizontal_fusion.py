@@ -39,8 +39,12 @@ def test_the_same_bits_as_separate_launches(platform, name, tiny_folder, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "launches"), [("qwen3-30b-a3b", 6), ("gpt-oss-20b", 6), ("qwen3.5-35b-a3b", 7), ("gemma-4-26b-a4b", 6)]
-)
+    ("shape", "launches"),
+    {
+        "qwen3-30b-a3b": 6, "gpt-oss-20b": 6, "qwen3.5-35b-a3b": 7, "gemma-4-26b-a4b": 6, "minimax-m2": 6,
+        "ministral-3-3b": 5, "granite-4.0-h-micro": 6,
+    }.items(),
+)  # fmt: skip
 def test_the_launches_of_a_layer(shape, launches):
     def count(layers):
         backend = backend_of_shape("sm_90", shape, layers, "q4_0")

@@ -19,18 +19,21 @@ F32 = 2**-16
 F16 = 2**-8  # the chunked delta rule rounds its matmuls' inputs to 11 bits, several in a row
 
 
-def convolution(width, taps):
+def convolution(width, taps, gated=False):
     table, conv_state = random_f16(TOKENS, width, 0), ConvState(width, taps - 1)
     weight = Weight.of("taps", np.random.default_rng(1).normal(size=(taps, width)))
 
     def forward(tokens):
+        gate = ops.embed(tokens, random_f16(TOKENS, width, 3))
         x = ops.short_conv(ops.embed(tokens, table), conv_state, weight)
+        if gated:
+            return ops.select_outputs(ops.rowwise(lambda gate, x: silu(gate) * x, gate, x))
         return ops.select_outputs(ops.rowwise(lambda x, bias: silu(x + bias), x, random_vector(width, 2)))
 
     return model_of(forward, [conv_state], width)
 
 
-@pytest.mark.parametrize(("platform", "sizes"), cases((520, 4), (131, 2), (8, 33), quick=[(520, 4)]))
+@pytest.mark.parametrize(("platform", "sizes"), cases((520, 4), (131, 2), (8, 33), (24, 3, True), quick=[(520, 4)]))
 def test_short_convolutions(platform, sizes):
     for steps in RAGGED, DRAFTED:
         assert worst_error(platform, convolution(*sizes), steps) < F32
@@ -78,7 +81,10 @@ def delta_net(key_heads, heads, key_dim, value_dim, tiled, decays=1, corrects=Tr
         q, k = ops.rms_norm(q, norms[0], 0.1), ops.rms_norm(k, norms[1], 0.2)
         decay = ops.rowwise(lambda a, rate, bias: exp(-rate * softplus(a + bias)), a, rates, bias)
         beta = ops.rowwise(lambda b: gain * sigmoid(b), b)
-        return ops.select_outputs(ops.delta_rule(q, k, v, decay, beta, state, tiled))
+        y = ops.delta_rule(q, k, v, decay, beta, state, tiled)
+        if not corrects:  # Mamba-2's skip and gate
+            y = ops.rowwise(lambda v, y, skip: (y + gain * skip * v) * sigmoid(v), v, y, random_vector(heads, 4))
+        return ops.select_outputs(y)
 
     return model_of(forward, [state], heads * value_dim)
 

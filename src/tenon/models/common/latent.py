@@ -160,9 +160,9 @@ def _indexer(
     masks = layers.constant(MASKED, sizes.heads)
 
     def forward(x: Value, compressed_query: Value) -> tuple[Value, Value]:
-        keys = _rotated(key_norm(key(x)), rope)
+        weights, keys = ops.linear(x, head_weights), _rotated(key_norm(key(x)), rope)
         ops.store(cache, ops.compress(keys, ops.linear(x, pool_scores), pending, offsets, False) if pool > 1 else keys)
-        chosen = ops.index_topk(_rotated(query(compressed_query), rope), ops.linear(x, head_weights), cache, k // pool)
+        chosen = ops.index_topk(_rotated(query(compressed_query), rope), weights, cache, k // pool)
         if pool > 1:
             return tokens_of(chosen, ops.positions(x))
         return chosen, ops.rowwise(lambda position, mask: 0 * position + mask, ops.positions(x), masks)

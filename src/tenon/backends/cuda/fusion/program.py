@@ -83,7 +83,7 @@ class Fuser:
         self.maker = {node.output: node for node in plan.nodes}
         self.users: dict[Value, list[Node]] = defaultdict(list)
         for node in plan.nodes:
-            for value in node.inputs:
+            for value in () if isinstance(node.op, ops.Positions) else node.inputs:  # which reads no value
                 self.users[value].append(node)
 
     def private(self, value: Value) -> Op | None:

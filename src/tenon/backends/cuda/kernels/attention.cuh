@@ -3,20 +3,58 @@
 #include "norm_rope.cuh"
 #include "kv_cache.cuh"
 
-constexpr int GROUP = HEADS / KV_HEADS;
+constexpr int GROUP = HEADS / KV_HEADS, WIDTHS[] = {HEADS * DIM, KV_HEADS * DIM};  // of a row's queries and keys
 constexpr float LOG2_E = 1.44269504f, SCORE_FACTOR = SCALE * LOG2_E;  // scores are kept in units of log 2
 constexpr float NO_SCORE = -1e30f;                                    // finite, so that differences of it are numbers
 
 // The outputs of the projections, and what finishes their heads.
 struct QkvInputs {
     const void* of[3];      // queries if HAS_QUERIES; keys and values if HAS_KEYS
-    const float* norms[3];  // where NORMED says so
+    const float* norms[3];  // where NORMED says that each head has one, or SPANNED that all heads share one
+    const float* query_scales;  // one for each row, unless QUERY_SCALE_STRIDE is 0
     const float *frequencies, *axes;
     const int* mrope_positions;  // if MROPE: where each row's M-RoPE positions are in `token_inputs`, or -1
     const float* token_inputs;
 
+    // With the weight of a norm that spans the heads. Its factor is in `scales`.
     INLINE float load(int which, i64 row, int column) const {
-        return load_value(Type(INPUTS[which]), of[which], row * INPUT_STRIDES[which] + column);
+        const float value = load_value(Type(INPUTS[which]), of[which], row * INPUT_STRIDES[which] + column);
+        return SPANNED[which] ? value * norms[which][column] : value;
+    }
+
+    // By the whole block: what multiplies all of a row's queries, keys and values. Warps take turns at pieces of the
+    // row, so a norm's sum has one order for any number of them.
+    INLINE Vector<float, 4> scales(i64 row) const {
+        Vector<float, 4> scales = {QUERY_SCALE_STRIDE ? query_scales[row * QUERY_SCALE_STRIDE] : 1, 1, 1};
+        if constexpr (SPANNED[0] || SPANNED[1]) {
+            constexpr int PIECE = 8 * 32, PIECES = ceil_div(larger(WIDTHS[0], WIDTHS[1]), PIECE);
+            __shared__ float sums[2][PIECES];
+            float squares[2][ceil_div(PIECES, WARPS)] = {};
+            const auto for_pieces = [&](auto action) {
+                UNROLL for (int which = 0; which < 2; which++)
+                    UNROLL for (int turn = 0; turn < ceil_div(PIECES, WARPS); turn++)
+                        if (SPANNED[which] && turn * WARPS * PIECE < WIDTHS[which])
+                            action(which, turn * WARPS + warp_index(), squares[which][turn]);
+            };
+            for_pieces([&](int which, int piece, float& own) {
+                const int column = piece * PIECE + lane_index() * 8;
+                const i64 index = row * INPUT_STRIDES[which] + smaller(column, WIDTHS[which] - 8);
+                UNROLL for (float x : load_values<8>(Type(INPUTS[which]), of[which], index).at) own += x * x;
+                own = column < WIDTHS[which] ? own : 0;
+            });
+            for_pieces([&](int which, int piece, float own) {
+                own = reduce_lanes(own, Sum());
+                if (lane_index() == 0 && piece < PIECES) sums[which][piece] = own;
+            });
+            __syncthreads();
+            UNROLL for (int which = 0; which < 2; which++) {
+                float sum = 0;
+                UNROLL for (int i = 0; i < PIECES; i++)
+                    if (SPANNED[which] && i * PIECE < WIDTHS[which]) sum += sums[which][i];
+                if (SPANNED[which]) scales.at[which] *= rsqrtf(sum * (1.0f / WIDTHS[which]) + EPS[which]);
+            }
+        }
+        return scales;
     }
 
     INLINE void fill(RopeAngles& angles, i64 row, int position) const {

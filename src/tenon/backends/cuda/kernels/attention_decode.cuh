@@ -17,6 +17,7 @@ struct Args {
     u32* arrivals;  // [split, gridDim.x], zero between kernels
     QkvInputs qkv;
     Extras extras;
+    i64 window_splits;  // unless this is 0, each token has so many values of y, and not one for each of its `splits`
 };
 
 constexpr int BLOCKS_PER_KV_HEAD = ceil_div(GROUP, 8);
@@ -69,6 +70,9 @@ struct OwnHeads {
         for_gains([&](float& gain, int which, int i) { gain = args.qkv.norms[which][i]; });
         const bool has_sink = SINKS && threadIdx.x < count_own_heads();
         const float sink = has_sink ? args.extras.sinks[first_own_head() + threadIdx.x] : 0;
+        if (SPANNED[0] && threadIdx.x * 32 < count_own_heads() * DIM)
+            prefetch(args.qkv.norms[0] + first_own_head() * DIM + threadIdx.x * 32);
+        if (SPANNED[1] && threadIdx.x * 32 < DIM) prefetch(args.qkv.norms[1] + own_kv_head() * DIM + threadIdx.x * 32);
         args.qkv.fill(angles, split.row, split.position);
         for_gains([&](float gain, int which, int i) { norms[which][i] = gain; });
         if (has_sink) sinks[threadIdx.x] = sink * LOG2_E;
@@ -93,10 +97,11 @@ struct OwnHeads {
             const int first = (which ? own_kv_head() : first_own_head() + head) * DIM;
             loaded[round] = load_head([&](int i) { return args.qkv.load(which, split.row, first + i); });
         });
+        const auto scales = args.qkv.scales(split.row);
         for_own_heads([&](int which, int round, int head) {
             const bool is_normed = which == 0 ? NORMED[0] : which == 1 ? NORMED[1] : NORMED[2];
             finish_pairs(is_normed, norms[is_normed ? which : 0], which == 0 ? EPS[0] : which == 1 ? EPS[1] : EPS[2],
-                         ROTARY_PAIRS && which < 2, angles, loaded[round], [&](int i, float value) {
+                         scales.at[which], ROTARY_PAIRS && which < 2, angles, loaded[round], [&](int i, float value) {
                              if (which) cached[which - 1][i] = value = as_cached(value);
                              if (which < 2) store_value(F16, octets[which ? 8 : head], i, value);
                          });

@@ -2,17 +2,21 @@
 //
 // The matrix is fetched before the inputs are ready, and stays in registers. The tokens in its log are replayed first,
 // and the drafts go to the log (see `RecurrentState`). For a chunk that delta_scan.cu will take, that replay is all.
+// Each result goes through `formula`, such as Mamba-2's skip and gate.
 #include "delta.cuh"
+#include "operands.cuh"
 
 struct Args {
     void* output;
     const Run* runs;
     StateParts state;
     Inputs inputs;
+    Operands operands;
 };
 
 struct alignas(16) TokenUpdate {
     float heads[2][PADDED_KEYS], values[16 * STRIPS], decays[DECAYS == 1 ? 1 : PADDED_KEYS], beta;
+    OperandValues<1> operands[OPERANDS ? VALUE_DIM : 1];
 };
 
 struct Log {
@@ -25,8 +29,9 @@ struct Log {
 constexpr int BATCH = 8, PIECES = 4;
 static_assert(WARPS == STRIPS);
 
-// By one warp, which reads one of the update's PIECES: its QUERY, its KEY, its VALUE, or its DECAY and beta.
-INLINE void read_update(TokenUpdate& update, int piece, const Inputs& from, i64 row, int head) {
+// By one warp, which reads one of the update's PIECES: its QUERY, its KEY, its VALUE and operands, or its DECAY and beta.
+INLINE void read_update(TokenUpdate& update, int piece, const Args& args, i64 row, int head) {
+    const Inputs& from = args.inputs;
     const auto read_head = [&](auto own) {
         own.load(from, row, key_head_of(head));
         own.finish([&](int i, float value) { update.heads[piece][i] = value; });
@@ -34,9 +39,15 @@ INLINE void read_update(TokenUpdate& update, int piece, const Inputs& from, i64 
     if (piece == QUERY) read_head(Head<QUERY>());
     if (piece == KEY) read_head(Head<KEY>());
     if (piece == VALUE) {
+        OperandValues<1> operands[ceil_div(STRIPS, 2)];
+        UNROLL for (int first = 0; OPERANDS && first < VALUE_DIM; first += 32) {
+            const int column = head * VALUE_DIM + smaller(first + lane_index(), VALUE_DIM - 1);
+            operands[first / 32] = load_operands<1>(args.operands, row, column);
+        }
         UNROLL for (int first = 0; first < 16 * STRIPS; first += 32) {
             const int i = first + lane_index();
             if (i < 16 * STRIPS) update.values[i] = i < VALUE_DIM ? from.load(VALUE, row, head * VALUE_DIM + i) : 0;
+            if (OPERANDS && i < VALUE_DIM) update.operands[i] = operands[first / 32];
         }
     }
     if (piece == DECAY) {
@@ -111,6 +122,8 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
     __shared__ TokenUpdate updates[BATCH];
     const Run run = args.runs[blockIdx.y];
     if (blockIdx.y == 0) warm_weights(args.inputs, blockIdx.x);
+    if (blockIdx.y == 0 && threadIdx.x * 8 < VALUE_DIM)
+        warm_operands(args.operands, blockIdx.x * VALUE_DIM + threadIdx.x * 8);
     if (!run.leads()) {
         if (blockIdx.y == 0) wait_for_inputs();
         return;
@@ -131,7 +144,7 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
         ROLLED for (int item = warp; item < count * PIECES; item += WARPS) {
             const int i = item / PIECES, piece = item % PIECES;
             const bool is_logged = DRAFTS && first + i < run.start;
-            if (!is_logged) read_update(updates[i], piece, args.inputs, run.row_of(first + i), head);
+            if (!is_logged) read_update(updates[i], piece, args, run.row_of(first + i), head);
             else if (piece == 0) read_logged_update(updates[i], log, first + i);
         }
         __syncthreads();
@@ -145,9 +158,12 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
             if (DRAFTS && position >= certain) log_update(update, log, position);
             const auto results = look_up(strip, update.heads[QUERY]);
             const int half = lane_index() % 4, value = Strip::value_of(warp, half);
-            if (half < 2 && value < VALUE_DIM)
-                store_value(Type(OUTPUT), args.output, run.row_of(position) * STRIDE + head * VALUE_DIM + value,
-                            half ? results.at[1] : results.at[0]);
+            if (half < 2 && value < VALUE_DIM) {
+                float in[1 + OPERANDS] = {half ? results.at[1] : results.at[0]};
+                UNROLL for (int i = 0; i < OPERANDS; i++) in[1 + i] = update.operands[value].of[i].at[0];
+                const i64 index = run.row_of(position) * STRIDE + head * VALUE_DIM + value;
+                store_value(Type(OUTPUT), args.output, index, formula(in));
+            }
         }
         __syncthreads();
     }

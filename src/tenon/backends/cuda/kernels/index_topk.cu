@@ -3,6 +3,7 @@
 // Scores go through a list in shared memory, which is cut down to its best whenever it is full, so nothing grows with
 // the context. The list stays in the rows' order. The last block of a token then chooses from the splits' lists.
 #include "kv_cache.cuh"
+#include "norm_rope.cuh"
 
 struct alignas(8) Candidate {
     u32 key;  // ordered as the scores are
@@ -11,7 +12,8 @@ struct alignas(8) Candidate {
 
 struct Args {
     float* output;
-    const void* inputs[2];  // queries, and their heads' weights
+    const void* inputs[2];  // queries before any RoPE, and their heads' weights
+    const float* frequencies;
     const u8* cache;
     const int* positions;
     const int* row_block_tables;  // -1 for padding
@@ -22,6 +24,7 @@ struct Args {
 
 constexpr int HEAD_TILES = ceil_div(HEADS, 16), KEY_TILES = CHUNKS <= 4 ? 4 : 1;
 constexpr int EACH = CAPACITY / THREADS, LEAST_ROWS = 512;
+constexpr int HEADS_IN_FLIGHT = smaller(2 * HEAD_TILES, ceil_div(16, LANE_PAIRS));  // for each warp
 
 struct Shared {
     Octet queries[2 * HEAD_TILES][CHUNKS][32];  // [8 heads][32 dimensions][lane]
@@ -121,12 +124,15 @@ INLINE void write_best(float* output, const Candidate* kept, int count) {
 KERNEL(2) {
     let_next_kernel_start();
     __shared__ float head_weights[16 * HEAD_TILES];
+    __shared__ RopeAngles angles;
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const i64 row = blockIdx.y;
     const int table = args.row_block_tables[row], finished = table < 0 ? 0 : (args.positions[row] + 1) / ROW_TOKENS;
     const int splits = finished <= TOP_K ? 1 : smaller(gridDim.x, larger(finished / LEAST_ROWS, 1));
     const int lane = lane_index();
     if (blockIdx.x >= splits) return;
+    if (finished > TOP_K) angles.fill(args.frequencies, args.positions[row], nullptr, nullptr);
+    __syncthreads();
     wait_for_inputs();
     float* const output = args.output + row * STRIDE;
     if (finished <= TOP_K) {
@@ -139,12 +145,21 @@ KERNEL(2) {
     };
     for (int head = threadIdx.x; head < 16 * HEAD_TILES; head += THREADS)
         head_weights[head] = head < HEADS ? input(1, head) : 0;
-    for (int octet = threadIdx.x; octet < 16 * HEAD_TILES * PADDED_DIM / 8; octet += THREADS) {
-        const int head = octet / (PADDED_DIM / 8), first = octet % (PADDED_DIM / 8) * 8;
-        Vector<float, 8> values;
-        UNROLL for (int i = 0; i < 8; i++)
-            values.at[i] = head < HEADS && first + i < DIM ? input(0, head * DIM + first + i) : 0;
-        store_values(F16, &shared.queries[head / 8][first / 32][head % 8 * 4 + first / 8 % 4], 0, values);
+    ROLLED for (int first = warp_index(); first < 16 * HEAD_TILES; first += HEADS_IN_FLIGHT * WARPS) {
+        HeadPairs loaded[HEADS_IN_FLIGHT];
+        UNROLL for (int j = 0; j < HEADS_IN_FLIGHT; j++) {
+            const int head = first + j * WARPS;
+            loaded[j] = load_head([&](int i) { return head < HEADS ? input(0, head * DIM + i) : 0; });
+        }
+        UNROLL for (int j = 0; j < HEADS_IN_FLIGHT; j++) {
+            const int head = first + j * WARPS;
+            const auto put = [&](u32 i, float value) {
+                store_value(F16, &shared.queries[head / 8][i / 32][head % 8 * 4 + i / 8 % 4], i % 8, value);
+            };
+            if (head >= 16 * HEAD_TILES) break;
+            finish_pairs(false, nullptr, 0, 1, ROTARY_PAIRS, angles, loaded[j], put);
+            for (int i = DIM + lane; i < PADDED_DIM; i += 32) put(i, 0);
+        }
     }
     __syncthreads();
 

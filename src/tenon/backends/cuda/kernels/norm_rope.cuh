@@ -47,14 +47,15 @@ template <class Get> INLINE HeadPairs load_head(Get get) {
 }
 
 // By one warp: hands each finished value of a head to `put(i, value)`. No load has to wait for one of those stores.
+// `scale` multiplies the head after its norm.
 template <class Put>
-INLINE void finish_pairs(bool normed, const float* norm, float eps, bool rotated, const RopeAngles& angles,
+INLINE void finish_pairs(bool normed, const float* norm, float eps, float scale, bool rotated, const RopeAngles& angles,
                          HeadPairs head, Put put) {
     const HeadPairs gains = load_head([&](int i) { return normed ? norm[i] : 1; });
     float squares = 0;
     UNROLL for (const auto& pair : head.at)
         UNROLL for (float value : pair) squares += value * value;
-    const float factor = normed ? rsqrtf(reduce_lanes(squares, Sum()) * (1.0f / DIM) + eps) : 1;
+    const float factor = scale * (normed ? rsqrtf(reduce_lanes(squares, Sum()) * (1.0f / DIM) + eps) : 1);
     UNROLL for (int load = 0; load < LANE_PAIRS; load++) {
         const int pair = load * 32 + lane_index();
         const bool is_rotated = rotated && pair < ROTARY_PAIRS;
@@ -72,7 +73,7 @@ INLINE void finish_pairs(bool normed, const float* norm, float eps, bool rotated
 
 // The same for the head that `get(i)` reads.
 template <class Get, class Put>
-INLINE void finish_head(bool normed, const float* norm, float eps, bool rotated, const RopeAngles& angles, Get get,
-                        Put put) {
-    finish_pairs(normed, norm, eps, rotated, angles, load_head(get), put);
+INLINE void finish_head(bool normed, const float* norm, float eps, float scale, bool rotated, const RopeAngles& angles,
+                        Get get, Put put) {
+    finish_pairs(normed, norm, eps, scale, rotated, angles, load_head(get), put);
 }

@@ -27,3 +27,9 @@ template <int N> INLINE OperandValues<N> load_operands(const Operands& operands,
     }
     return values;
 }
+
+// Asks for those of a column's operands that are weights, which would otherwise come from DRAM after the wait.
+INLINE void warm_operands(const Operands& operands, u32 column) {
+    UNROLL for (int i = 0; i < OPERANDS; i++)
+        if (!OPERAND_STRIDES[i]) prefetch(static_cast<const float*>(operands.at[i]) + column / OPERAND_REPEATS[i]);
+}

@@ -1,15 +1,16 @@
-// A causal convolution of each channel, and then `formula`. Block (x, y) has some channels of run y, N to a thread.
+// A causal convolution of each channel, then `formula`. Block (x, y) has some channels of run y, N to a thread.
 // A chunk of one run leaves its last rows in the conv state at once. For the others a second launch does only that.
 #include "conv_state.cuh"
+#include "operands.cuh"
 
 struct Args {
     void* output;
     const void* input;
     const float* taps;
-    const float* bias;  // the second input of `formula`, or null
     const Run* runs;
     StateParts conv_state;
     i64 is_second;  // then `runs` has each chunk's first
+    Operands operands;
 };
 
 using Values = Vector<float, N>;
@@ -29,7 +30,7 @@ KERNEL(1) {
     Values taps[TAPS];
     UNROLL for (int tap = 0; tap < TAPS && has_work; tap++)
         taps[tap] = load_as<Values>(args.taps + tap * WIDTH + channel);
-    const Values bias = has_work && args.bias ? load_as<Values>(args.bias + channel) : Values{};
+    if (has_work && computes) warm_operands(args.operands, channel);
     UNROLL for (int back = 1; back < TAPS && has_work && computes; back++)
         if (run.position == run.start && run.start >= back) prefetch(ring.at(run.start - back) + channel);
     if (run.tokens || blockIdx.y == 0) wait_for_inputs();
@@ -45,12 +46,18 @@ KERNEL(1) {
     Values window[TAPS - 1 + BATCH];
     UNROLL for (int i = 0; computes && i < TAPS - 1; i++) window[i] = known_at(run.position + i + 1 - TAPS);
     ROLLED for (int first = run.position; computes && first < stop; first += BATCH) {
-        UNROLL for (int i = 0; i < BATCH; i++) window[TAPS - 1 + i] = input_at(smaller(first + i, stop - 1));
+        OperandValues<N> operands[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const int position = smaller(first + i, stop - 1);
+            window[TAPS - 1 + i] = input_at(position);
+            operands[i] = load_operands<N>(args.operands, run.row_of(position), channel);
+        }
         UNROLL for (int i = 0; i < BATCH; i++) {
             Values sums = {};
             UNROLL for (int e = 0; e < N; e++) {
                 UNROLL for (int tap = 0; tap < TAPS; tap++) sums.at[e] += taps[tap].at[e] * window[i + tap].at[e];
-                const float in[] = {sums.at[e], bias.at[e]};
+                float in[1 + OPERANDS] = {sums.at[e]};
+                UNROLL for (int j = 0; j < OPERANDS; j++) in[1 + j] = operands[i].of[j].at[e];
                 sums.at[e] = formula(in);
             }
             if (first + i < stop)

@@ -83,7 +83,7 @@ INLINE float squares_as_by_a_warp(const float (&squares)[2][8]) {
 
 // Finishes 8 of a head's pairs, and hands both their octets to `put(octet, values)`. HEAD_LANES lanes share the head.
 template <int WHICH, class Put>
-INLINE void finish_octets(const QkvInputs& from, i64 row, int head, const RopeAngles& angles, Put put) {
+INLINE void finish_octets(const QkvInputs& from, i64 row, int head, float scale, const RopeAngles& angles, Put put) {
     const int own = threadIdx.x % HEAD_LANES;
     const int octets[2] = {ADJACENT ? 2 * own : own, ADJACENT ? 2 * own + 1 : own + HEAD_LANES};
     Vector<float, 8> values[2];
@@ -92,6 +92,13 @@ INLINE void finish_octets(const QkvInputs& from, i64 row, int head, const RopeAn
                                       row * INPUT_STRIDES[WHICH] + head * DIM + octets[side] * 8);
     const auto at = [&](int i) -> float& { return values[i / 8].at[i % 8]; };
     const auto of_pair = [&](int pair, int side) -> float& { return at(ADJACENT ? 2 * pair + side : pair + 8 * side); };
+    if (SPANNED[WHICH]) {
+        UNROLL for (int side = 0; side < 2; side++) {
+            const auto weights = load_values<8>(F32, from.norms[WHICH], head * DIM + octets[side] * 8);
+            UNROLL for (int i = 0; i < 8; i++) values[side].at[i] *= weights.at[i];
+        }
+    }
+    UNROLL for (int i = 0; i < 16 && !NORMED[WHICH]; i++) at(i) *= scale;
     if (NORMED[WHICH]) {
         float squares[2][8], sum = 0;
         UNROLL for (int i = 0; i < 16; i++) {
@@ -99,7 +106,7 @@ INLINE void finish_octets(const QkvInputs& from, i64 row, int head, const RopeAn
             squares[i % 2][i / 2] = value * value, sum += value * value;
         }
         sum = INVARIANT ? squares_as_by_a_warp(squares) : reduce_lanes<HEAD_LANES>(sum, Sum());
-        const float factor = rsqrtf(sum * (1.0f / DIM) + EPS[WHICH]);
+        const float factor = scale * rsqrtf(sum * (1.0f / DIM) + EPS[WHICH]);
         UNROLL for (int side = 0; side < 2; side++) {
             const auto weights = load_values<8>(F32, from.norms[WHICH], octets[side] * 8);
             UNROLL for (int i = 0; i < 8; i++) values[side].at[i] *= factor * weights.at[i];
@@ -114,17 +121,18 @@ INLINE void finish_octets(const QkvInputs& from, i64 row, int head, const RopeAn
 }
 
 // The queries and the keys of a row. A warp's lanes stay together, so those past the last head repeat it.
-INLINE void finish_by_octets(const Args& args, const Row& row, const RopeAngles& angles) {
+INLINE void finish_by_octets(const Args& args, const Row& row, const float* scales, const RopeAngles& angles) {
     constexpr int WARP_HEADS = 32 / HEAD_LANES;
     constexpr int QUERY_TURNS = ceil_div(HEADS, WARP_HEADS), KEY_TURNS = ceil_div(KV_HEADS, WARP_HEADS);
     for (int turn = warp_index(); turn < QUERY_TURNS + KEY_TURNS; turn += WARPS) {
         const int head = (turn < QUERY_TURNS ? turn : turn - QUERY_TURNS) * WARP_HEADS + lane_index() / HEAD_LANES;
+        const int own = smaller(head, (turn < QUERY_TURNS ? HEADS : KV_HEADS) - 1);
         if (turn < QUERY_TURNS)
-            finish_octets<0>(args.qkv, row.index, smaller(head, HEADS - 1), angles, [&](int octet, const auto& query) {
+            finish_octets<0>(args.qkv, row.index, own, scales[0], angles, [&](int octet, const auto& query) {
                 if (head < HEADS) store_values(F16, args.queries, (row.index * HEADS + head) * DIM + octet * 8, query);
             });
         else
-            finish_octets<1>(args.qkv, row.index, smaller(head, KV_HEADS - 1), angles, [&](int octet, const auto& key) {
+            finish_octets<1>(args.qkv, row.index, own, scales[1], angles, [&](int octet, const auto& key) {
                 if (head < KV_HEADS)
                     store_key_octet(args.cache + page_offset(row.page, head), row.position % PAGE_TOKENS, octet, key);
             });
@@ -138,20 +146,23 @@ KERNEL(1) {
     const i64 row = own.index;
     const int position = own.position;
     const QkvInputs& from = args.qkv;
+    UNROLL for (int which = 0; which < 3; which++)
+        if (NORMED[which] && row == 0 && threadIdx.x * 8 < DIM) prefetch(from.norms[which] + threadIdx.x * 8);
     from.fill(angles, row, position);
     __syncthreads();
     wait_for_inputs();
     if (ACROSS && NORMED[2]) store_normed_across(args, of_lane);
     else if (ACROSS) store_across(args, of_lane);
     if (own.table < 0) return;
-    if (BY_OCTETS) return finish_by_octets(args, own, angles);
+    const auto scales = from.scales(row);
+    if (BY_OCTETS) return finish_by_octets(args, own, scales.at, angles);
 
     constexpr int TEAM = BLOCKS_PER_ROW * WARPS;
     const int member = blockIdx.y % BLOCKS_PER_ROW * WARPS + warp_index();
     for (int head = member; HAS_QUERIES && head < HEADS; head += TEAM) {
         u16* query = args.queries + (row * HEADS + head) * PADDED_DIM;
         finish_head(
-            NORMED[0], from.norms[0], EPS[0], ROTARY_PAIRS, angles,
+            NORMED[0], from.norms[0], EPS[0], scales.at[0], ROTARY_PAIRS, angles,
             [&](int i) { return from.load(0, row, head * DIM + i); },
             [&](int i, float value) { store_value(F16, query, i, value); });
         for (int i = DIM + lane_index(); DIM < PADDED_DIM && i < PADDED_DIM; i += 32) query[i] = 0;
@@ -161,7 +172,7 @@ KERNEL(1) {
         clear_padding(to, position % PAGE_TOKENS);
         UNROLL for (int which = 1; which < (PLAIN_ROWS || ACROSS ? 2 : 3); which++)
             finish_head(
-                NORMED[which], from.norms[which], EPS[which], ROTARY_PAIRS && which == 1, angles,
+                NORMED[which], from.norms[which], EPS[which], scales.at[which], ROTARY_PAIRS && which == 1, angles,
                 [&](int i) { return from.load(which, row, head * DIM + i); },
                 [&](int i, float value) { store_cached(to, which == 2, position % PAGE_TOKENS, i, value); });
     }

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from tenon.backends.cuda.fusion.program import FusedOp, Operand
 from tenon.backends.cuda.lowering import fp8_tiling
@@ -18,6 +19,9 @@ from tenon.core.ir import ops
 from tenon.core.ir.graph import Value
 from tenon.formats.quant import fp8
 from tenon.util.maths import round_up
+
+if TYPE_CHECKING:
+    from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 
 ALIGNMENT = 256
 ROW_THREADS = 256
@@ -124,7 +128,7 @@ class StatefulOp(FusedOp):
         return None
 
     @abstractmethod
-    def lower(self, emit: Emitter) -> None: ...
+    def lower(self, emit: "RowEmitter") -> None: ...
 
 
 def _stored_types(target: Target, bucket: Bucket) -> dict[Value, Type]:

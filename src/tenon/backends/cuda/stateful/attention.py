@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenon.backends.cuda.fusion.program import Fuser, norm_weights
-from tenon.backends.cuda.fusion.row_ops import axes_of
+from tenon.backends.cuda.fusion.row_ops import IDENTITY, axes_of
 from tenon.backends.cuda.lowering.attention_tiling import (
     NO_SPLITS,
     FlashTiling,
@@ -32,6 +32,7 @@ from tenon.backends.cuda.runtime.kernel import Constant, specialise
 from tenon.backends.cuda.runtime.kv_cache import MAX_WARP_HEAD_DIM, KVCachePool, padded_dim
 from tenon.backends.cuda.runtime.weights import Stack
 from tenon.core.ir import ops
+from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import Node, Value
 from tenon.core.kv_cache.spec import PAGE_TOKENS, Paged
 from tenon.errors import TenonError
@@ -42,20 +43,25 @@ MAX_LATENT_DIM = 576  # of keys that are their own values, which divide between 
 WARP_QUERIES = 16  # of a warp of attention_prefill.cu
 DECODE_HEADS = 8  # the query heads of a block of attention_decode.cu
 OCTET_THREADS = 128
-MERGE_BLOCKS = 2  # of merge_split_kv.cu for a multiprocessor, with latent rows
+MERGE_BLOCKS = 2  # of merge_split_kv.cu for a multiprocessor, with wide heads
 SMALL_PAGE_BYTES = 8 << 10  # of one KV head: with more, a block of two warps would spill registers
 ROWS_FOR_A_PAGE_AHEAD, AHEAD_BYTES = 64, 16 << 10  # that a warp of decode attention prefetches at its start
 MAX_SLICES, SLICE_BYTES = 4, 2048
 SPAN_PAGES, FIXED_SPLITS = 8, 16  # as in kernels/fixed_splits.cuh
+PRODUCT = ops.Rowwise(IDENTITY * Formula("input", number=1), ())
 
 
 @dataclass(frozen=True)
 class QkvInputs:
-    """Attention's inputs before their norms and their RoPE. Each triple is queries, keys and values."""
+    """Attention's inputs before their norms and their RoPE. Each triple is queries, keys and values.
+
+    A norm is of each head, or spans all of a token's heads.
+    """
 
     sources: Sequence[Value | None]
     norms: Sequence[ops.RmsNorm | None]
     rope: ops.Rope | None
+    query_scale: Value | None  # multiplies all of a token's queries, after their norm
 
     def values(self) -> list[Value]:
         return [source for source in self.sources if source]
@@ -64,23 +70,19 @@ class QkvInputs:
         weights: list[Stack | ops.Rope] = [*norm_weights(*self.norms), *([self.rope] if self.rope else [])]
         return [*weights, (axes_of(self.rope),)] if self.rope and self.rope.axes else weights
 
-    def constants(self, emit: Emitter) -> dict[str, Constant]:
+    def constants(self, emit: Emitter, dim: int) -> dict[str, Constant]:
         tensors = [emit.tensor(source) if source else TensorRef(None, 0) for source in self.sources]
-        rope = self.rope or ops.Rope(())
         return {
             "has_queries": self.sources[0] is not None,
             "has_keys": self.sources[1] is not None,
             "inputs": tuple(x.type for x in tensors),
             "input_strides": tuple(x.stride for x in tensors),
-            "normed": tuple(norm is not None for norm in self.norms),
+            "normed": tuple(norm is not None and norm.weight.columns == dim for norm in self.norms),
+            "spanned": tuple(norm is not None and norm.weight.columns != dim for norm in self.norms),
+            "query_scale_stride": emit.tensor(self.query_scale).stride if self.query_scale else 0,
             "eps": tuple(float(norm.eps if norm else 0) for norm in self.norms),
-            "rotary_pairs": len(rope.frequencies),
-            "before": rope.before,
-            "adjacent": rope.adjacent,
-            "magnitude": float(rope.magnitude),
-            "rope_stride": rope.stride,
-            "rope_shift": rope.shift,
-            "mrope": bool(rope.axes),
+            **rope_constants(self.rope),
+            "mrope": bool(self.rope and self.rope.axes),
         }
 
     def arguments(self, emit: Emitter) -> list[Argument]:
@@ -94,7 +96,7 @@ class QkvInputs:
             emit.section(emit.sections.mrope_positions),
             resident.token_inputs,
         )
-        return [*sources, *map(emit.norm, self.norms), *rope]
+        return [*sources, *map(emit.norm, self.norms), emit.tensor(self.query_scale) if self.query_scale else 0, *rope]
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Store(StatefulOp):
     def _head_constants(self, emit: Emitter) -> dict[str, Constant]:
         """The constants of kernels/attention.cuh, but with no softmax."""
         softmax: dict[str, Constant] = {"scale": 1.0, "first": 0, "sinks": False, "extent": 0, "bias_stride": 0}
-        heads = {"heads": self.query_heads, **self.qkv.constants(emit)}
+        heads = {"heads": self.query_heads, **self.qkv.constants(emit, self.cache.dim)}
         return cache_constants(emit.resident.pool, self.cache) | heads | softmax
 
     def _store(self, emit: Emitter, queries: Argument) -> None:
@@ -196,7 +198,7 @@ class Attention(Store):
     chosen: Value | None
 
     def reads(self) -> Sequence[Value]:
-        return [*self.qkv.values(), *(value for value in (self.bias, self.chosen) if value)]
+        return [*self.qkv.values(), *(value for value in (self.qkv.query_scale, self.bias, self.chosen) if value)]
 
     def small_weights(self) -> Sequence[Stack | ops.Rope]:
         return [*self.qkv.small_weights(), *([(self.op.sinks,)] if self.op.sinks else [])]
@@ -316,6 +318,7 @@ class Attention(Store):
         if at.is_large_batch and page_bytes <= SMALL_PAGE_BYTES:
             wanted = tuning.large_batch_decode_warps
         constants = self._constants(emit) | {"stored": stored}
+        window_splits = self._window_splits(emit)
         if tuning.deterministic:
             warp_bytes = page_bytes + 4 * min(self.group, DECODE_HEADS) * (cache.dim + 2)
             warps = min(wanted, SPAN_PAGES, pages_that_fit(emit.target.card, warp_bytes))
@@ -340,9 +343,21 @@ class Attention(Store):
             emit.resident.arrivals,
             *self.qkv.arguments(emit),
             *self._extras(emit),
+            window_splits,
         ]
-        grid = cache.heads * ceil_div(self.group, DECODE_HEADS), at.split_count
+        grid = cache.heads * ceil_div(self.group, DECODE_HEADS), window_splits * at.decode_tokens or at.split_count
         emit.call(kernel, grid, arguments)
+
+    def _window_splits(self, emit: Emitter) -> int:
+        """The most KV splits of a sliding window, if so many for each token are fewer than the step's; or else 0.
+
+        Even a block with nothing to do waits for room, and the next kernel cannot start before it has had that.
+        """
+        window, tuning, at = self.cache.window, emit.target.tuning, emit.sections
+        if not window or tuning.deterministic:
+            return 0
+        most = ceil_div(ceil_div(window - 1, PAGE_TOKENS) + 1, tuning.split_pages)
+        return most if most * at.decode_tokens < at.split_count else 0
 
     def _attend_tiles(self, emit: Emitter, queries: TensorRef) -> None:
         """Emits attention for the step's prefills."""
@@ -380,8 +395,9 @@ class Attention(Store):
         """Emits merge_split_kv.cu, for the first `count` of the KV splits."""
         kernel = specialise("merge_split_kv", padded_dim(self.cache), **self._constants(emit), tile_tokens=work.tokens)
         arguments = emit.tensor(self.output), work.entries, work.partials or 0, *work.splits, count
-        # Latent rows have so many heads and splits that a block for each, mostly idle, would take many waves.
-        most = count if self.cache.values else ceil_div(MERGE_BLOCKS * emit.target.card.processors, self.query_heads)
+        # Decodes with wide heads have so many splits that a block for each, mostly idle, would take many waves.
+        has_few = self.suits_a_warp or (self.cache.values and work.splits.most)
+        most = count if has_few else ceil_div(MERGE_BLOCKS * emit.target.card.processors, self.query_heads)
         emit.call(kernel, (self.query_heads, min(count, most)), arguments)
 
     def _block_constants(self, emit: Emitter, work: PrefillWork, block: PrefillBlock) -> dict[str, Constant]:
@@ -474,6 +490,19 @@ def cache_constants(pool: KVCachePool, cache: Paged) -> dict[str, Constant]:
     }
 
 
+def rope_constants(rope: ops.Rope | None) -> dict[str, Constant]:
+    """The constants of kernels/norm_rope.cuh."""
+    rope = rope or ops.Rope(())
+    return {
+        "rotary_pairs": len(rope.frequencies),
+        "before": rope.before,
+        "adjacent": rope.adjacent,
+        "magnitude": float(rope.magnitude),
+        "rope_stride": rope.stride,
+        "rope_shift": rope.shift,
+    }
+
+
 def fuse_store(fuser: Fuser, node: Node, cache: Paged) -> Store:
     return Store(node.output, _fuse_qkv(fuser, cache, None, *node.inputs), cache)
 
@@ -496,7 +525,7 @@ def fuse_attention(fuser: Fuser, node: Node, op: ops.Attend) -> Attention:
 def _fuse_qkv(
     fuser: Fuser, cache: Paged, queries: Value | None, keys: Value | None = None, values: Value | None = None
 ) -> QkvInputs:
-    """Absorbs the RoPE and the per-head norms that make attention's inputs."""
+    """Absorbs the RoPE, the scale of the queries and the norms that make attention's inputs."""
     most = MAX_HEAD_DIM if cache.values else MAX_LATENT_DIM
     if cache.dim > most or cache.dim % 2:
         raise TenonError(
@@ -510,5 +539,15 @@ def _fuse_qkv(
         queries, keys = (source and fuser.absorb(source) for source in (queries, keys))
     else:
         rope = None
-    bare = [fuser.absorb_norm(x, cache.dim) if x else (None, None) for x in (queries, keys, values)]
-    return QkvInputs([source for source, _ in bare], [norm for _, norm in bare], rope)
+    query_scale = None
+    if queries and fuser.private(queries) == PRODUCT and fuser.maker[queries].inputs[1].width == 1:
+        query_scale, queries = fuser.maker[queries].inputs[1], fuser.absorb(queries)
+    bare = [_absorb_norm(fuser, x, cache.dim) if x else (None, None) for x in (queries, keys)]
+    bare.append(fuser.absorb_norm(values, cache.dim) if values else (None, None))
+    return QkvInputs([source for source, _ in bare], [norm for _, norm in bare], rope, query_scale)
+
+
+def _absorb_norm(fuser: Fuser, value: Value, dim: int) -> tuple[Value, ops.RmsNorm | None]:
+    """Absorbs a norm of each head, or else one of all the heads, which the kernels read eight values at a time."""
+    bare, norm = fuser.absorb_norm(value, dim)
+    return (bare, norm) if norm or value.width % 8 else fuser.absorb_norm(value, value.width)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from tenon.backends.cuda.fusion.row_ops import IDENTITY
 from tenon.backends.cuda.lowering.emitter import Argument, Emitter, StatefulOp
+from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 from tenon.backends.cuda.runtime.kernel import specialise
 from tenon.backends.cuda.runtime.weights import Stack
+from tenon.backends.cuda.stateful.epilogue import Epilogue
 from tenon.core.ir import ops
-from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import Value
 from tenon.core.kv_cache.spec import ConvState
 from tenon.util.maths import ceil_div
@@ -19,30 +20,31 @@ ROWS_IN_FLIGHT = 8
 
 @dataclass(eq=False)
 class ShortConv(StatefulOp):
-    """A causal depthwise convolution, with its activation."""
+    """A causal depthwise convolution, with its bias and activation, or its gate."""
 
     source: Value
     op: ops.ShortConv
-    activation: Formula = IDENTITY
-    bias: Stack = ()  # the activation's second input, if it has one
+    epilogue: Epilogue | None = None
 
     def reads(self) -> Sequence[Value]:
-        return [self.source]
+        return [self.source, *(self.epilogue.values() if self.epilogue else [])]
 
     def small_weights(self) -> Sequence[Stack]:
-        return [(self.op.taps,), self.bias] if self.bias else [(self.op.taps,)]
+        return [(self.op.taps,), *(self.epilogue.vectors() if self.epilogue else [])]
 
-    def lower(self, emit: Emitter) -> None:
+    def lower(self, emit: RowEmitter) -> None:
         source = emit.tensor(self.source)
         output = emit.tensor(self.output)
         width = self.output.width
         each = 1 if width % 4 else 4
         ring, parts = _ring_of(emit, self.op.conv_state)
+        operands, operand_constants = emit.operands(self.epilogue.operands if self.epilogue else [], width)
         kernel = specialise(
             "short_conv",
             THREADS,
             0,
-            self.activation,
+            self.epilogue.formula if self.epilogue else IDENTITY,
+            **operand_constants,
             width=width,
             taps=self.op.taps.rows,
             ring=ring,
@@ -54,8 +56,8 @@ class ShortConv(StatefulOp):
             stride=output.stride,
         )
         at, blocks = emit.sections, ceil_div(width, each * THREADS)
-        tensors = output, source, emit.tensor((self.op.taps,)), emit.tensor(self.bias) if self.bias else 0
-        emit.call(kernel, (blocks, at.run_count), [*tensors, emit.section(at.runs), *parts, 0])
+        tensors = output, source, emit.tensor((self.op.taps,))
+        emit.call(kernel, (blocks, at.run_count), [*tensors, emit.section(at.runs), *parts, 0, *operands])
         if emit.bucket.has_long_chunks:
             emit.call(kernel, (blocks, at.leading_run_count), [*tensors, emit.section(at.leading_runs), *parts, 1])
 

@@ -1,4 +1,4 @@
-"""The gated delta rule, with the norms of its queries and keys and the formulas of its gates.
+"""The gated delta rule, with the norms of its queries and keys, the formulas of its gates and any epilogue.
 
 delta_step.cu takes short chunks a token at a time. Long ones go 32 tokens at a time through the tensor cores, in
 delta_scan.cu, for which delta_solve.cu or delta_solve_channels.cu prepares them.
@@ -7,14 +7,17 @@ delta_scan.cu, for which delta_solve.cu or delta_solve_channels.cu prepares them
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tenon.backends.cuda.fusion.program import Fuser, norm_weights
+from tenon.backends.cuda.fusion.program import Fuser, Operand, norm_weights
 from tenon.backends.cuda.fusion.row_ops import IDENTITY
-from tenon.backends.cuda.lowering.emitter import Argument, Emitter, StatefulOp
+from tenon.backends.cuda.lowering.emitter import Argument, StatefulOp
+from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 from tenon.backends.cuda.runtime.batch import RUN_TOKENS
 from tenon.backends.cuda.runtime.device import Card, Type
 from tenon.backends.cuda.runtime.kernel import Constant, Kernel, function, specialise
 from tenon.backends.cuda.runtime.weights import Stack
+from tenon.backends.cuda.stateful.epilogue import Epilogue
 from tenon.core.ir import ops
+from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import Node, Value
 from tenon.core.kv_cache.spec import RecurrentState
 from tenon.errors import TenonError
@@ -32,18 +35,30 @@ class DeltaRule(StatefulOp):
     norms: Sequence[ops.RmsNorm | None]
     gates: Sequence[ops.Rowwise]
     op: ops.DeltaRule
+    result: Value  # the output, unless there is an epilogue
+    epilogue: Epilogue | None
 
     def reads(self) -> Sequence[Value]:
-        return self.inputs
+        return [*self.inputs, *(self.epilogue.values() if self.epilogue else [])]
 
     def small_weights(self) -> Sequence[Stack]:
-        return norm_weights(*self.norms) + [(vector,) for gate in self.gates for vector in gate.vectors]
+        vectors = [(vector,) for gate in self.gates for vector in gate.vectors]
+        return [*norm_weights(*self.norms), *vectors, *(self.epilogue.vectors() if self.epilogue else [])]
 
-    def lower(self, emit: Emitter) -> None:
+    def lower(self, emit: RowEmitter) -> None:
+        if self.epilogue and emit.sections.chunked_run_count:  # only delta_step.cu can do it
+            self._emit_rule(emit, self.result, IDENTITY, [])
+            emit.finish_with_row_ops(self, [self.epilogue.node])
+        elif self.epilogue:
+            self._emit_rule(emit, self.output, self.epilogue.formula, self.epilogue.operands)
+        else:
+            self._emit_rule(emit, self.output, IDENTITY, [])
+
+    def _emit_rule(self, emit: RowEmitter, into: Value, formula: Formula, operands: list[Operand]) -> None:
         state = self.op.state
         pool = emit.resident.pool
         at = emit.sections
-        output = emit.tensor(self.output)
+        output = emit.tensor(into)
         key_heads = self.inputs[1].width // state.key_dim
         strips = ceil_div(state.value_dim, 16)
         tensors = [emit.tensor(value) for value in self.inputs]
@@ -74,8 +89,9 @@ class DeltaRule(StatefulOp):
             inputs += [emit.tensor((vector,)) for vector in gate.vectors] + [0] * (MAX_VECTORS - len(gate.vectors))
         runs, leading_runs = emit.section(at.runs), emit.section(at.leading_runs)
         parts = pool.state_parts(state, emit.section(at.block_tables))
-        step = kernel("delta_step", strips)
-        emit.call(step, (state.parts, at.leading_run_count), [output, leading_runs, *parts, *inputs])
+        more, operand_constants = emit.operands(operands, into.width)
+        step = specialise("delta_step", 32 * strips, 0, formula, code, **constants, **operand_constants)
+        emit.call(step, (state.parts, at.leading_run_count), [output, leading_runs, *parts, *inputs, *more])
         if not (count := at.chunked_run_count):
             return
         heads_bytes, weights_bytes = _run_bytes(state)
@@ -114,7 +130,7 @@ def _scanners(card: Card, heads: int, strips: int) -> int:
     return next((count for count in counts if heads * strips // count <= card.processors), counts[-1])
 
 
-def fuse(fuser: Fuser, node: Node, op: ops.DeltaRule) -> DeltaRule:
+def fuse(fuser: Fuser, node: Node, op: ops.DeltaRule, epilogue: Epilogue | None = None) -> DeltaRule:
     most = MAX_DIM if op.state.decays == 1 else MAX_DIM_WITH_CHANNEL_DECAYS
     if (dim := max(op.state.key_dim, op.state.value_dim)) > most:
         raise TenonError(
@@ -124,7 +140,8 @@ def fuse(fuser: Fuser, node: Node, op: ops.DeltaRule) -> DeltaRule:
     (queries, query_norm), (keys, key_norm) = (fuser.absorb_norm(x, op.state.key_dim) for x in node.inputs[:2])
     (decay, decay_gate), (beta, beta_gate) = (_absorb_gate(fuser, x) for x in node.inputs[3:])
     inputs = queries, keys, node.inputs[2], decay, beta
-    return DeltaRule(node.output, inputs, (query_norm, key_norm), (decay_gate, beta_gate), op)
+    output = epilogue.node.output if epilogue else node.output
+    return DeltaRule(output, inputs, (query_norm, key_norm), (decay_gate, beta_gate), op, node.output, epilogue)
 
 
 def _absorb_gate(fuser: Fuser, value: Value) -> tuple[Value, ops.Rowwise]:

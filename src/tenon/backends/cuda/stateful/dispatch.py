@@ -2,7 +2,7 @@
 
 from tenon.backends.cuda.fusion.program import Fuser
 from tenon.backends.cuda.lowering.emitter import StatefulOp
-from tenon.backends.cuda.stateful import attention, conv_state, delta_rule, host_calls, indexer
+from tenon.backends.cuda.stateful import attention, conv_state, delta_rule, epilogue, host_calls, indexer
 from tenon.core.ir import ops
 from tenon.core.ir.graph import Node
 
@@ -15,7 +15,7 @@ def match_stateful(fuser: Fuser, node: Node) -> StatefulOp | None:
         case ops.Store(cache):
             return attention.fuse_store(fuser, node, cache)
         case ops.IndexTopK(cache):
-            return indexer.IndexTopK(node.output, node.inputs, cache)
+            return indexer.fuse(fuser, node, cache)
         case ops.DeltaRule():
             return delta_rule.fuse(fuser, node, node.op)
         case ops.ShortConv():
@@ -28,17 +28,9 @@ def match_stateful(fuser: Fuser, node: Node) -> StatefulOp | None:
             return host_calls.HostCall(node.output, node.inputs[0], change)
         case host_calls.SelfLowering():
             return node.op.fuse(node.output, node.inputs)
-    return _activated_conv(fuser, node)
-
-
-def _activated_conv(fuser: Fuser, node: Node) -> StatefulOp | None:
-    """A convolution together with the bias and the activation after it, if `node` is that."""
-    source = node.inputs[0]
-    widths = [vector.columns for vector in node.op.vectors] if isinstance(node.op, ops.Rowwise) else None
-    is_activation = len(node.inputs) == 1 and widths in ([], [source.width])
-    if is_activation and isinstance(conv := fuser.private(source), ops.ShortConv):
-        assert isinstance(node.op, ops.Rowwise)
-        between = fuser.nodes[fuser.nodes.index(fuser.maker[source]) + 1 : fuser.nodes.index(node)]
-        if not between:  # or else the conv state would be written later than the model says
-            return conv_state.ShortConv(node.output, fuser.absorb(source), conv, node.op.formula, node.op.vectors)
+    match epilogue.absorb_before(fuser, node, (ops.ShortConv, ops.DeltaRule)):
+        case Node(op=ops.ShortConv() as conv, inputs=[source]), last:
+            return conv_state.ShortConv(node.output, source, conv, last)
+        case Node(op=ops.DeltaRule() as rule) as first, last:
+            return delta_rule.fuse(fuser, first, rule, last)
     return None
