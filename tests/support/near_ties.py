@@ -83,6 +83,9 @@ def _following(llm, ids, choices, rounds):
             weights, (written, keys, _) = node.inputs[1].data, graph.memory.read(node.op.cache, 0, positions[-1])
             x = (weights[:, :, None] * np.maximum(x.reshape(*weights.shape, -1) @ keys[:, 0].T, 0)).sum(axis=1)
             x = [row[written <= position] for row, position in zip(x, positions, strict=True)]
+        if isinstance(node.op, ops.TopK) and (groups := node.op.groups) > 1:
+            x = x.reshape(len(x), groups, -1)  # groups can be compared once each one's k-th best is 0
+            x = (x - np.sort(x)[:, :, -node.output.width // groups, None]).reshape(len(x), -1)
         if isinstance(node.op, CHOOSING):
             index = next(op_indices)
             scores[index].extend(x)
