@@ -43,6 +43,7 @@ OWN = {
     "other syntax": DECLARE + TURNS.replace("CALLS", OTHER_CALLS),
     "strict": STRICT + DECLARE + TURNS.replace("CALLS", HERMES_CALLS),
     "picky": PICKY + TURNS.replace("CALLS", HERMES_CALLS),
+    "like R1": "{# <｜tool▁call▁begin｜> <｜tool▁sep｜> ```json #}" + TURNS.replace("CALLS", ""),
 }
 UNDECLARED = "deepseek-ai-DeepSeek-V3.1"  # it writes calls, but declares no tools
 NAMES = [*DIALECTS, UNDECLARED, *OWN]
@@ -165,7 +166,7 @@ def test_a_template_whose_calls_are_read_keeps_its_own_tool_prompt(name):
     assert "You can call these functions" not in template(name).render([U], TOOLS)
 
 
-@pytest.mark.parametrize("name", [UNDECLARED, "other syntax", "no declarations"])
+@pytest.mark.parametrize("name", [UNDECLARED, "like R1", "other syntax", "no declarations"])
 def test_any_other_is_taught_calls_that_are_read(name):
     prompt = template(name).render([U, call("Oslo"), result(0, "Rain")], TOOLS)
     assert "You can call these functions" in prompt and prompt.count("W90") == 1

@@ -81,6 +81,8 @@ KIMI_TOKENS = tuple(
     for x in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
 )
 KIMI_CALL = '{0}{1}functions.weather:0{2}{{"city": "Oslo", "days": 3}}{3}{more}{4}'
+R1_TOKENS = tuple(f"<｜tool▁{x}｜>" for x in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"))
+R1_CALL = '{0}{1}function{2}weather\n```json\n{{"city": "Oslo", "days": 3}}\n```{3}{more}{4}'
 MISTRAL_TURN = "{{ '[INST]' ~ m.content ~ '[/INST]' if m.role == 'user' else m.content ~ '</s>' }}"
 
 FAMILIES = {
@@ -251,8 +253,19 @@ FAMILIES = {
         "moonshotai-Kimi-K2",
         "".join(KIMI_TOKENS),
     ),
+    "deepseek-r1": Family(
+        ("<｜User｜>", "<｜Assistant｜>"),
+        ("<think>", "</think>", *R1_TOKENS),
+        "{{ '<｜Assistant｜>' if m.role == 'assistant' else '<｜User｜>' }}{{ m.content }}",
+        "<｜Assistant｜>",
+        "",
+        "{}",
+        R1_CALL.format(*R1_TOKENS, more=""),
+        R1_CALL.format(*R1_TOKENS, more="\n{1}function{2}now\n```json\n{{}}\n```{3}".format(*R1_TOKENS)),
+        signs="```json" + "".join(R1_TOKENS),
+    ),
 }  # fmt: skip
-SLOW = "glm", "minimax", "pythonic", "granite", "kimi"  # in the tests that take long
+SLOW = "glm", "minimax", "pythonic", "granite", "kimi", "deepseek-r1"  # in the tests that take long
 SOME_SLOW = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES]
 THINKERS = [name for name, family in FAMILIES.items() if family.thought]
 PUBLISHED = [name for name, family in FAMILIES.items() if family.published]

@@ -10,7 +10,7 @@ from tenon.chat.dialects.hermes import Hermes
 from tenon.chat.dialects.key_value import Glm, MiniMax
 from tenon.chat.dialects.llama import Llama
 from tenon.chat.dialects.mistral import Mistral
-from tenon.chat.dialects.named_json import DeepSeekV3, Kimi
+from tenon.chat.dialects.named_json import DeepSeekR1, DeepSeekV3, Kimi
 from tenon.chat.dialects.pythonic import Pythonic
 from tenon.chat.dialects.qwen_xml import QwenXml
 from tenon.formats.text.tokenizer import Tokenizer
@@ -23,6 +23,7 @@ _SIGNS: list[tuple[type[Dialect], tuple[str, ...]]] = [
     (inkling.Inkling, ("<|message_model|>",)),
     (Gemma, ("<|tool_call>",)),
     (deepseek.DeepSeek, (deepseek.DSML,)),
+    (DeepSeekR1, (DeepSeekR1.call_open, DeepSeekR1.separator, "```json")),
     (DeepSeekV3, (DeepSeekV3.call_open, DeepSeekV3.separator)),
     (Kimi, (Kimi.call_open, Kimi.separator)),
     (MiniMax, ("<minimax:tool_call>",)),
