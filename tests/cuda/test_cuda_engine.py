@@ -18,10 +18,13 @@ import test_inkling
 import test_inkling_drafter
 import test_inkling_multimodal
 import test_latent
+import test_mamba
 import test_more_vision
 import test_qwen
+import test_qwen3_next
 import test_qwen_vision
 import test_siglip
+import test_sigmoid_routed
 import tiny
 from internals import extension_of, speculator_of
 from media_suite import scores
@@ -41,19 +44,33 @@ from tenon.core.multimodal.encoder import EncoderRunner
 # Rounding moves a few tokens by as much as a fault, where it flips an indexer's near-tie or a tiny delta net norms an
 # output that is nearly zero. But a fault in the state moves every token after it.
 MOST = 0.8
+# The emulator leaves these out: their ops are emulated alone.
+LEAN_DRAFTERS = {
+    "deepseek-v3": test_latent.TestDeepSeekV3,
+    "glm-4-moe": test_sigmoid_routed.TestGlm4Moe,
+    "glm-5.3-flash": test_latent.TestGlm53Flash,
+    "nemotron-3": test_mamba.TestNemotron3,
+    "qwen3-next": test_qwen3_next.TestQwen3Next,
+}
+LEAN_HYBRIDS = {
+    "glm-5": test_latent.TestGlm5,
+    "granite-hybrid": test_mamba.TestGraniteHybrid,
+    "lfm2": test_sigmoid_routed.TestLfm2,
+}
 HYBRIDS = {
     "qwen3.5": test_qwen.TestQwen35,
     "gemma-4": test_gemma.TestGemma4Small,
     "gpt-oss": test_gpt_oss.TestGptOss,
     "deepseek-v4": test_deepseek_v4.TestDeepSeekV4,
     "inkling": test_inkling.TestInkling,
+    **LEAN_HYBRIDS,
 }
 MTP_MODULES = {
     "qwen3.5": test_qwen.TestQwen35,
     "deepseek-v4": test_deepseek_v4_drafters.TestMtp,
     "dspark": test_deepseek_v4_drafters.TestDspark,
     "inkling": test_inkling_drafter.TestMtp,
-    "glm-5.3-flash": test_latent.TestGlm53Flash,
+    **LEAN_DRAFTERS,
 }
 ASSISTANTS = {
     "gemma-4": test_gemma_assistant.TestLargeAssistant,
@@ -119,7 +136,8 @@ def assert_follow_reference(path, prompts, replies, bound=F16):
 
 
 @pytest.mark.parametrize(
-    ("platform", "name"), cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling", "gemma-4"])
+    ("platform", "name"),
+    cases(*HYBRIDS, quick=(), gpu_only=["gpt-oss", "deepseek-v4", "inkling", "gemma-4", *LEAN_HYBRIDS]),
 )
 def test_snapshots_and_preemption(platform, name, tmp_path, steady):
     """Three requests start from one snapshot. As they near the end of a page, the pool's spare pages are taken away."""
@@ -153,7 +171,7 @@ def drafting(name, folder):
 
 
 @pytest.mark.parametrize(
-    ("platform", "name"), cases(*DRAFTERS, quick=(), gpu_only=["deepseek-v4", "inkling", "glm-5.3-flash", "gemma-4"])
+    ("platform", "name"), cases(*DRAFTERS, quick=(), gpu_only=["deepseek-v4", "inkling", "gemma-4", *LEAN_DRAFTERS])
 )
 def test_each_drafter(platform, name, tmp_path, steady, monkeypatch):
     """Its own proposals are the reference's, after steps that kept all, some and none of their drafts."""

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import tiny
 from emulated import Emulator
+from every_family import LEAN_MODELS
 from platforms import both_backends, cases, error, open_device, random_f16, rows_of
 from test_cuda_families import FAMILIES, errors
+from test_cuda_lean_families import check as check_lean_family
 from test_cuda_models import F16, OPTIONS, assert_follows_reference
 
 import tenon
@@ -66,6 +68,11 @@ def test_two_shards_keep_the_bound_of_the_whole_model(platform, name, two_thread
     FAMILIES[name]().make().save_pretrained(tmp_path)
     prompts = [tiny.ids(length, seed=length) for length in ([9, 1] if platform == "emulator" else [150, 1, 7])]
     assert errors(platform, tmp_path, prompts)[0].max() < F16
+
+
+@pytest.mark.parametrize(("platform", "name"), cases(*LEAN_MODELS, quick=[]))
+def test_two_shards_of_each_lean_family(platform, name, two_threads, tmp_path):
+    check_lean_family(platform, name, tmp_path)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,9 @@ import test_deepseek_v4_drafters
 import test_gemma_assistant
 import test_inkling_drafter
 import test_latent
+import test_mamba
 import test_qwen
+import test_qwen3_next
 import test_sigmoid_routed
 import tiny
 from every_family import KEY_HEADS, LEAN_AND_SLOW, LEAN_MODELS, MODELS, suite_model
@@ -118,6 +120,9 @@ DRAFTERS = {
     "inkling": own_drafter(test_inkling_drafter.TestMtp()),
     "glm-4-moe": own_drafter(test_sigmoid_routed.TestGlm4Moe()),
     "glm-5.3-flash": own_drafter(test_latent.TestGlm53Flash()),
+    "deepseek-v3": own_drafter(test_latent.TestDeepSeekV3()),
+    "nemotron-3": own_drafter(test_mamba.TestNemotron3()),
+    "qwen3-next": own_drafter(test_qwen3_next.TestQwen3Next()),
     "gemma-4": assistant,
 }
 
