@@ -103,7 +103,7 @@ class Emulator(Device):
         _compile([launch.work for launch in launches if isinstance(launch.work, Kernel)])
         return CudaGraph(lambda: [self.run(launch, must_wait=True) for launch in launches], lambda: None)
 
-    def fence(self):
+    def fence(self, sleeps=False):
         return Fence(lambda: None, lambda: None)
 
     def close(self):

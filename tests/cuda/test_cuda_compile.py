@@ -15,6 +15,7 @@ from tenon.backends.cpu import target as cpu_targets
 from tenon.backends.cpu.packing import Matrix
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.lowering.attention_tiling import tile_flash
+from tenon.backends.cuda.lowering.emitter import TensorRef
 from tenon.backends.cuda.lowering.launches import Lowering
 from tenon.backends.cuda.lowering.tiling import (
     MATMUL_STATIC_BYTES,
@@ -25,6 +26,7 @@ from tenon.backends.cuda.lowering.tiling import (
     tile_matmul,
 )
 from tenon.backends.cuda.offload.expert_cache import ExpertCache
+from tenon.backends.cuda.offload.mailbox import await_kernel
 from tenon.backends.cuda.offload.moving import copy_kernel, repack_kernel
 from tenon.backends.cuda.runtime import libraries, nvrtc
 from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
@@ -148,6 +150,8 @@ def test_every_source_file(architecture):
             *kernels_of(architecture, "q4_k", tuning=Tuning(deterministic=True)),
             specialise("read_bandwidth", 256),
             copy_kernel(4096)[0],
+            specialise("post_job", 32),
+            await_kernel(2048, TensorRef(None, 0, Type.F16, 2048), None),
             ExpertCache(256, 160, 8, share=0.3).lookup_kernel(8, 32, 16, 16, 2064),
             specialise("pack_bf16", 256, task=1),
             *kernels_of_fused_step(architecture, "qwen3.5-35b-a3b"),

@@ -1,6 +1,7 @@
 """Offloaded experts that change places: which the GPU keeps, and that the results do not depend on it."""
 
 import contextlib
+import time
 
 import numpy as np
 import pytest
@@ -76,17 +77,16 @@ def test_experts_that_are_chosen_again_and_again_all_arrive_however_slow_the_bus
 
 
 @pytest.mark.parametrize(("platform", "_"), cases("", quick=()))
-def test_a_step_that_is_cut_short_anywhere_leaves_the_cache_whole(platform, _, offload):  # noqa: F811
+def test_a_step_is_one_graph_which_a_napping_host_answers_and_a_closed_one_lets_end(platform, _, offload):  # noqa: F811
     offload("half")
     with offloaded(platform) as (cuda, step):
         step(0)
         [graph] = cuda._graphs.values()
-        parts = graph._parts
-        for token in range(1, 4 * len(parts)):
-            graph._parts = parts[: token % len(parts)]
-            logits(cuda, [token])
-            graph._parts = parts
-            step(token)
+        assert len(graph._parts) == 1
+        time.sleep(0.15)
+        step(1)
+        cuda._streaming.host.mailbox.close()
+        logits(cuda, [2])
 
 
 @pytest.mark.parametrize(

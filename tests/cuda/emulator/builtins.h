@@ -73,6 +73,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 choice) {
 }
 
 inline void __threadfence() {}
+inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __syncthreads() { emulator::barrier(); }
 inline void __syncwarp() { emulator::exchange({}); }
 template <class T, class U> T atomicAdd(T* at, U amount) { return (*at += amount) - amount; }

@@ -1,13 +1,13 @@
 """The Python side of kernels/thread_pool.c: its threads, its table of phases, and a step's message and results."""
 
 import ctypes
-import functools
 import itertools
 import os
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import c_int, c_int64, c_void_p
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,22 @@ class PhaseTable:
         self.words.extend([*functions, _address(self._operands[-1]), *next_weights])
         self.length += 1
 
+    @property
+    def address(self) -> int:
+        return _address(self.words)
+
+
+class Message(NamedTuple):
+    """A step's chunks, as the pool reads them. Inputs that are contiguous f32 are read only when the step runs."""
+
+    words: "array[int]"
+    samplers: bytes
+    buffers: list[object]  # what the words point to
+
+    @property
+    def address(self) -> int:
+        return _address(self.words)
+
 
 class ThreadPool:
     def __init__(self, library: ctypes.CDLL, kernels: Sequence[ctypes.CDLL], threads: int, samples: int) -> None:
@@ -70,47 +86,18 @@ class ThreadPool:
 
     def run(self, table: PhaseTable, chunks: list[Chunk]) -> None:
         """Runs a step in one native call, during which other Python threads run."""
-        self.prepare(table, chunks)()
+        message = encode(chunks)
+        samplers = message.samplers, len(message.samplers) // SAMPLER.size, _address(self._results)
+        self._library.run_step(self._running(), table.address, table.length, message.address, *samplers)
 
-    def prepare(self, table: PhaseTable, chunks: list[Chunk]) -> Callable[[], None]:
-        """A step that can be run many times. It reads its chunks' inputs when it runs, if they are contiguous f32."""
-        message = [len(chunks)]
-        samplers = b""
-        outputs = 0
-        buffers: list[object] = []  # what the message points to
-        for chunk in chunks:
-            block_tables = chunk.state_slot, chunk.block_table, *chunk.window_tables
-            *starts, size = itertools.accumulate(map(len, block_tables), initial=len(block_tables))
-            counts = size, len(chunk.checkpoints), len(chunk.bidirectional), len(chunk.inputs)
-            message += (
-                chunk.start,
-                len(chunk.tokens),
-                chunk.num_outputs,
-                chunk.num_drafts,
-                *counts,
-                *chunk.tokens,
-                *starts,
-            )
-            for pages in block_tables:
-                message += pages
-            for position, state_slot in chunk.checkpoints:
-                message += position, 1, *state_slot  # like block tables that have only a state slot
-            for span in chunk.bidirectional:
-                message += span.start, span.stop
-            for kind, first, rows in chunk.inputs:
-                buffers.append(values := np.ascontiguousarray(rows, np.float32))
-                message += kind, first, *values.shape, *ADDRESS.unpack(struct.pack("P", values.ctypes.data))
-            for output, (position, sampler) in enumerate(chunk.samplers_by_position(), outputs):
-                samplers += _sampler_record(sampler, position, output)
-            outputs += chunk.num_outputs
-        words, samples = array("i", message), len(samplers) // SAMPLER.size
-        arguments = _address(table.words), table.length, _address(words), samplers, samples, _address(self._results)
-        return functools.partial(self._run_step, arguments, [table, words, *buffers])
+    def native_entry(self) -> tuple[int, int]:
+        """For native code that runs steps in place of `run`: the address of `run_step`, and its first argument."""
+        return ctypes.cast(self._library.run_step, c_void_p).value or 0, self._running()
 
-    def _run_step(self, arguments: tuple[object, ...], kept_alive: object) -> None:
+    def _running(self) -> int:
         if self._process != os.getpid():  # the first step, or the first after a fork, which threads do not survive
             self._start()
-        self._library.run_step(self._state.address, *arguments)
+        return self._state.address
 
     def result(self, index: int, logprobs: int | None) -> tuple[int, Logprob | None]:
         """The token and the logprobs of the last step's `index`th sampler."""
@@ -142,6 +129,39 @@ class ThreadPool:
         """Threads must not outlive the memory that they wait on."""
         if getattr(self, "_process", 0):
             self.stop()
+
+
+def encode(chunks: list[Chunk]) -> Message:
+    message = [len(chunks)]
+    samplers = b""
+    outputs = 0
+    buffers: list[object] = []
+    for chunk in chunks:
+        block_tables = chunk.state_slot, chunk.block_table, *chunk.window_tables
+        *starts, size = itertools.accumulate(map(len, block_tables), initial=len(block_tables))
+        counts = size, len(chunk.checkpoints), len(chunk.bidirectional), len(chunk.inputs)
+        message += (
+            chunk.start,
+            len(chunk.tokens),
+            chunk.num_outputs,
+            chunk.num_drafts,
+            *counts,
+            *chunk.tokens,
+            *starts,
+        )
+        for pages in block_tables:
+            message += pages
+        for position, state_slot in chunk.checkpoints:
+            message += position, 1, *state_slot  # like block tables that have only a state slot
+        for span in chunk.bidirectional:
+            message += span.start, span.stop
+        for kind, first, rows in chunk.inputs:
+            buffers.append(values := np.ascontiguousarray(rows, np.float32))
+            message += kind, first, *values.shape, *ADDRESS.unpack(struct.pack("P", values.ctypes.data))
+        for output, (position, sampler) in enumerate(chunk.samplers_by_position(), outputs):
+            samplers += _sampler_record(sampler, position, output)
+        outputs += chunk.num_outputs
+    return Message(array("i", message), samplers, buffers)
 
 
 def _sampler_record(sampler: Sampler, position: int, output: int) -> bytes:

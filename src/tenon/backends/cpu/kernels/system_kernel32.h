@@ -7,7 +7,7 @@
 void *CreateThread(void *, u64, void *(*)(void *), void *, u32, u32 *);
 u32 WaitForSingleObject(void *, u32);
 int CloseHandle(void *), SwitchToThread(void), QueryPerformanceCounter(i64 *), QueryPerformanceFrequency(i64 *);
-void AcquireSRWLockExclusive(void **), ReleaseSRWLockExclusive(void **), WakeAllConditionVariable(void **);
+void Sleep(u32), AcquireSRWLockExclusive(void **), ReleaseSRWLockExclusive(void **), WakeAllConditionVariable(void **);
 int SleepConditionVariableSRW(void **, void **, u32, u32);
 
 INLINE i64 now(void) {
@@ -24,6 +24,7 @@ INLINE int start_thread(void **handle, void *(*run)(void *), void *argument) {
 }
 INLINE void join_thread(void *handle) { WaitForSingleObject(handle, INFINITE), CloseHandle(handle); }
 INLINE void yield_core(void) { SwitchToThread(); }
+INLINE void nap(int milliseconds) { Sleep(milliseconds); }
 
 typedef struct { _Alignas(64) void *lock; void *condition; } Monitor;
 INLINE void monitor_init(Monitor *m) { m->lock = m->condition = 0; }

@@ -12,7 +12,7 @@ typedef struct { long seconds, nanoseconds; } Time;
 int pthread_create(void **, const void *, void *(*)(void *), void *), pthread_join(void *, void **);
 int pthread_mutex_init(Opaque *, const void *), pthread_mutex_lock(Opaque *), pthread_mutex_unlock(Opaque *);
 int pthread_cond_init(Opaque *, const void *), pthread_cond_wait(Opaque *, Opaque *), pthread_cond_broadcast(Opaque *);
-int pthread_mutex_destroy(Opaque *), pthread_cond_destroy(Opaque *), sched_yield(void), clock_gettime(int, Time *);
+int pthread_mutex_destroy(Opaque *), pthread_cond_destroy(Opaque *), sched_yield(void), clock_gettime(int, Time *), usleep(unsigned);
 
 INLINE i64 now(void) {
   Time time;
@@ -24,6 +24,7 @@ INLINE i64 now(void) {
 INLINE int start_thread(void **handle, void *(*run)(void *), void *argument) { return pthread_create(handle, 0, run, argument); }
 INLINE void join_thread(void *handle) { pthread_join(handle, 0); }
 INLINE void yield_core(void) { sched_yield(); }
+INLINE void nap(int milliseconds) { usleep(1000 * milliseconds); }
 
 typedef struct { Opaque mutex, condition; } Monitor;
 INLINE void monitor_init(Monitor *m) { pthread_mutex_init(&m->mutex, 0), pthread_cond_init(&m->condition, 0); }

@@ -13,7 +13,7 @@ struct Args {
     const float* ids;
     const float* routing_weights;
     const int* tokens;  // how many are real
-    i64 rows, most_fetches;
+    i64 rows, most_fetches, bus_percent;
 };
 
 // The thread with the highest rank, or -1 if all are negative.
@@ -39,7 +39,7 @@ KERNEL(1) {
     const bool is_chosen = counts[own] > 0, is_missed = is_chosen && entry.slot < 0;
     const int uses = __popc(entry.history & ((1u << RECENT_STEPS) - 1));
     const int missed = reduce_block(is_missed ? 1 + (uses >= RECENT_USES ? 1 << 16 : 0) : 0, Sum{});
-    const int quota = larger(int((missed % (1 << 16) + 1) * BUS_SHARE), missed >> 16 > 0);
+    const int quota = larger((missed % (1 << 16) + 1) * int(args.bus_percent) / 100, missed >> 16 > 0);
 
     if (own < args.most_fetches) args.fetches[own] = {-1, -1};
     for (int fetch = 0; fetch < smaller(quota, args.most_fetches); fetch++) {

@@ -8,7 +8,7 @@
 struct Args {
     u8* matrix;
     const u8* panels;
-    const Move* moves;  // null for a single matrix
+    const volatile Move* moves;  // null for a single matrix
     i64 first_row_block;
 };
 
@@ -33,7 +33,7 @@ struct GridStrip {
 
 INLINE void repack(const Args& args) {
     const int strip = blockIdx.x % STRIPS, row_block = args.first_row_block + blockIdx.x / STRIPS;
-    const Move move = args.moves ? args.moves[blockIdx.y] : Move{};
+    const Move move = args.moves ? Move{args.moves[blockIdx.y].from, args.moves[blockIdx.y].to} : Move{};
     if (move.from < 0) return;
 
     const u8* const from =
@@ -62,10 +62,10 @@ INLINE void repack(const Args& args) {
     }
 }
 
-// If STARTS_GRAPH, only others like it come before it in its graph. Then they all work at once, and keep the bus busy.
+// If FOLLOWS_POST, only others like it come between post_job.cu and it. They all work at once, and keep the bus busy.
 KERNEL(1) {
     let_next_kernel_start();
-    if (!STARTS_GRAPH) wait_for_inputs();
+    if (!FOLLOWS_POST) wait_for_inputs();
     repack(args);
-    if (STARTS_GRAPH) wait_for_inputs();
+    if (FOLLOWS_POST) wait_for_inputs();
 }

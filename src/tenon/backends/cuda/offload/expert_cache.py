@@ -11,8 +11,9 @@ import numpy as np
 
 from tenon.backends.cpu.packing import Matrix
 from tenon.backends.cuda.lowering.emitter import Emitter, StatefulOp, TensorRef
+from tenon.backends.cuda.offload.mailbox import Mailbox
 from tenon.backends.cuda.offload.moving import ENTRY_BYTES, MOVE_BYTES, copy_kernel, repack_kernel
-from tenon.backends.cuda.runtime.device import Card, Device, GraphBreak
+from tenon.backends.cuda.runtime.device import Card, Device
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
 from tenon.backends.cuda.runtime.weight_layouts import padded
 from tenon.backends.cuda.runtime.weights import stack_bytes
@@ -61,7 +62,6 @@ class ExpertCache:
             experts=self.experts,
             fixed=self.fixed,
             top_k=top_k,
-            bus_share=float(self.share),
             recent_steps=RECENT_STEPS,
             recent_uses=RECENT_USES,
             max_age=MAX_AGE,
@@ -73,14 +73,11 @@ class ExpertCache:
         )
 
     def fetch(self, emit: Emitter, moves: TensorRef, count: int, entries: TensorRef) -> None:
-        """Emits the launches that bring experts into their slots, and that put the new `entries` in force.
-
-        They start a graph, so an interrupt cannot part the two.
-        """
+        """Emits the launches that bring experts into their slots, and that put the new `entries` in force."""
         for stack, address in emit.resident.matrices.items():
             for index, slots in enumerate(stack):
                 if matrix := self.parts.get(slots):
-                    kernel, blocks = repack_kernel(matrix, emit.half(stack), starts_graph=True)
+                    kernel, blocks = repack_kernel(matrix, emit.half(stack), follows_post=True)
                     source = self.pinned[matrix.weights[0]] - self.fixed * matrix.size // (self.experts - self.fixed)
                     emit.call(kernel, (blocks, count), (address + stack_bytes(stack[:index]), source, moves, 0))
         kernel, blocks = copy_kernel(ENTRY_BYTES * self.experts)
@@ -92,7 +89,7 @@ class ExpertCache:
 
 @dataclass(frozen=True)
 class LookUpExperts(SelfLowering):
-    """Divides a step's experts between the GPU and the host, and then hands the host its input.
+    """Divides a step's experts between the GPU and the host, and then posts the host's job.
 
     It takes a `SendToHost`'s output, in which the ids start at `ids_column`, the ids, and the routing weights. It gives
     the GPU's slots, and from the next whole tile on their routing weights.
@@ -100,6 +97,8 @@ class LookUpExperts(SelfLowering):
 
     cache: ExpertCache
     ids_column: int
+    mailbox: Mailbox
+    subgraph: int
 
     def fuse(self, output: Value, inputs: Sequence[Value]) -> StatefulOp:
         sent, ids, routing_weights = inputs
@@ -124,8 +123,8 @@ class _LookUp(StatefulOp):
         kernel = cache.lookup_kernel(top_k, routed.stride, ids.stride, routing_weights.stride, padded(self.sent.width))
         moves, entries = emit.scratch(MOVE_BYTES * MAX_FETCHES), emit.scratch(ENTRY_BYTES * cache.experts)
         outputs = routed, moves, entries, mapped.address + 4 * self.op.ids_column
-        inputs = cache.entries, ids, routing_weights, emit.real_rows(self.ids), rows, fetches
+        inputs = cache.entries, ids, routing_weights, emit.real_rows(self.ids), rows, fetches, round(100 * cache.share)
         emit.call(kernel, (1, 1), (*outputs, *inputs))
-        emit.call(GraphBreak(lambda rows, outputs: mapped.written.record()), (1, 1), ())
+        self.op.mailbox.post(emit, self.op.subgraph, self.ids)
         if fetches:
             cache.fetch(emit, moves, fetches, entries)

@@ -1,7 +1,7 @@
 """The host's part of a model: a model of its own for the CPU back end, with a pass for each offloaded subgraph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,23 +10,26 @@ from numpy.typing import NDArray
 from tenon.backends.cpu import target as cpu_targets
 from tenon.backends.cpu.backend import CpuBackend
 from tenon.backends.cpu.packing import Matrix
+from tenon.backends.cpu.thread_pool import encode
 from tenon.backends.cuda.fusion import patterns
 from tenon.backends.cuda.fusion.row_ops import F32Matmul
 from tenon.backends.cuda.lowering.target import Target
 from tenon.backends.cuda.offload.expert_cache import MAX_EXPERTS, ExpertCache
+from tenon.backends.cuda.offload.mailbox import MAX_ROWS, Job, Mailbox, job_number
 from tenon.backends.cuda.offload.placement import Placement
 from tenon.backends.cuda.offload.subgraphs import Split, Subgraph, delegate, subgraphs_in
 from tenon.backends.cuda.runtime.batch import bucket_size
+from tenon.backends.cuda.runtime.device import Device
+from tenon.backends.cuda.runtime.piecewise_graph import MappedBuffer
+from tenon.backends.cuda.runtime.weight_layouts import padded
 from tenon.backends.cuda.stateful.dispatch import match_stateful
-from tenon.backends.cuda.stateful.host_calls import ReceiveFromHost
 from tenon.backends.shards import some_rows
 from tenon.backends.tuned.keys import bucket_of
-from tenon.core.chunk import Chunk, InputKind, Rows, TokenInput
+from tenon.core.chunk import Chunk, InputKind, TokenInput
 from tenon.core.ir.graph import Forward, Plan, model_of_passes
 from tenon.formats.weight import Weight
 from tenon.util.log import size_text
 
-MAX_ROWS = 256
 ROWS_A_WEIGHT = 16  # the CPU multiplies a weight by about so many rows in the time that it would take to cross the bus
 
 
@@ -40,6 +43,8 @@ class Host(CpuBackend):
         self._slices = functools.cache(_slice_experts)
         self._plans_left: list[Plan] = []
         self.caches: dict[Weight, ExpertCache] = {}
+        self.mailbox = Mailbox()
+        self._input_widths: list[int] = []
         passes: list[Forward] = []
         use: dict[Weight, float] = {}  # the fraction of each weight that one token reads
         for plan in plans:
@@ -48,8 +53,8 @@ class Host(CpuBackend):
                 if moved := [placement.kept[weight] for weight in subgraph.weights if weight in placement.kept]:
                     cache = self._divide(subgraph, moved[0], placement.cached)
                     use |= dict.fromkeys(subgraph.weights, subgraph.use)
-                    receive = ReceiveFromHost(functools.partial(self._prepare_step, len(passes)))
-                    splits[subgraph] = Split(moved[0], receive, cache)
+                    splits[subgraph] = Split(moved[0], self.mailbox, len(passes), cache)
+                    self._input_widths.append(sum(x.width for x in subgraph.inputs))
                     own_experts = range(self._fixed[subgraph.weights[0]], subgraph.experts)
                     passes.append(subgraph.on_host(own_experts, self._slices))
             self._plans_left.append(delegate(plan, splits, self._slices))
@@ -114,20 +119,23 @@ class Host(CpuBackend):
             for index, weight in enumerate(matrix.weights)
         }
 
-    def _prepare_step(self, pass_index: int, inputs: Rows) -> Callable[[], Rows]:
-        """Does all that Python can ahead of a subgraph's step, since the GPU waits for each."""
-        count, program = len(inputs), self.programs[pass_index]
-        chunk = Chunk([0] * count, 0, [], num_outputs=count, inputs=[TokenInput(InputKind.EMBEDS, 0, inputs)])
-        run = self._pool.prepare(self._tables_for(bucket_of(count))[pass_index], [chunk])
-        arena, tensor = self._regions["arena"].bytes, program.tensor
-        start = tensor.buffer.offset + tensor.offset
-        results: Rows = np.ndarray((count, program.result.width), np.float32, arena, start, (tensor.stride, 4))
+    def serve(self, device: Device, sent: MappedBuffer, received: MappedBuffer) -> None:
+        """Starts to answer the mailbox, with a job ready for each subgraph and number of rows."""
 
-        def step() -> Rows:
-            run()
-            return results
+        def step(rows: int, width: int) -> list[Chunk]:
+            inputs = [TokenInput(InputKind.EMBEDS, 0, sent.rows(rows, padded(width)))]
+            return [Chunk([0] * rows, 0, [], num_outputs=rows, inputs=inputs)]
 
-        return step
+        counts, jobs = range(1, self.most_rows + 1), {}
+        self._messages = {(x, width): encode(step(x, width)) for width in set(self._input_widths) for x in counts}
+        for index, program in enumerate(self.programs):
+            tensor, width = program.tensor, program.result.width
+            for rows in counts:
+                table = self._tables_for(bucket_of(rows))[index]
+                message = self._messages[rows, self._input_widths[index]]
+                work = table.address, table.length, message.address, self._address(tensor)
+                jobs[job_number(index, rows)] = Job(*work, rows, width, tensor.stride, padded(width))
+        self.mailbox.open(device, self._pool, self.target, jobs, received.address)
 
 
 def _slice_experts(weight: Weight, kept: range) -> Weight:

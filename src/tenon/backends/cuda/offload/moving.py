@@ -22,7 +22,7 @@ def copy_kernel(expert_bytes: int) -> tuple[Kernel, int]:
     return kernel, ceil_div(expert_bytes, 4 * words * ROW_THREADS)
 
 
-def repack_kernel(matrix: Matrix, half: Type, starts_graph: bool = False) -> tuple[Kernel, int]:
+def repack_kernel(matrix: Matrix, half: Type, follows_post: bool = False) -> tuple[Kernel, int]:
     """The kernel that brings a matrix of one weight from the CPU's layout into the GPU's, and its blocks an expert."""
     [weight] = matrix.weights
     layout = matrix.layout
@@ -39,7 +39,7 @@ def repack_kernel(matrix: Matrix, half: Type, starts_graph: bool = False) -> tup
         ROW_THREADS,
         BLOCK_ROWS * layout.row_bytes(strip),
         **layout_of(weight.format).constants(columns),
-        starts_graph=starts_graph,
+        follows_post=follows_post,
         half=half,
         height=height,
         tiles=tiles_for(height),

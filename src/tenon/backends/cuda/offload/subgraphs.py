@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from tenon.backends.cuda.offload.expert_cache import ExpertCache, LookUpExperts
+from tenon.backends.cuda.offload.mailbox import Mailbox, ReceiveFromHost, SendToHost
 from tenon.backends.cuda.runtime.weight_layouts import padded
-from tenon.backends.cuda.stateful.host_calls import ReceiveFromHost, SendToHost
 from tenon.backends.expert_parallel import own_ids, own_routing_weights
 from tenon.core.ir import ops
 from tenon.core.ir.graph import Graph, Node, Plan, Value, replay
@@ -133,7 +133,8 @@ class Split:
     """How a subgraph is divided between the GPU and the host."""
 
     kept: int  # how many of its experts the GPU has
-    receive: ReceiveFromHost
+    mailbox: Mailbox
+    number: int  # of the host's pass that runs the rest
     cache: ExpertCache | None  # without one, those are the first
 
 
@@ -149,7 +150,8 @@ def delegate(plan: Plan, subgraphs: Mapping[Subgraph, Split], slice_experts: Sli
 
     def receive() -> None:
         subgraph, inputs = out.popitem()
-        received = ops.emit(subgraphs[subgraph].receive, *inputs, width=sum(x.width for x in subgraph.outputs))
+        width = sum(x.width for x in subgraph.outputs)
+        received = ops.emit(ReceiveFromHost(subgraphs[subgraph].mailbox), *inputs, width=width)
         values.update(_parted(received, subgraph.outputs))
 
     for node in plan.nodes:
@@ -168,11 +170,12 @@ def delegate(plan: Plan, subgraphs: Mapping[Subgraph, Split], slice_experts: Sli
 def _send(subgraph: Subgraph, split: Split, values: dict[Value, Value], slice_experts: SliceExperts) -> list[Value]:
     """Traces the hand-over, and the GPU's part. Returns the inputs of the `ReceiveFromHost`."""
     inputs = _joined([values[x] for x in subgraph.inputs])
-    sent = ops.emit(SendToHost(hands_over=not split.cache), inputs, width=inputs.width)
+    sent = ops.emit(SendToHost(split.mailbox, None if split.cache else split.number), inputs, width=inputs.width)
     if not split.cache or not subgraph.ids:
         return [sent, *(subgraph.call(values, range(split.kept), slice_experts) if split.kept else [])]
     ids, weights, top_k = subgraph.ids, subgraph.routing_weights, subgraph.ids.width
-    look_up = LookUpExperts(split.cache, sum(x.width for x in subgraph.inputs[: subgraph.inputs.index(ids)]))
+    ids_column = sum(x.width for x in subgraph.inputs[: subgraph.inputs.index(ids)])
+    look_up = LookUpExperts(split.cache, ids_column, split.mailbox, split.number)
     routed = ops.emit(look_up, sent, values[ids], values[weights], width=padded(top_k) + top_k)
     own = {ids: ops.columns(routed, 0, top_k), weights: ops.columns(routed, padded(top_k), routed.width)}
     return [sent, *subgraph.call_routed(values | own, range(split.kept), slice_experts)]

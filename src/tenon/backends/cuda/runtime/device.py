@@ -160,7 +160,8 @@ class Device(ABC):
         """Captures a CUDA graph. With `pdl`, programmatic dependent launch, a kernel may start before the last ends."""
 
     @abstractmethod
-    def fence(self) -> "Fence": ...
+    def fence(self, sleeps: bool = False) -> "Fence":
+        """A fence at which a thread waits by spinning, unless it `sleeps`."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -26,7 +26,7 @@ OUT_OF_MEMORY, NOT_READY = 2, 600
 PROCESSOR_COUNT, BLOCK_SHARED_BYTES = 16, 97
 DYNAMIC_SHARED_BYTES, SHARED_CARVEOUT = 8, 9
 NON_BLOCKING_STREAM = 1
-UNTIMED_EVENT = 2
+BLOCKING_EVENT, UNTIMED_EVENT = 1, 2
 RELAXED_CAPTURE = 2
 DEPENDENT_LAUNCH = 6
 MAPPED_MEMORY = 2
@@ -183,8 +183,8 @@ class Gpu(Device):
         replay = functools.partial(self._call, "cuGraphLaunch", executable, self._stream)
         return CudaGraph(replay, functools.partial(self._release, owned))
 
-    def fence(self) -> Fence:
-        event = self._make("cuEventCreate", UNTIMED_EVENT)
+    def fence(self, sleeps: bool = False) -> Fence:
+        event = self._make("cuEventCreate", UNTIMED_EVENT | BLOCKING_EVENT * sleeps)
         self._own(event, "cuEventDestroy_v2")
 
         def wait() -> None:
