@@ -19,6 +19,7 @@ from unittest import mock
 import tenon
 from bench import recording
 from tenon.backends.cpu import choices, lowering, target
+from tenon.backends.cuda.choices import parameter_of, tuned
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.runtime import driver
 from tenon.backends.cuda.runtime.device import Card
@@ -44,9 +45,9 @@ def spoil(device: str) -> None:
     if device == "cuda":
         poor = {}
         for name, parameter in (item for space in SPACES.values() for item in space.items()):
-            values, usual = parameter.values, parameter.values.index(getattr(Tuning(), name))
+            values, usual = parameter.values, parameter.values.index(parameter_of(Tuning(), name))
             poor[name] = values[0 if 2 * usual >= len(values) - 1 else -1]
-        Tuning.__init__ = functools.partialmethod(Tuning.__init__, **poor)
+        Tuning.__init__ = functools.partialmethod(Tuning.__init__, **vars(tuned(Tuning(), poor)))
         return
     usual, thread_count = target.choose(), choices.thread_count
     tiles = {"int_tile": (usual.int_tile[0], 2), "float_tile": (usual.float_tile[0], 2)}
@@ -111,14 +112,14 @@ def main() -> None:
         spoil(options.device)
         poor = load()
         tried, seconds = tune(config, options.budget, options.older_card)
-        tuned = load()
+        recovered = load()
         prompt = 2048 if options.device == "cuda" else 256
         workloads = {
             "decode": {"prompt": 1, "gen": 64, "depth": 512, "batch": 1},
             "16 sequences": {"prompt": 1, "gen": 16, "depth": 256, "batch": 16},
             "prefill": {"prompt": prompt, "gen": 1, "depth": 0, "batch": 1},
         }
-        figures = {x: "{:.0%} to {:.0%}".format(*shares(shipped, [poor, tuned], **y)) for x, y in workloads.items()}
+        figures = {x: "{:.0%} to {:.0%}".format(*shares(shipped, [poor, recovered], **y)) for x, y in workloads.items()}
     row = recording.model_label(options.model, options.quant) + ", as on an older card" * options.older_card
     table = recording.Recorder("tuning-recovery", METHOD, options.record)
     table.add(row, hardware, figures | {"candidates": str(tried), "seconds": f"{seconds:.0f}"})

@@ -1,5 +1,6 @@
 """The tuner's CUDA adapter. The emulator shows that it chooses and checks rightly, but nothing about its timing."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -8,9 +9,10 @@ from command import run, write_model
 from platforms import open_device, open_llm, read_model
 
 from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.choices import parameter_of
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.runtime.kernel import SOURCES
-from tenon.backends.cuda.spaces import FILES, SPACES
+from tenon.backends.cuda.spaces import FILES, SPACES, UNTUNED
 from tenon.backends.tuned import sources, wisdom
 from tenon.backends.tuned.keys import EVERY_STEP, Choice
 from tenon.config import EngineConfig
@@ -38,9 +40,15 @@ def model(tmp_path, monkeypatch):
     return write_model(tmp_path / "model")
 
 
+def test_every_field_is_in_a_space_or_has_a_reason_not_to_be():
+    searched = {name for space in SPACES.values() for name in space}
+    declared = [*searched, *(name for names in UNTUNED.values() for name in names)]
+    assert sorted(declared) == sorted(field.name for field in dataclasses.fields(Tuning)), "see cuda/spaces.py"
+
+
 def test_the_spaces_name_real_fields_and_files_and_hold_the_defaults():
     for space in SPACES.values():
-        assert all(getattr(Tuning(), name) in parameter.values for name, parameter in space.items())
+        assert all(parameter_of(Tuning(), name) in parameter.values for name, parameter in space.items())
     assert all((SOURCES / name).exists() for names in FILES.values() for name in names)
 
 
@@ -69,8 +77,9 @@ def test_choices_are_profiled_checked_timed_and_recalled(platform, model, tmp_pa
         (head, "decode"): Choice({"dense_ring_bytes": 32 << 10}, {"matmul.cu": f"// mine\n{text}"}),
     }
     wrong = {(head, "decode"): Choice({}, {"matmul.cu": f'#include "common.cuh"\n#define formula -formula\n{text}'})}
-    idle = {(head, "decode"): Choice({"wgmma_dense_tokens": 0})}
-    assert one.changes_step(({}, right), "decode") and not one.changes_step(({}, idle), "decode")
+    changes = [*right.items(), ((head, "decode"), Choice({"wgmma_dense_tokens": 0})), next(iter(right.items()))]
+    changes += [((survey.weights, EVERY_STEP), Choice(x)) for x in ({"split_pages": 4}, {"packed_rows": 0})]
+    assert one.prepare({}, changes) == [True, True, False, False, True, False]
     one.compile([(right, "decode")])
     assert one.check(right, "decode", False).matches_reference
     assert not one.check(wrong, "decode", False).matches_reference

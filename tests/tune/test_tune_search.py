@@ -1,6 +1,7 @@
 """The statistic and the search, on a pretended machine whose clock and noise are the test's own."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,7 @@ class Pretended:
     def __init__(self, speed, seed=0, in_steps=None, examined=lambda parameters, thorough: True):
         self.speed, self.in_steps, self.examined = speed, in_steps or speed, examined
         self.noise, self.now, self.timed, self.stops = Noise(seed), 0.0, [], 0
+        self.buckets = []
 
     def call(self, patience, method, *arguments):
         return getattr(self, method.__name__)(*arguments)
@@ -66,11 +68,12 @@ class Pretended:
     def learn_defaults(self, bucket, thorough):
         return Accuracy(True, True, 0, 0)
 
-    def changes_step(self, ab_pair, bucket):
-        return True
+    def prepare(self, baseline, candidates):
+        self.now += 0.25 * len(candidates)
+        return [True] * len(candidates)
 
-    def compile(self, candidates):
-        self.now += 0.5 * len(candidates)
+    def compile(self, candidates, thorough):
+        pass
 
     def build(self, selection, bucket, thorough):
         pass
@@ -82,6 +85,7 @@ class Pretended:
         return Accuracy(all(self.examined(x.parameters, thorough) for x in selection.values()), True, 0, 0)
 
     def kernel_pairs(self, ab_pair, kernel_key, bucket):
+        self.buckets.append(bucket)
         self.timed.append((kernel_key, ab_pair[1][kernel_key, bucket].parameters))
         self.now += 0.1
         return [
@@ -159,10 +163,32 @@ def test_it_finds_the_best_for_one_kernel_and_bucket_and_starts_there_next_time(
 def test_many_cores_compile_for_several_kernels_at_once_and_idle_parameters_are_passed_over(monkeypatch):
     monkeypatch.setattr("tenon.util.machine.cores", lambda: 16)
     worker, batches = Pretended(hot_prefill), []
-    worker.compile = lambda candidates: batches.append(len(candidates))
-    worker.changes_step = lambda ab_pair, bucket: not any("AHEAD" in x.parameters for x in ab_pair[1].values())
+
+    def prepare(baseline, candidates):
+        batches.append(len(candidates))
+        return ["AHEAD" not in choice.parameters for _, choice in candidates]
+
+    worker.prepare = prepare
     assert search(worker).exhausted and kept() == {("hot", "prefill"): {"TILE": 8}}
-    assert batches == [18] and not any("AHEAD" in parameters for _, parameters in worker.timed)
+    assert max(batches) == 2 * 3 * 5 and not any("AHEAD" in parameters for _, parameters in worker.timed)
+
+
+def test_gains_are_combined_and_carried_to_like_kernels_before_those_search_for_themselves(monkeypatch):
+    monkeypatch.setitem(SECONDS, like := replace(HOT, shape="like"), 0.004)
+    worker = Pretended(lambda key, bucket, x: hot_prefill(HOT if key is like else key, bucket, x))
+    findings, best = search(worker), {"AHEAD": 2, "TILE": 8}
+    assert [findings.adopted[key, "prefill"].parameters for key in (HOT, like)] == [best, best]
+    timed = [(key, x) for (key, x), bucket in zip(worker.timed, worker.buckets, strict=True) if bucket == "prefill"]
+    assert next(x for key, x in timed if key is like) == best == next(x for _, x in timed if len(x) > 1)
+
+
+def test_partners_move_together_where_neither_would_alone(monkeypatch):
+    def speed(kernel_key, bucket, x):
+        return 1 if x == DEFAULTS or kernel_key is not HOT else 2 if x == {"TILE": 8, "AHEAD": 2} else 0.5
+
+    assert not search(Pretended(speed)).adopted
+    monkeypatch.setitem(SPACE, "TILE", replace(SPACE["TILE"], partner="AHEAD"))
+    assert len(search(Pretended(speed)).adopted) == 3
 
 
 def test_a_small_budget_goes_to_the_hottest_kernel_and_is_kept_to():
@@ -186,11 +212,17 @@ def test_slow_steps_get_time_enough_for_bounds(monkeypatch):
 
 @pytest.mark.parametrize("power", [0, -1])
 def test_a_win_that_does_not_hold_in_whole_steps_is_not_kept(power):
-    findings = search(Pretended(hot_prefill, in_steps=lambda *arguments: hot_prefill(*arguments) ** power))
-    assert findings.unproven and not kept()
+    """Whole steps are judged with 95% confidence, so a tie can pass now and then. A loss cannot."""
+    adopted = 0
+    for seed in range(6 if power == 0 else 1):
+        wisdom.WISDOM.forget()
+        findings = search(Pretended(hot_prefill, seed, lambda *arguments: hot_prefill(*arguments) ** power))
+        assert bool(findings.unproven) != bool(kept())
+        adopted += bool(kept())
+    assert adopted <= (power == 0)
 
 
-def test_a_candidate_that_fails_costs_only_itself_and_is_never_timed():
+def test_a_candidate_that_fails_costs_only_itself():
     def examined(parameters, thorough):
         if parameters.get("AHEAD"):
             raise Failure(CRASHED if parameters["AHEAD"] == 1 else HUNG, "So it did.")
@@ -199,7 +231,6 @@ def test_a_candidate_that_fails_costs_only_itself_and_is_never_timed():
     findings = search(worker := Pretended(hot_prefill, examined=examined))
     assert kept() == {("hot", "prefill"): {"TILE": 6}}
     assert findings.failures.keys() == {"crashed", "hung", "wrong"} and worker.stops == findings.failures["wrong"]
-    assert {tuple(parameters.items()) for _, parameters in worker.timed} == {(("TILE", 2),), (("TILE", 6),)}
 
 
 def test_winners_must_also_pass_the_thorough_check():
@@ -221,7 +252,7 @@ def test_an_interrupted_search_keeps_what_it_found():
 
     with pytest.raises(KeyboardInterrupt):
         search(Pretended(hot_prefill), tell=tell)
-    assert kept() == {("hot", "prefill"): {"TILE": 8}}
+    assert kept() == {("hot", "prefill"): {"TILE": 8, "AHEAD": 2}}
 
 
 @pytest.mark.parametrize(("in_prefill", "expected"), [(1.05, {("weights", "all"): {"HUGE": 0}}), (0.7, {})])

@@ -45,6 +45,8 @@ def weights_key(model: Model, target: Target) -> KernelKey:
     widths = {"int": target.int_tile[0], "float": target.float_tile[0]}
     defaults = {"THREAD_PERCENT": 100, "HUGE_PAGES": 1}
     defaults |= {f"{kind.upper()}_WIDE": widths[kind] for kind in sorted(kinds)}
+    if any(weight.format == "bf16" for weight in matrices):
+        defaults["PACKS_BF16"] = int(target.packs_bf16)
     free = defaults.keys() - FIXED.get(target.name, ())
     return KernelKey(
         "weights",
@@ -57,7 +59,7 @@ def weights_key(model: Model, target: Target) -> KernelKey:
 
 
 def placement(target: Target, selection: Selection) -> tuple[Target, bool]:
-    """The target with its panels as wide as chosen, and whether the weights get huge pages."""
+    """The target with its panels as chosen, and whether the weights get huge pages."""
     chosen = placement_of(selection)
 
     def tile(default: tuple[int, int], name: str) -> tuple[int, int]:
@@ -65,7 +67,10 @@ def placement(target: Target, selection: Selection) -> tuple[Target, bool]:
         return wide, max(min(rows, rows * usual // wide), 2)  # a wider tile has registers for fewer rows
 
     tiles = tile(target.int_tile, "INT_WIDE"), tile(target.float_tile, "FLOAT_WIDE")
-    return replace(target, int_tile=tiles[0], float_tile=tiles[1]), bool(chosen.get("HUGE_PAGES", 1))
+    packs_bf16 = bool(chosen.get("PACKS_BF16", target.packs_bf16))
+    return replace(target, int_tile=tiles[0], float_tile=tiles[1], packs_bf16=packs_bf16), bool(
+        chosen.get("HUGE_PAGES", 1)
+    )
 
 
 def thread_count(percent: int = 100) -> int:

@@ -20,10 +20,11 @@ SPACES: dict[str, Space] = {
     "linear_amx": MATMUL,
     "attend": {"TILE": Parameter((2, 3, 4, 6)), "WIDE": Parameter((1, 2, 4))},
     # Not a kernel, but what is settled at loading: the threads, as a percentage of the cores, and how all the weights
-    # lie in memory. A panel of each kind is so many vectors wide.
+    # lie in memory. A panel of each kind is so many vectors wide, and bf16 may be packed in 12 bits.
     "weights": {
         "THREAD_PERCENT": Parameter((25, 50, 75, 100, 150, 200), (EVERY_STEP,)),
         "HUGE_PAGES": Parameter((0, 1), (EVERY_STEP,)),
+        "PACKS_BF16": Parameter((0, 1), (EVERY_STEP,)),
         "INT_WIDE": Parameter((1, 2), (EVERY_STEP,)),
         "FLOAT_WIDE": Parameter((1, 2, 4), (EVERY_STEP,)),
     },

@@ -19,6 +19,7 @@ from tenon.backends.cuda.choices import Choices, TunedLowering, graph_key, hardw
 from tenon.backends.cuda.fusion.program import matrix_types
 from tenon.backends.cuda.lowering.fp8_tiling import TILED_STEPS, fp8_part_tiles, has_fp8_arithmetic
 from tenon.backends.cuda.lowering.resident import Resident
+from tenon.backends.cuda.lowering.target import Target
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.offload.placement import Placement, fit
 from tenon.backends.cuda.runtime import batch
@@ -72,14 +73,17 @@ class CudaBackend(Backend):
         budget: Budget | None = None,
         returns_rows: bool = True,
         fp8_activations: bool = False,
+        compiles_ahead: bool = True,
     ) -> None:
         """Takes over `device`, and closes it even if loading fails. With no `tuning` or `selection`, wisdom rules.
 
         With a `budget`, the weights that do not fit it stay in the host's memory. Without one, they are an error.
         Without `returns_rows`, no logits are downloaded: nobody reads those of a rank that only follows.
-        `fp8_activations` sets that field of any tuning, wisdom's too.
+        `fp8_activations` sets that field of any tuning, wisdom's too. The tuner runs few kinds of step, and so does
+        without `compiles_ahead`.
         """
         self._returns_rows = returns_rows
+        self._compiles_ahead = compiles_ahead
         self._budget = budget or Budget()
         self._host_memory = ExitStack()
         self._budget.devices.append(device)
@@ -184,7 +188,7 @@ class CudaBackend(Backend):
             from tenon.backends.cuda.offload.streaming import Streaming
 
             host = self._host_memory.enter_context(closing(Host(plans, placement, threads)))
-            self._targets, self.overlaps = host.targets_like(whole), False
+            self._targets = host.targets_like(whole)
             types = matrix_types([target.program for target in self._targets], whole[0].half)
             resident.upload_small_weights(device, [target.program for target in self._targets])
         resident.matrices = upload_matrices(device, types, threads)
@@ -196,7 +200,7 @@ class CudaBackend(Backend):
         self.packed_weights = {weight for stack in self._packing.headers for weight in stack}
         self._map_buffers()
         if placement:
-            self._streaming = Streaming(device, host, whole, resident.matrices)
+            self._streaming = Streaming(device, host, whole, resident)
 
     def _map_buffers(self) -> None:
         sizes = planning.mapped_buffer_sizes(self._targets, self._largest)
@@ -267,7 +271,7 @@ class CudaBackend(Backend):
             more_rows += TILED_STEPS
         if self._streaming:
             more_rows.append(self._streaming.host.most_rows)
-        for pass_index, target in enumerate(self._targets):
+        for pass_index, target in enumerate(self._targets if self._compiles_ahead else []):
             most_rows = self._most_rows(pass_index)
             for bucket in planning.edge_buckets(target, most_rows, min(self.step_outputs, most_rows), more_rows):
                 for packed in self._forms(bucket):
@@ -298,7 +302,8 @@ class CudaBackend(Backend):
         step_bytes = 4 * max(batch.most_words(self._largest, target.batch_spec, context) for target in self._targets)
         resident.step = device.allocate(step_bytes)
         # While the device works from one slot, the host reads the other's results and then fills it again.
-        self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence()) for _ in range(2)]
+        sleeps = self._streaming is not None  # the host's threads need the cores
+        self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence(sleeps)) for _ in range(2)]
 
     def launch(self, chunks: list[Chunk], pass_name: str = MAIN_PASS, choices: Choices | None = None) -> PendingResults:
         """Queues a step. The tuner gives other `choices` than the back end's own."""
@@ -365,9 +370,14 @@ class CudaBackend(Backend):
     def device(self) -> Device:
         return self._device
 
+    @property
+    def targets(self) -> list[Target]:
+        return self._targets
+
     def lowering(self, chunks: list[Chunk], choices: Choices) -> TunedLowering:
         """The lowering of a batch under some tuning choices, for the tuner to inspect."""
-        return self._lowering(0, self._buckets(0).of(chunks), choices)
+        bucket = self._buckets(0).of(chunks)
+        return self._lowering(0, bucket, choices, self._forms(bucket)[-1])
 
     def _lowering(self, pass_index: int, bucket: Bucket, choices: Choices, packed: bool = False) -> TunedLowering:
         if self._streaming and bucket.rows > self._streaming.host.most_rows:
@@ -379,8 +389,7 @@ class CudaBackend(Backend):
         """Captures a batch's CUDA graph ahead of its launch."""
         self._device.enter()
         bucket = self._buckets(0).of(chunks)
-        for packed in self._forms(bucket):
-            self._graph(0, bucket, choices, packed)
+        self._graph(0, bucket, choices, self._forms(bucket)[-1])
 
     def warm_up(self) -> None:
         """Captures the CUDA graph of every bucket."""
@@ -482,5 +491,7 @@ class CudaBackend(Backend):
         return size / seconds
 
     def close(self) -> None:
+        if self._streaming:
+            self._streaming.host.mailbox.close()
         self._device.close()
         self._host_memory.close()  # after the device, which may be reading it

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from tenon.backends.cuda.fusion.program import FusedOp
 from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
@@ -14,10 +14,10 @@ from tenon.backends.cuda.runtime.batch import Bucket
 from tenon.backends.cuda.runtime.device import Card, Launch
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel
 from tenon.backends.cuda.runtime.weight_layouts import layout_of
-from tenon.backends.cuda.spaces import DENSE_ONLY, FILES, QUANTISED_ONLY, SPACES
+from tenon.backends.cuda.spaces import DENSE_ONLY, FILES, LISTED, QUANTISED_ONLY, SPACES
 from tenon.backends.cuda.stateful.attention import Attention
 from tenon.backends.tuned import sources
-from tenon.backends.tuned.keys import KernelKey, Parameters, Selection, bucket_of
+from tenon.backends.tuned.keys import KernelKey, Parameters, Selection, bucket_of, placement_of
 from tenon.core.ir.graph import Model
 
 
@@ -25,11 +25,13 @@ from tenon.core.ir.graph import Model
 class Choices:
     """The tuner's choices for a CUDA graph. To time a part of a step, the graph can stop after so many `launches`.
 
-    Each fused op of such a graph has launches of its own.
+    Each fused op of such a graph has launches of its own. Lowering is quicker if it too stops, after so many
+    `fused_ops`.
     """
 
     selection: Selection
     launches: int | None = None
+    fused_ops: int | None = None
 
 
 def hardware(card: Card, fp8_cache: bool) -> str:
@@ -39,7 +41,14 @@ def hardware(card: Card, fp8_cache: bool) -> str:
 
 
 def tuned(tuning: Tuning, parameters: Parameters) -> Tuning:
-    return replace(tuning, **cast(dict[str, Any], parameters))
+    values: dict[str, Any] = {name: LISTED[name][x] if name in LISTED else x for name, x in parameters.items()}
+    return replace(tuning, **values)
+
+
+def parameter_of(tuning: Tuning, name: str) -> int:
+    """Undoes `tuned`."""
+    value = getattr(tuning, name)
+    return LISTED[name].index(value) if name in LISTED else int(value)
 
 
 def graph_key(model: Model) -> KernelKey:
@@ -73,7 +82,9 @@ class TunedLowering(Lowering):
     def __init__(self, target: Target, resident: Resident, bucket: Bucket, choices: Choices) -> None:
         self._choices = choices
         self.calls_of: dict[FusedOp, range] = {}
-        super().__init__(target, resident, bucket)
+        super().__init__(
+            replace(target, tuning=tuned(target.tuning, placement_of(choices.selection))), resident, bucket
+        )
 
     def launches(self, arena: int) -> list[Launch]:
         return super().launches(arena)[: self._choices.launches]
@@ -82,6 +93,8 @@ class TunedLowering(Lowering):
         return self._choices.launches is None and super()._fuses_launches()
 
     def _lower(self, fused: FusedOp) -> None:
+        if len(self.calls_of) == self._choices.fused_ops:
+            return
         selection = self._choices.selection
         usual = self.target
         first = len(self._calls)
@@ -115,6 +128,6 @@ def _kernel_key(family: str, shape: str, baked: str, dense: bool = True) -> Kern
         for x, parameter in SPACES.get(family, {}).items()
         if x not in (QUANTISED_ONLY if dense else DENSE_ONLY)
     }
-    defaults = {name: int(getattr(Tuning(), name)) for name in space}
+    defaults = {name: parameter_of(Tuning(), name) for name in space}
     digests = sources.short_digest(f"{baked} {defaults}"), sources.digest(SOURCES, files)
     return KernelKey(family, shape, *digests, tuple(name for name in files if name != "ptx.cuh"), space, defaults)

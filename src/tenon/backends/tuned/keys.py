@@ -20,6 +20,7 @@ class Parameter:
 
     values: tuple[int, ...]
     buckets: tuple[str, ...] = BUCKETS
+    partner: str = ""  # another parameter, with which it may pay to move though neither does alone
 
 
 Space = Mapping[str, Parameter]

@@ -3,7 +3,7 @@
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from tenon.core.backend import Backend, PendingResults
 from tenon.core.chunk import Chunk
 from tenon.tools.tune.ratio import Pair
 from tenon.tools.tune.work import Ceilings, Work
+
+Outline = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,15 @@ class BackendAdapter(ABC):
         """A second copy of the model, placed as `selection` says."""
 
     @abstractmethod
-    def compile(self, steps: Sequence[tuple[Selection, list[Chunk]]]) -> None:
-        """Compiles the kernels of several steps at once, which is quicker than one by one."""
+    def outline(self, selection: Selection, chunks: list[Chunk], kernel_key: KernelKey | None = None) -> Outline:
+        """The kernels of a step. Selections with equal outlines run alike, whatever their placements.
 
-    def changes_step(self, ab_pair: tuple[Selection, Selection], chunks: list[Chunk]) -> bool:
-        """False if the step is sure to be the same with either selection."""
-        return True
+        It may leave out those that a change to `kernel_key` would not touch.
+        """
+
+    @abstractmethod
+    def compile(self, outlines: Sequence[Outline]) -> None:
+        """Compiles the kernels of several steps at once, which is quicker than one by one."""
 
     @abstractmethod
     def runner(self, selection: Selection, chunks: list[Chunk]) -> PendingResults:

@@ -9,21 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from tenon.backends.tuned.keys import BUCKETS, EVERY_STEP, Choice, KernelKey, Selection, placement_of
+from tenon.backends.tuned.keys import BUCKETS, EVERY_STEP, Choice, ChoiceKey, KernelKey, Selection, placement_of
 from tenon.config import EngineConfig
 from tenon.core.backend import Backend
 from tenon.core.chunk import Chunk, Rows
 from tenon.errors import TenonError
 from tenon.tools.tune import accuracy
 from tenon.tools.tune.accuracy import Accuracy, Logits
-from tenon.tools.tune.adapter import BackendAdapter, Span, timed_pair
+from tenon.tools.tune.adapter import BackendAdapter, Outline, Span, timed_pair
 from tenon.tools.tune.opening import open_model
 from tenon.tools.tune.profile import Profile
 from tenon.tools.tune.ratio import Pair
 from tenon.tools.tune.steps import Steps, Workload, usual_workloads
 from tenon.tools.tune.work import Ceilings
 
-ROUND_SECONDS = 0.1  # of timing, for each call from the parent
+ROUND_SECONDS = 0.015  # of timing, for each call from the parent
 PROFILE_STEPS = 3
 PROFILE_SECONDS = 0.5
 MAX_PROFILE_STEPS = 25
@@ -81,20 +81,38 @@ class Benchmarker:
             self._defaults[bucket, thorough] = logits, accuracy.baseline(logits, self._reference)
         return self._defaults[bucket, thorough][1]
 
-    def changes_step(self, ab_pair: tuple[Selection, Selection], bucket: str) -> bool:
-        adapter, steps = self._adapter(ab_pair[0])
-        return adapter.changes_step(ab_pair, steps.timed(self._workload(bucket)))
+    def prepare(self, baseline: Selection, candidates: Sequence[tuple[ChoiceKey, Choice]]) -> list[bool]:
+        """Compiles the timed steps of several changes at once. Says of each whether it is worth timing.
+
+        It is not if it runs as the baseline or an earlier one does: many parameters mean nothing at a given shape.
+        """
+        adapter, steps = self._adapter(baseline)
+        timed = {workload.bucket: steps.timed(workload) for workload in self.workloads}
+
+        def outline(selection: Selection, key: ChoiceKey) -> Outline:
+            own = [chunks for bucket, chunks in timed.items() if key[1] in (bucket, EVERY_STEP)]
+            return tuple(x for chunks in own for x in adapter.outline(selection, chunks, key[0]))
+
+        known = {key: {outline(baseline, key)} for key in dict(candidates)}
+        are_new = []
+        for key, choice in candidates:
+            count = len(known[key])
+            known[key].add(outline(baseline | {key: choice}, key))
+            are_new.append(len(known[key]) > count)
+        with contextlib.suppress(TenonError):  # `build` will say whose fault it is
+            adapter.compile([one for outlines in known.values() for one in outlines])
+        return are_new
 
     def compile(self, candidates: Sequence[tuple[Selection, str]], thorough: bool = False) -> None:
-        """Compiles several selections, each for a bucket, ahead of `build`, which then says which of them failed."""
+        """Compiles all the steps of several selections, each for a bucket, ahead of `build`."""
         adapter, steps = self._adapter(candidates[0][0])
         with contextlib.suppress(TenonError):
-            adapter.compile([(one, x) for one, bucket in candidates for x in self._steps(steps, bucket, thorough)])
+            own = [(one, x) for one, bucket in candidates for x in self._steps(steps, bucket, thorough)]
+            adapter.compile([adapter.outline(*step) for step in own])
 
-    def build(self, selection: Selection, bucket: str, thorough: bool) -> None:
+    def build(self, selection: Selection, bucket: str, thorough: bool | None) -> None:
+        """Builds the timed step, and unless `thorough` is None, those of the check too."""
         adapter, steps = self._adapter(selection)
-        if thorough:
-            self.compile([(selection, bucket)], thorough)
         for chunks in self._steps(steps, bucket, thorough):
             adapter.runner(selection, chunks)
 
@@ -149,8 +167,8 @@ class Benchmarker:
     def _workload(self, bucket: str) -> Workload:
         return next(workload for workload in self.workloads if workload.bucket == bucket)
 
-    def _steps(self, steps: Steps, bucket: str, thorough: bool) -> list[list[Chunk]]:
-        return [steps.timed(self._workload(bucket)), *steps.checked(bucket, thorough)]
+    def _steps(self, steps: Steps, bucket: str, thorough: bool | None) -> list[list[Chunk]]:
+        return [steps.timed(self._workload(bucket)), *(() if thorough is None else steps.checked(bucket, thorough))]
 
     def _logits(self, selection: Selection, bucket: str, thorough: bool) -> Logits:
         adapter, steps = self._adapter(selection)

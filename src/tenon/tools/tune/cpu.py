@@ -13,14 +13,14 @@ from tenon.backends.cpu import choices, compiler, thread_pool
 from tenon.backends.cpu.backend import CpuBackend
 from tenon.backends.cpu.lowering import Phase
 from tenon.backends.cpu.packing import Matrix
-from tenon.backends.tuned.keys import Choice, KernelKey, Selection, bucket_of
+from tenon.backends.tuned.keys import Choice, KernelKey, Selection, bucket_of, placement_of
 from tenon.core.backend import PendingResults
 from tenon.core.chunk import Chunk
 from tenon.core.ir import ops
 from tenon.core.ir.graph import Model
 from tenon.errors import TenonError
 from tenon.tools.tune import work
-from tenon.tools.tune.adapter import BackendAdapter, Span
+from tenon.tools.tune.adapter import BackendAdapter, Outline, Span
 from tenon.tools.tune.ratio import Pair
 from tenon.tools.tune.work import Ceilings, Work
 
@@ -59,14 +59,15 @@ class CpuAdapter(BackendAdapter):
             CpuBackend(self._model, self.backend.given_threads, selection, self.backend.q8_cache), self._model
         )
 
-    def compile(self, steps: Sequence[tuple[Selection, list[Chunk]]]) -> None:
+    def outline(self, selection: Selection, chunks: list[Chunk], kernel_key: KernelKey | None = None) -> Outline:
+        bucket = bucket_of(work.rows_of(chunks))
         texts = [
-            choices.chosen_source(text, choice)
-            for selection, chunks in steps
-            for text, kernel_key in self._kernel_keys.items()
-            if (choice := selection.get((kernel_key, bucket_of(work.rows_of(chunks)))))
+            choices.chosen_source(x, selection.get((key, bucket), Choice())) for x, key in self._kernel_keys.items()
         ]
-        compiler.load(texts, self.backend.target)
+        return frozenset(placement_of(selection).items()), *texts
+
+    def compile(self, outlines: Sequence[Outline]) -> None:
+        compiler.load({x for outline in outlines for x in outline if isinstance(x, str)}, self.backend.target)
 
     def runner(self, selection: Selection, chunks: list[Chunk]) -> PendingResults:
         try:

@@ -6,8 +6,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from tenon.backends.cuda import choices
+from tenon.backends.cuda import choices, planning
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.choices import Choices
 from tenon.backends.cuda.fusion.program import FusedOp
@@ -15,17 +16,17 @@ from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
 from tenon.backends.cuda.runtime.device import Device, Gemm, Launch, Type
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel
 from tenon.backends.cuda.stateful.attention import Attention
-from tenon.backends.tuned.keys import Choice, KernelKey, Selection, bucket_of
+from tenon.backends.tuned.keys import EVERY_STEP, Choice, KernelKey, Selection, bucket_of, placement_of
 from tenon.core.backend import PendingResults
 from tenon.core.chunk import Chunk
 from tenon.core.ir.graph import Model
 from tenon.tools.tune import work
-from tenon.tools.tune.adapter import BackendAdapter, Span, timed_pair
+from tenon.tools.tune.adapter import BackendAdapter, Outline, Span, timed_pair
 from tenon.tools.tune.ratio import Pair
 from tenon.tools.tune.work import Ceilings, Work
 
 SAMPLING = KernelKey("sample", "", "", "")
-SPAN_SECONDS = 0.3
+SPAN_SECONDS = 0.1
 LEAST_SHARE = 0.02  # of a step; a smaller one is mostly the profile's noise
 PEAK_RUNS = 4
 PEAK_REPEATS = 10
@@ -53,29 +54,44 @@ class CudaAdapter(BackendAdapter):
         self.hardware = backend.hardware
         self.selection = backend.choices.selection
         self.weights = choices.graph_key(model)
+        places: dict[KernelKey, list[int]] = {}
+        for index, fused in enumerate(backend.targets[0].program.fused_ops):
+            places.setdefault(choices.key_of(fused), []).append(index)
+        self._repeated = {kernel_key: found[2] for kernel_key, found in places.items() if len(found) > 2}
+        self._first_layers = max(self._repeated.values(), default=None)  # so many fused ops
         self._known: list[Choices] = []
         self._shares: dict[str, list[dict[KernelKey, float]]] = {}  # of each profile so far
 
     def reopened(self, selection: Selection) -> BackendAdapter:
         old, device = self.backend, self._open_device()
-        backend = type(old)(
-            self._model, device, None, old.fp8_cache, None, selection, fp8_activations=old.fp8_activations
-        )
+        settings = {"fp8_activations": old.fp8_activations, "compiles_ahead": False}
+        backend = type(old)(self._model, device, None, old.fp8_cache, None, selection, None, **settings)
         return CudaAdapter(backend, self._model, self._open_device)
 
-    def compile(self, steps: Sequence[tuple[Selection, list[Chunk]]]) -> None:
-        launches = [launch for step in steps for launch in self._launches(*step)]
+    def outline(self, selection: Selection, chunks: list[Chunk], kernel_key: KernelKey | None = None) -> Outline:
+        """Lowering is slow, and later layers repeat the first. So for a kernel of the layers it stops early."""
+        placement = {**self.weights.defaults, **placement_of(selection)}
+        is_in_layers = kernel_key == self.weights or kernel_key in self._repeated
+        whole = selection | {(self.weights, EVERY_STEP): Choice(placement)}
+        lowering = self.backend.lowering(chunks, Choices(whole, fused_ops=self._first_layers if is_in_layers else None))
+        launches = lowering.launches(0)
+        tuning, card = lowering.target.tuning, lowering.target.card
+        packed = planning.packable_matrices([replace(x, tuning=tuning) for x in self.backend.targets])
+        at_loading = tuning.pdl and card.is_hopper_or_later, tuning.split_pages, len(packed)
+        return at_loading, *(x.grid for x in launches), *(x.work for x in launches if isinstance(x.work, Kernel | Gemm))
+
+    def compile(self, outlines: Sequence[Outline]) -> None:
         self.backend.device.enter()
-        self.backend.device.load([launch.work for launch in launches if isinstance(launch.work, Kernel)])
+        self.backend.device.load([x for outline in outlines for x in outline if isinstance(x, Kernel)])
 
-    def changes_step(self, ab_pair: tuple[Selection, Selection], chunks: list[Chunk]) -> bool:
-        baseline, candidate = ([(x.work, x.grid) for x in self._launches(one, chunks)] for one in ab_pair)
-        return baseline != candidate
+    def runner(self, selection: Selection, chunks: list[Chunk]) -> PendingResults:
+        return self._runner(Choices(selection), chunks)
 
-    def runner(self, selection: Selection, chunks: list[Chunk], stop: int | None = None) -> PendingResults:
-        chosen = next((x for x in self._known if (x.selection, x.launches) == (selection, stop)), None)
-        if not chosen:
-            self._known.append(chosen := Choices(selection, stop))
+    def _runner(self, wanted: Choices, chunks: list[Chunk]) -> PendingResults:
+        """The back end knows its graphs by the identity of their choices."""
+        chosen = next((x for x in self._known if vars(x) == vars(wanted)), wanted)
+        if chosen is wanted:
+            self._known.append(wanted)
         self.backend.capture(chunks, chosen)
         return lambda: self.backend.launch(chunks, choices=chosen)()
 
@@ -93,7 +109,8 @@ class CudaAdapter(BackendAdapter):
         timed[SAMPLING] = range(max(calls.stop for calls in fused_ops.values()), len(lowering.launches(0)))
         stops = {max(stop, 1) for calls in timed.values() for stop in (calls.start, calls.stop)}  # a graph has a launch
         whole = self.runner(selection, chunks)
-        parts = {stop: self.runner(selection, chunks, stop) for stop in stops}
+        needed = {stop: 1 + sum(calls.stop < stop for calls in lowering.calls_of.values()) for stop in stops}
+        parts = {stop: self._runner(Choices(selection, stop, needed[stop]), chunks) for stop in stops}
         least = dict.fromkeys(stops, math.inf)
         end = time.monotonic() + SPAN_SECONDS
         while math.inf in least.values() or time.monotonic() < end:
@@ -147,9 +164,6 @@ class CudaAdapter(BackendAdapter):
         for matrix in matrices:
             device.free(matrix)
         return Ceilings(self.backend.read_ceiling(), {TENSOR: 2 * size**3 / seconds})
-
-    def _launches(self, selection: Selection, chunks: list[Chunk]) -> list[Launch]:
-        return self.backend.lowering(chunks, Choices(selection)).launches(0)
 
     def _work(self, fused: FusedOp, chunks: list[Chunk]) -> Work:
         match fused:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Concatenate
 
-from tenon.backends.tuned.keys import KernelKey, Selection
+from tenon.backends.tuned.keys import Choice, ChoiceKey, KernelKey, Selection
 from tenon.errors import TenonError
 from tenon.tools.tune.accuracy import Accuracy
 from tenon.tools.tune.benchmarker import Benchmarker
@@ -16,6 +16,7 @@ from tenon.tools.tune.worker import BUILD, CRASHED, WRONG, Answer, Arguments, Fa
 KERNEL_BAR, KERNEL_CONFIDENCE, MAX_KERNEL_PAIRS = 1.01, 0.99, 600
 STEP_CONFIDENCE, MAX_STEP_PAIRS = 0.95, 3000
 FEWEST_PAIRS = 12  # about what bounds need
+GLANCE_PAIRS, CLEAR_LOSS = 3, 0.9  # so few pairs are enough to rank a candidate, or to drop one that loses clearly
 PATIENCE_SECONDS = 10.0
 PATIENCE_STEPS = 40
 BUILD_SECONDS = 300.0
@@ -44,18 +45,25 @@ class Evaluator:
     def profile(self, selection: Selection) -> dict[str, Profile]:
         return {one.workload.bucket: one for [one] in self.worker.call(None, Benchmarker.profiles, [selection])}
 
-    def changes_step(self, ab_pair: AbPair, bucket: str) -> bool:
-        """Many parameters mean nothing to a kernel at one shape, or on one card."""
+    def prepare(self, baseline: Selection, candidates: list[tuple[ChoiceKey, Choice]]) -> list[bool]:
         try:
-            return self.worker.call(self._build_seconds, Benchmarker.changes_step, ab_pair, bucket)
-        except TenonError:  # `examine` will say what is wrong
-            return True
+            return self.worker.call(self._build_seconds, Benchmarker.prepare, baseline, candidates)
+        except TenonError:  # `build` will find whose fault it is
+            return [True] * len(candidates)
 
-    def compile(self, candidates: list[tuple[Selection, str]]) -> None:
+    def compile(self, candidates: list[tuple[Selection, str]], thorough: bool = False) -> None:
         try:
-            self.worker.call(self._build_seconds, Benchmarker.compile, candidates)
-        except Failure:  # `examine` will find whose it is
+            self.worker.call(self._build_seconds, Benchmarker.compile, candidates, thorough)
+        except Failure:
             return
+
+    def build(self, selection: Selection, bucket: str, thorough: bool | None = None) -> None:
+        try:
+            self.worker.call(self._build_seconds, Benchmarker.build, selection, bucket, thorough)
+        except Failure:
+            raise
+        except TenonError as error:
+            raise Failure(BUILD, str(error)) from None
 
     def examine(self, selection: Selection, bucket: str, thorough: bool = False) -> Accuracy:
         """Raises a Failure unless the selection builds, runs and is right."""
@@ -64,17 +72,22 @@ class Evaluator:
                 "The default kernels do not agree with the reference on this model, so nothing can be judged. "
                 "Check its weights with `tenon eval`, and please report it if they are sound."
             )
-        try:
-            self.worker.call(self._build_seconds, Benchmarker.build, selection, bucket, thorough)
-        except Failure:
-            raise
-        except TenonError as error:
-            raise Failure(BUILD, str(error)) from None
+        if thorough:
+            self.compile([(selection, bucket)], thorough)
+        self.build(selection, bucket, thorough)
         accuracy = self._run(bucket, Benchmarker.check, selection, bucket, thorough)
         if not accuracy.matches_reference or (self.survey.exact and not accuracy.same_bits):
             self.worker.stop()  # it may have written anywhere
             raise Wrong(accuracy, bucket)
         return accuracy
+
+    def glance(self, ab_pair: AbPair, kernel_key: KernelKey, bucket: str) -> float:
+        """A rough ratio for one kernel, which proves nothing."""
+        self.build(ab_pair[1], bucket)
+        pairs: list[Pair] = []
+        while len(pairs) < GLANCE_PAIRS:
+            pairs += self._run(bucket, Benchmarker.kernel_pairs, ab_pair, kernel_key, bucket)
+        return ratio_of(pairs, KERNEL_CONFIDENCE).median
 
     def ab_time_kernel(
         self, ab_pair: AbPair, kernel_key: KernelKey, bucket: str, until: float, hasty: bool = True
@@ -105,7 +118,11 @@ class Evaluator:
         while True:
             pairs += measure()
             ratio = ratio_of(pairs, confidence)
-            looks_lost = hasty and len(pairs) >= FEWEST_PAIRS and ratio.median < bar
+            looks_lost = (
+                hasty
+                and len(pairs) >= GLANCE_PAIRS
+                and ratio.median < (bar if len(pairs) >= FEWEST_PAIRS else CLEAR_LOSS)
+            )
             if ratio.is_above(bar) or ratio.is_below(bar) or looks_lost or len(pairs) >= most or self.clock() >= until:
                 return ratio
 

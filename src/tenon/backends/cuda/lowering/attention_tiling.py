@@ -49,7 +49,7 @@ def tile_flash(card: Card, tuning: Tuning, dim: int, fp8: bool) -> FlashTiling |
     """The block for heads that are padded to `dim` values, or None if the card has no flash kernel for them."""
     if card.has_warpgroups and tuning.wgmma_attention:
         return _tile_wgmma(card, tuning, dim, fp8)
-    return _tile_mma(card, dim, value_bytes=1 if fp8 else 2) if dim <= MAX_WARP_HEAD_DIM else None
+    return _tile_mma(card, tuning, dim, value_bytes=1 if fp8 else 2) if dim <= MAX_WARP_HEAD_DIM else None
 
 
 def tile_latent(card: Card, tuning: Tuning, dim: int) -> FlashTiling | None:
@@ -85,10 +85,10 @@ def _tile_wgmma(card: Card, tuning: Tuning, dim: int, fp8: bool) -> FlashTiling:
     )
 
 
-def _tile_mma(card: Card, dim: int, value_bytes: int) -> FlashTiling:
+def _tile_mma(card: Card, tuning: Tuning, dim: int, value_bytes: int) -> FlashTiling:
     """Two blocks should share a multiprocessor, so that one's softmax runs beside the other's matmuls."""
     warps = 4
-    queries = warps * (32 if dim <= 128 else 16)
+    queries = warps * 16 * (tuning.flash_mma_row_tiles if dim <= 128 else 1)
 
     def shared_bytes(block_keys: int) -> int:
         return 2 * queries * dim + 2 * block_keys * dim * value_bytes
@@ -96,7 +96,7 @@ def _tile_mma(card: Card, dim: int, value_bytes: int) -> FlashTiling:
     def fits_twice(block_keys: int) -> bool:
         return 2 * shared_bytes(block_keys) + BLOCK_RESERVED_BYTES <= card.block_shared_bytes
 
-    block_keys = 32 if fits_twice(32) and not fits_twice(64) else 64
+    block_keys = tuning.flash_mma_keys or (32 if fits_twice(32) and not fits_twice(64) else 64)
     return FlashTiling("flash_attention_mma", warps, queries, block_keys, shared_bytes(block_keys))
 
 

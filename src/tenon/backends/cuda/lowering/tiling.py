@@ -27,7 +27,7 @@ MATMUL_STATIC_BYTES, ATTENTION_STATIC_BYTES = 1 << 10, 20 << 10
 
 @dataclass(frozen=True)
 class Tuning:
-    """The kernels' parameters. spaces.py says which of them the tuner may change."""
+    """The kernels' parameters. Each must be in spaces.py: in a space of the tuner's, or among the UNTUNED."""
 
     fused: bool = True
     deterministic: bool = False  # batch invariance: a token gets the same bits in any step
@@ -85,6 +85,8 @@ class Tuning:
     large_batch_decode_warps: int = 2  # and in one of 1,024 sequences or more, whose contexts have few pages each
     split_pages: int = 8  # the fewest pages that are worth a KV split
     wgmma_attention: bool = True  # without it, Hopper's prefill attention is that of the other cards
+    flash_mma_row_tiles: int = 2  # of 16 queries, for each warp of flash_attention_mma.cu; heads of over 128 have one
+    flash_mma_keys: int = 0  # in its blocks; with 0, as many as let two of those share a multiprocessor
     prefill_warps: int = 8  # of attention_prefill.cu
     prefill_stages: int = 3  # of its pipeline, and of flash_attention_wgmma.cu's
     prefill_splits: int = 16  # the most KV splits of a short prefill
