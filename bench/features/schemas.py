@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from bench import recording
 from tenon import TenonError
-from tenon.frontend.grammar import Compiler, Matcher, lark_of
+from tenon.frontend.grammar import Compiler, Matcher, grammar_of
 
 METHOD = (
     "The schemas that `json_schema` takes, and how many of their test instances the grammar then accepts. A valid "
@@ -54,7 +54,9 @@ def main() -> None:
         count = counts[path.name.partition("---")[0] if "---" in path.name else path.parent.name]
         count["schemas"] += 1
         try:
-            matcher = compiler.compile(lark_of("json_schema", case["schema"] if case else content), "json_schema")
+            matcher = compiler.compile(
+                grammar_of("json_schema", case["schema"] if case else content).lark, "json_schema"
+            )
         except TenonError as error:
             if arguments.verbose:
                 print("refused", path.name, error)

@@ -100,6 +100,16 @@ def test_each_choice_follows_the_grammar_by_itself_and_a_free_neighbour_does_not
     assert len({re.fullmatch("[a-z]{9}", out.text)[0] for out in held}) == 3
 
 
+def test_an_answer_reuses_masks_unless_a_call_could_take_its_place(llm):
+    masks = llm._runtime.processor.grammar_compiler()._masks.masks
+    options = {"json_schema": SCHEMA, "max_tokens": 5, "cache_salt": "new"}
+    before = len(masks)
+    llm.chat(HELLO, TOOLS, think=False, **options)
+    assert len(masks) == before
+    llm.chat(HELLO, think=False, **options)
+    assert len(masks) > before
+
+
 def test_white_space_cannot_go_on_for_ever(llm):
     blank = {token: 50 for token in range(tiny_chat.VOCAB) if llm.tokenizer.token_bytes(token).isspace()}
     out = llm.generate("Go", json_schema={"const": {"a": [1]}}, logit_bias=blank, seed=0, **RANDOM)
@@ -323,7 +333,7 @@ def test_masks_made_together_are_those_made_alone(llm, monkeypatch):
 def test_a_reply_that_exhausts_a_shared_lexer_fails_alone(llm, monkeypatch):
     limits = llguidance.LLParserLimits(max_lexer_states=300, precompute_large_lexemes=False, verbose_errors=False)
     monkeypatch.setattr(grammar, "LIMITS", limits)
-    compiler, lark = llm._runtime.processor.grammar_compiler(), grammar.lark_of("regex", "a{1,999}|b{1,999}")
+    compiler, lark = llm._runtime.processor.grammar_compiler(), grammar.grammar_of("regex", "a{1,999}|b{1,999}").lark
     with mock.patch.object(llguidance, "LLMatcher", wraps=llguidance.LLMatcher) as compiled:
         long, short, later = (compiler.compile(lark, "regex", owner="one") for _ in range(3))
         assert compiled.call_count == 1
@@ -342,7 +352,9 @@ def test_a_reply_that_exhausts_a_shared_lexer_fails_alone(llm, monkeypatch):
 
 
 def forced_tokens(tokenizer, text, end):
-    matcher = grammar.Compiler(tokenizer, tokenizer.size, [end]).compile(grammar.lark_of("regex", text), "regex")
+    matcher = grammar.Compiler(tokenizer, tokenizer.size, [end]).compile(
+        grammar.grammar_of("regex", text).lark, "regex"
+    )
     tokens = []
     while (token := np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little"))[-1]) != end:
         matcher.consume(token)

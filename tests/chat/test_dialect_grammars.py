@@ -12,9 +12,9 @@ from tiny_dialects import FAMILIES, OSLO, SOME_SLOW, THINKERS, TOOLS, parse, sho
 
 from tenon.chat.template import ChatTemplate
 from tenon.errors import TenonError
-from tenon.frontend.grammar import Compiler, lark_of
+from tenon.frontend.grammar import Compiler, grammar_of
 
-ANSWER = lark_of("json_schema", {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]})
+ANSWER = grammar_of("json_schema", {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}).lark
 RAW_VALUES = ["qwen-xml", "deepseek", "gemma", "glm", "minimax"]
 each_tokenizer = pytest.mark.parametrize("special", [True, False], ids=["controls", "added"])
 
@@ -93,7 +93,7 @@ def test_an_answer_follows_free_reasoning_or_starts_at_once(name, special):
     assert not thinking.accepts(thought + family.answer.format("One."))
     if name in THINKERS:
         assert not at_once.accepts(thought + answer)
-    digits = Constrained(name, answer=lark_of("regex", "[0-9]{3}"), special=special)
+    digits = Constrained(name, answer=grammar_of("regex", "[0-9]{3}").lark, special=special)
     for seed in range(4):
         text, (_, content, calls) = digits.wander(seed)
         assert re.fullmatch("[0-9]{3}", content) and not calls, text
@@ -118,6 +118,23 @@ def test_calls_that_the_model_may_choose(name, special):
     assert single.accepts(thought + bad) and not (family.two_calls and single.accepts(thought + family.two_calls))
     assert single.dialect.grammar("", TOOLS, "auto", True, None) is None
     assert single.dialect.grammar("", TOOLS, "none", False, None) is None
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", SOME_SLOW)
+def test_masks_are_reused_from_the_answers_first_bracket(name, special):
+    family, template = FAMILIES[name], short_template(name, special)
+    dialect, own = template.dialect, compiler(template.dialect.tokenizer)
+    lark, answer = grammar_of("json_schema", {"type": "array", "items": {"type": "array", "items": {"enum": [1]}}})
+    lark = dialect.grammar(tail_of(template, True), answer_grammar=lark)
+    reusing, plain = own.compile(lark, "", "a", None if dialect.writes_brackets else answer), own.compile(lark, "", "b")
+    hits = 0
+    for token in dialect.tokenizer.encode_prompt(family.thought.format("[[1, {") + family.answer.format([[1, 1]] * 3)):
+        assert reusing.mask().tolist() == plain.mask().tolist()
+        reusing.consume(token)
+        plain.consume(token)
+        hits += reusing._mask is not None
+    assert not plain._inner.is_error() and bool(hits) != dialect.writes_brackets
 
 
 def test_a_model_that_never_learnt_tools_is_held_to_one_call():

@@ -15,7 +15,7 @@ from tenon.chat.structured.gbnf import MAX_CHAIN
 from tenon.chat.structured.nodes import SchemaReader
 from tenon.chat.structured.validation import violation
 from tenon.errors import TenonError
-from tenon.frontend.grammar import Compiler, lark_of
+from tenon.frontend.grammar import Compiler, grammar_of
 
 TOKENS = [
     *(bytes([byte]) for byte in range(256)),
@@ -39,7 +39,8 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 
 def compiled(schema):
-    return COMPILER.compile(lark_of("json_schema", schema), "json_schema")
+    lark, answer = grammar_of("json_schema", schema)
+    return COMPILER.compile(lark, "json_schema", answer=answer)
 
 
 def allowed(matcher):
@@ -272,9 +273,9 @@ def test_a_chain_of_gbnf_rules():
     def chain(length):
         return "root ::= r1\n" + "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(1, length)) + f'r{length} ::= "b"'
 
-    assert accepts(COMPILER.compile(lark_of("grammar", chain(1000)), "grammar"), b"aaa")
+    assert accepts(COMPILER.compile(grammar_of("grammar", chain(1000)).lark, "grammar"), b"aaa")
     with pytest.raises(TenonError, match="chain of more than"):
-        lark_of("grammar", chain(MAX_CHAIN + 1))
+        grammar_of("grammar", chain(MAX_CHAIN + 1))
 
 
 def test_a_long_chain_overflows_no_stack():

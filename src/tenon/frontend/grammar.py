@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import llguidance
 import numpy as np
@@ -24,8 +24,10 @@ from tenon.chat.structured.gbnf import to_lark
 from tenon.chat.structured.json_rules import answer_grammar
 from tenon.chat.structured.rules import cause_of
 from tenon.chat.structured.unique import CAPTURE, Repeat, Watch
+from tenon.chat.structured.values import Value, Values
 from tenon.errors import TenonError
 from tenon.formats.text.tokenizer import Tokenizer, check_text
+from tenon.frontend.mask_cache import MaskCache, MaskReuse
 from tenon.util import machine
 from tenon.util.forking import ForkSafeLock, watch_forks
 from tenon.util.interrupts import interrupts_held
@@ -43,17 +45,28 @@ _REMEMBERED_TEXTS, _REMEMBERED_LENGTH = 4096, 256  # of those that grammars forc
 _STACK_PER_RULE = 4096  # bytes: llguidance compiles a rule by recursion into those that it uses
 _USUAL_STACK = 2 << 20
 _KEPT_GRAMMARS, _KEPT_LENGTH = 16, 50_000  # a batch's prompts, or a client's requests, mostly have the same
-_schema_grammars = Recent[str](_KEPT_GRAMMARS)
 _setting_stack_size = ForkSafeLock()
 
 
-def lark_of(kind: str, given: object, owner: str = "") -> str:
+class Grammar(NamedTuple):
+    lark: str
+    value: Value | None = None  # what it allows, if it is a schema's
+
+
+_schema_grammars = Recent[Grammar](_KEPT_GRAMMARS)
+
+
+def grammar_of(kind: str, given: object, owner: str = "") -> Grammar:
     """The grammar that the option `kind` asks for. What is kept for one `owner` serves no other, who could time it."""
     if kind == "json_schema":
         if not isinstance(given, Mapping):
             raise TenonError(f"json_schema must be a dict, not {type(given).__name__}. Parse it with json.loads.")
         schema = plain_data(given, kind)
-        make = partial(answer_grammar, schema, kind)
+
+        def make() -> Grammar:
+            value = Values(schema, kind, strict=True).whole(schema)
+            return Grammar(answer_grammar(value), value)
+
         try:
             key = repr(schema)
         except ValueError:  # a number has too many digits to print
@@ -62,8 +75,8 @@ def lark_of(kind: str, given: object, owner: str = "") -> str:
     check_text(given, kind)
     text = cast(str, given)
     if kind == "regex":
-        return f"start: /{llguidance.regex_to_lark(text, 'dw')}/" if text else 'start: ""'
-    return to_lark(text)
+        return Grammar(f"start: /{llguidance.regex_to_lark(text, 'dw')}/" if text else 'start: ""')
+    return Grammar(to_lark(text))
 
 
 class Matcher:
@@ -72,24 +85,29 @@ class Matcher:
     Its copies share its lexer. A mask is made when one is next asked for, of this or any other matcher.
     """
 
-    def __init__(self, compile: Callable[[], llguidance.LLMatcher], batcher: "_MaskBatcher") -> None:
+    def __init__(
+        self, compile: Callable[[], llguidance.LLMatcher], batcher: "_MaskBatcher", reuse: MaskReuse | None
+    ) -> None:
         self._inner = compile()
         self._compile: Callable[[], llguidance.LLMatcher] | None = compile  # None once it has compiled for itself
         self._batcher = batcher
+        self._reuse = reuse
         self._tokens: list[int] = []
         self._mask: NDArray[np.uint32] | None = None  # None until it is computed
 
     def copy(self) -> "Matcher":
         twin = copy.copy(self)
         twin._inner, twin._tokens = self._inner.deep_copy(), self._tokens.copy()
+        twin._reuse = self._reuse.copy() if self._reuse else None
         return twin
 
     def consume(self, token: int) -> None:
         """An error lasts, and `mask` reports it."""
-        self._mask = None
+        self._mask = self._reuse.mask_after(token, self._inner) if self._reuse else None
         self._tokens.append(token)
         self._inner.consume_token(token)
-        self._batcher.waiting[self] = None
+        if self._mask is None:
+            self._batcher.waiting[self] = None
 
     def mask(self) -> NDArray[np.uint32]:
         if self._mask is None:
@@ -141,6 +159,8 @@ class _MaskBatcher:
                 one._inner.unsafe_compute_mask_ptr(address + row * size, size)
             for one, mask in zip(matchers, masks, strict=True):
                 one._mask = mask
+                if one._reuse:
+                    one._reuse.keep(mask, one._inner)
 
     def after_fork(self) -> None:
         """Sets aside the executor, whose threads a child process does not have. Freeing it would take their locks."""
@@ -152,9 +172,13 @@ class _UniqueMatcher(Matcher):
     """A matcher that also masks the tokens which would repeat a unique array's item, or an object's key."""
 
     def __init__(
-        self, compile: Callable[[], llguidance.LLMatcher], batcher: _MaskBatcher, vocabulary: "_Vocabulary"
+        self,
+        compile: Callable[[], llguidance.LLMatcher],
+        batcher: _MaskBatcher,
+        reuse: MaskReuse | None,
+        vocabulary: "_Vocabulary",
     ) -> None:
-        super().__init__(compile, batcher)
+        super().__init__(compile, batcher, reuse)
         self._vocabulary = vocabulary
         self._captures = 0  # how many of llguidance's have been looked at
         self._has_repeated = False
@@ -219,19 +243,24 @@ class Compiler:
         self._vocabulary = _Vocabulary(tokenizer, vocab, ends)
         self._index = llguidance.LLTokenizer(self._vocabulary, eos_token=ends)
         self._batcher = _MaskBatcher(self._index.vocab_size)
+        self._masks = MaskCache(self._vocabulary.tokens, self._vocabulary.specials, self._vocabulary.of_byte)
         self._compiled = Recent[list[Matcher]](_KEPT_GRAMMARS)  # one matcher, for each prompt that may still share it
         watch_forks(self)
 
-    def compile(self, lark: str, subject: str, owner: str = "") -> Matcher:
-        """A matcher at the start of a Lark grammar. Compiling does not hold the GIL. An error names `subject`."""
+    def compile(self, lark: str, subject: str, owner: str = "", answer: Value | None = None) -> Matcher:
+        """A matcher at the start of a Lark grammar. Compiling does not hold the GIL. An error names `subject`.
+
+        `answer` lets masks be reused, if the grammar is as `MaskReuse` needs it.
+        """
         kept = self._compiled.get((owner, lark), list) if len(lark) <= _KEPT_LENGTH else []
         with contextlib.suppress(IndexError):
             return kept.pop().copy()
         compile = partial(self._compile, lark, subject)
+        reuse = MaskReuse(self._masks, owner, lark, answer) if answer else None
         if f'[capture="{CAPTURE}' in lark:
-            matcher: Matcher = _UniqueMatcher(compile, self._batcher, self._vocabulary)
+            matcher: Matcher = _UniqueMatcher(compile, self._batcher, reuse, self._vocabulary)
         else:
-            matcher = Matcher(compile, self._batcher)
+            matcher = Matcher(compile, self._batcher, reuse)
         self._batcher.compute(matcher)  # once for all its copies
         kept[:] = [matcher] * (PROMPTS_PER_LEXER - 1)
         return matcher.copy()

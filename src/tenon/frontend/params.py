@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenon.chat.structured.classes import schema_of
+from tenon.chat.structured.values import Value
 from tenon.core.sampling import MAX_LOGPROBS, Bias, Sampling
 from tenon.errors import TenonError
 from tenon.formats.text.tokenizer import check_text
@@ -32,6 +33,7 @@ class Structure:
 
     option: str  # the one of STRUCTURES that asked for it
     lark: str
+    value: Value | None  # what a schema allows
 
 
 @dataclass(frozen=True)
@@ -157,10 +159,10 @@ def _structure(given: dict[str, Any]) -> Structure | None:
         return None
     if len(options) > 1:
         raise TenonError(f"A reply can have only one structure. Choose between {' and '.join(options)}.")
-    from tenon.frontend.grammar import lark_of  # llguidance is imported by the first request that needs it
+    from tenon.frontend.grammar import grammar_of  # llguidance is imported by the first request that needs it
 
     [option] = options
-    return Structure(option, lark_of(option, given[option], owner=given.get("cache_salt", "")))
+    return Structure(option, *grammar_of(option, given[option], owner=given.get("cache_salt", "")))
 
 
 def _template_variables(given: dict[str, Any]) -> dict[str, Any]:

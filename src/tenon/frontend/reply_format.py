@@ -46,7 +46,7 @@ class ReplyFormats:
                 return None
             return Detokenizer(require_tokenizer(self._loaded).token_bytes, params.stops)
 
-        matcher = self._compile(params.structure.lark, params) if params.structure else None
+        matcher = self._compile(params.structure.lark, params, has_other_brackets=False) if params.structure else None
         return ReplyFormat(matcher, make_detokenizer)
 
     def chat(self, template: ChatTemplate, prompt_ids: list[int], tools: object, params: RequestParams) -> ReplyFormat:
@@ -67,7 +67,7 @@ class ReplyFormats:
                 "A grammar, a schema or a forced call holds a reply from its start, so it cannot continue a message. "
                 "Leave out one of the two."
             )
-        matcher = self._compile(lark, params) if lark else None
+        matcher = self._compile(lark, params, bool(tools) or dialect.writes_brackets) if lark else None
         make_parser = dialect.parser_factory(prompt_tail, None if params.tool_choice == "none" else tools, params.stops)
         check_call = call_check(tools, is_forced) if lark else None
         # A reply begins a text, so a space before it is the tokenizer's or the template's, and not the model's.
@@ -96,9 +96,10 @@ class ReplyFormats:
                 self._compiler = Compiler(require_tokenizer(loaded), loaded.model.vocab, loaded.end_ids)
             return self._compiler
 
-    def _compile(self, lark: str, params: RequestParams) -> "Matcher":
+    def _compile(self, lark: str, params: RequestParams, has_other_brackets: bool) -> "Matcher":
         subject = params.structure.option if params.structure else "The grammar of the tools"
-        matcher = self.grammar_compiler().compile(lark, subject, owner=params.cache_salt)
+        answer = params.structure.value if params.structure and not has_other_brackets else None
+        matcher = self.grammar_compiler().compile(lark, subject, params.cache_salt, answer)
         if params.ignore_eos:
             raise TenonError("A structured reply ends where its grammar ends. Leave ignore_eos out.")
         return matcher

@@ -56,6 +56,7 @@ class Dialect(ABC):
         self.source = source
         found = {marker for tag in self.tags() for _, marker in tokenizer.find_controls(tag)}
         self.markers = frozenset(found)  # control tokens whose text the parser must be shown
+        self.writes_brackets = any({*"[{"} & {*tag} for tag in self.tags() if tag not in found)  # as text, in a tag
         self._marker_bytes = {tokenizer.controls[marker].id: marker.encode() for marker in found}
         self._control_texts = {control.id: text for text, control in tokenizer.controls.items()}
 

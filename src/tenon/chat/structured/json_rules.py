@@ -7,18 +7,20 @@ from typing import Any
 from tenon.chat.structured.members import MAX_REQUIRED_IN_ANY_ORDER, Members
 from tenon.chat.structured.rules import NEVER, Rules, literal, scalar_rule, separated
 from tenon.chat.structured.unique import capture_name
-from tenon.chat.structured.values import Array, Object, Scalar, Value, Values
+from tenon.chat.structured.values import Array, Object, Scalar, Value
 
 _BLANK = r"[ \t\n]{0,40}"  # bounded, or a small model may write blank lines for ever
 _PLAIN_KEY = r'/[^"\\\x00-\x1f\x7f]*/'
 _ANY_KEY = r'/([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*/'  # each key has one encoding, so a declared one can be ruled out
 
 
-def answer_grammar(schema: object, name: str) -> str:
-    """Lark for an answer that meets `schema`. Its required keys keep their order, which may put reasons first."""
+def answer_grammar(answer: Value) -> str:
+    """Lark for a JSON answer. Its required keys keep their order, which may put reasons first.
+
+    cursor.py relies on what these rules remember of a text, and on the white space that they allow after each mark.
+    """
     rules = Rules()
-    writer = JsonRules(rules, spacious=True, in_order=True)
-    return rules.source(writer.rule(Values(schema, name, strict=True).whole(schema)))
+    return rules.source(JsonRules(rules, spacious=True, in_order=True).rule(answer))
 
 
 def members_of(option: Object, member: Callable[[str | list[str], Value], str], free: bool, in_order: bool) -> Members:

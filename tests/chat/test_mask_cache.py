@@ -1,0 +1,137 @@
+"""A mask from the cache is the one that llguidance would have made."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from llguidance import LLParserLimits
+
+from tenon.frontend import grammar, mask_cache
+from tenon.frontend.grammar import Compiler, grammar_of
+
+LONGER = [
+    *(" " * 19, "\n\t", "[[", "[{", '{"', '["', '[""', "[]", "{}", "]]", "}]", "]}", "},", "},{", '},{"', "],[", ",,"),
+    *('":', '":"', '": "', '":[', '":{"', '",', '","', '"]', '"}', '"},', 'a"', 'ab",', 'abc"}', '""', ' "'),
+    *("ab", "abc", "abcde", "a b", "é", "日本", "\\n", '\\"', "\\\\", "\\u00", "\\u0001", '\\",', "1,", ",1"),
+    *('"a', '"b"', "1,1,1,1", "1,1]", "12", " 1"),
+    *("true", "null", "null,", "ru", "name", "am", "{x>[", ">", ">{", '>\n["'),
+]  # fmt: skip
+TOKENS = [*(bytes([byte]) for byte in range(256)), *map(str.encode, LONGER)]
+END = len(TOKENS)
+
+
+def encode(text):
+    """The longest token each time, but bytes after a leading space: what is forced depends on the token before."""
+    data, ids = text.encode(), []
+    while data and not (ids and text[0] == " "):
+        ids.append(max((id for id, one in enumerate(TOKENS) if data.startswith(one)), key=lambda id: len(TOKENS[id])))
+        data = data[len(TOKENS[ids[-1]]) :]
+    return [*ids, *data]
+
+
+TOKENIZER = SimpleNamespace(controls={"</s>": SimpleNamespace(id=END)}, token_bytes=TOKENS.__getitem__, encode=encode)
+LIKELY = {*range(256, END + 1), *b'[]{},:"\\ \n1ab\xc3\xa9'}
+DIGIT = {"type": "integer", "minimum": 1, "maximum": 12}
+
+
+def array(items, **more):
+    return {"type": "array", "items": items, **more}
+
+
+def record(required="", closed=True, **properties):
+    return {"type": "object", "properties": properties, "required": [*required], "additionalProperties": not closed}
+
+
+def string(**more):
+    return {"type": "string", **more}
+
+
+SCHEMAS = {
+    "records": array(record("ab", a=string(maxLength=6), b={"type": "boolean"}, name=DIGIT), minItems=2),
+    "counts": array(DIGIT, minItems=9, maxItems=22),
+    "nested counts": array(array(DIGIT, maxItems=7), minItems=7, maxItems=9),
+    "prefix": array(DIGIT, prefixItems=[string(), {"type": "null"}, array(DIGIT)], minItems=2),
+    "lengths": record("ab", a=string(minLength=30, maxLength=70), b={"type": ["string", "null"], "minLength": 3}),
+    "listed": array({"enum": ["name", "nab", 'a"b', 1, 12]}, minItems=4),
+    "pattern": array(string(pattern="^a+b?c$"), minItems=4),
+    "string or constant": array({"anyOf": [string(maxLength=2), {"const": "abcde"}]}, minItems=9),
+    "two strings": array({"anyOf": [string(maxLength=1), string(pattern="^a{2,4}$")]}, minItems=9),
+    "two kinds": array({"anyOf": [record("ab", a={"const": 1}, b=DIGIT), record("ab", a=DIGIT, b=string()), DIGIT]}),
+    "constants": array({"anyOf": [{"enum": [[1, "a"], {"a": 1}]}, array({"type": "null"}), record(b=DIGIT)]}),
+    "free keys": array(record("a", closed=False, a=DIGIT, b=string()) | {"maxProperties": 3}),
+    "odd keys": record(**{'a"': DIGIT, "a\\": string(), "": array(DIGIT), "a b": {"type": "null"}, "[": DIGIT}),
+    "recursive": record(a={"$ref": "#"}, b=array({"$ref": "#"}, maxItems=2)),
+    "unique": array(string(maxLength=2), uniqueItems=True, minItems=2),
+}
+
+
+def wander(cached, plain, seed):
+    """A random reply, before each token of which both matchers allow the same."""
+    rng, text = random.Random(seed), b""
+    for _ in range(200):
+        assert cached.mask().tobytes() == plain.mask().tobytes(), text
+        allowed = np.flatnonzero(np.unpackbits(plain.mask().view(np.uint8), bitorder="little")).tolist()
+        if (token := rng.choice(sorted(LIKELY.intersection(allowed)) or allowed)) == END:
+            break
+        cached = cached.copy() if rng.random() < 0.05 else cached
+        cached.consume(token)
+        plain.consume(token)
+        text += TOKENS[token]
+
+
+def compare(lark, answer, replies):
+    compiler = Compiler(TOKENIZER, END + 1, [END])
+    cached, plain = compiler.compile(lark, "test", "one", answer), compiler.compile(lark, "test", "other")
+    for seed in range(replies):
+        wander(cached.copy(), plain.copy(), seed)
+    return compiler._masks.masks
+
+
+@pytest.mark.parametrize("replies", [15, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_every_kind_of_schema(name, replies):
+    assert compare(*grammar_of("json_schema", SCHEMAS[name]), replies)
+
+
+def test_brackets_in_reasoning_or_in_a_string_do_not_begin_the_answer():
+    lark, answer = grammar_of("json_schema", SCHEMAS["prefix"])
+    assert compare(f"start: THOUGHT /\\n/? answer\nTHOUGHT: /[^>]*>/\nanswer: %lark {{\n{lark}\n}}", answer, 40)
+    assert not compare(*grammar_of("json_schema", {"anyOf": [string(), array(DIGIT)]}), 10)
+
+
+def masks_made(compiler, owner, value):
+    """How many masks llguidance has to make for a reply."""
+    lark, answer = grammar_of("json_schema", array(record("ab", a=string(), b=string(maxLength=9)), minItems=50))
+    matcher, made = compiler.compile(lark, "test", owner, answer), 0
+    for token in encode(json.dumps(value, indent=1)[:-1]):
+        matcher.consume(token)
+        made += matcher._mask is None
+        matcher.mask()
+    return made
+
+
+def test_later_items_and_replies_reuse_masks_but_another_owner_does_not(monkeypatch):
+    monkeypatch.setattr(mask_cache, "MAX_HITS", 10_000)
+    compiler = Compiler(TOKENIZER, END + 1, [END])
+    first = masks_made(compiler, "one", [{"a": "xyz", "b": "xyz"}] * 2)
+    assert masks_made(compiler, "one", [{"a": "x" * length, "b": "123"} for length in range(1, 20)]) == 0
+    assert masks_made(compiler, "other", [{"a": "xyz", "b": "xyz"}] * 2) == first > 0
+
+
+def test_a_long_run_of_hits_does_not_exhaust_the_lexer(monkeypatch):
+    monkeypatch.setattr(grammar, "LIMITS", LLParserLimits(initial_lexer_fuel=20_000, step_lexer_fuel=20_000))
+    lark, answer = grammar_of("json_schema", array(string(maxLength=9000)))
+    matcher = Compiler(TOKENIZER, END + 1, [END]).compile(lark, "test", answer=answer)
+    for token in b'["' + b"x" * 3000:
+        matcher.consume(token)
+        matcher.mask()
+    assert matcher._compile  # it never had to start afresh
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(mask_cache, "MAX_BYTES", 500)
+    masks = compare(*grammar_of("json_schema", SCHEMAS["records"]), 3)
+    assert 400 < sum(mask.nbytes for mask in masks.values()) <= 500
+    assert all(mask.base is None for mask in masks.values())
