@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from internals import choices, prepared
 
 import tenon
 from tenon.backends.reference import adjusted, gumbel_noise, sample
+from tenon.core.chunk import unpack_logprob
 from tenon.core.sampling import MAX_RECENT, TOKEN_BYTES, Sampler, Sampling
 from tenon.util.maths import round_up
 
@@ -167,19 +169,31 @@ def test_a_device_chooses_as_the_plain_sampler_does(llm, allowed, monkeypatch):
         sampler.allowed = mask
         rows = llm.logits(PROMPT + out.token_ids)[len(PROMPT) - 1 : -1]
         for position, (row, token, got) in enumerate(zip(rows, out.token_ids, out.logprobs, strict=True), len(PROMPT)):
-            choice, wanted = sample(row, sampler, position)
+            choice, packed = sample(row, sampler, position)
+            wanted = unpack_logprob(packed)
             assert token == got.token_id == choice, case
             assert got.logprob == pytest.approx(wanted.logprob, abs=2e-5)
             assert np.array(got.top) == pytest.approx(np.array(wanted.top), abs=2e-5)
             sampler.observe(token)
 
 
-def test_a_logprob_is_a_plain_value_before_it_is_read(llm):
-    one, two, three = (llm.generate(PROMPT, 1, 0, logprobs=2).logprobs[0] for _ in range(3))
-    fields = dataclasses.asdict(one)
+def test_logprobs_are_a_plain_list_whatever_reads_them_first(llm):
+    one, two, three, four = (llm.generate(PROMPT, 1, 0, logprobs=2) for _ in range(4))
+    [fields] = dataclasses.asdict(one)["logprobs"]
     assert list(fields) == ["token_id", "logprob", "top"] and len(fields["top"]) == 2
-    assert pickle.loads(pickle.dumps(two)) == type(one)(**fields) == copy.copy(three)
-    assert not hasattr(one, "text")
+    assert pickle.loads(pickle.dumps(two)).logprobs == [tenon.Logprob(**fields)] == copy.copy(three).logprobs
+    assert four == one and four.logprobs is four.logprobs
+
+
+def test_many_choices_take_a_large_bias_once(llm):
+    bias = dict.fromkeys(range(VOCAB), -1.0)
+    tracemalloc.start()
+    try:
+        handles = choices(llm, 128, PROMPT, logit_bias=bias, min_tokens=2, presence_penalty=1, max_tokens=3)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 32 * len(handles[0]._request.sampler.bias)
 
 
 def test_replies_share_a_bias_but_owners_do_not(llm):

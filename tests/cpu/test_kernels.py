@@ -12,7 +12,7 @@ from tenon.backends import reference
 from tenon.backends.cpu import target
 from tenon.backends.cpu.layouts import LAYOUTS, Integers
 from tenon.backends.grid_formats import GRID_FORMATS
-from tenon.core.chunk import NO_TOKEN
+from tenon.core.chunk import NO_TOKEN, unpack_logprob
 from tenon.core.ir import formula, ops
 from tenon.core.kv_cache.spec import Paged
 from tenon.core.sampling import Sampler, Sampling
@@ -214,6 +214,7 @@ def test_sampling(settings, masked):
         assert token == expected
         assert (logprob is None) == (expected_logprob is None)
         if logprob:
+            logprob, expected_logprob = unpack_logprob(logprob), unpack_logprob(expected_logprob)
             assert logprob.logprob == pytest.approx(expected_logprob.logprob, abs=1e-5)
             np.testing.assert_allclose(logprob.top, expected_logprob.top, atol=1e-5)
 

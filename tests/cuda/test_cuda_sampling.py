@@ -15,7 +15,7 @@ from tenon.backends.cuda.runtime.batch import SAMPLING_PARAMS
 from tenon.backends.cuda.runtime.sampler import DeviceSampler
 from tenon.backends.cuda.runtime.weight_layouts import padded
 from tenon.backends.reference import sample
-from tenon.core.chunk import NO_TOKEN, Chunk
+from tenon.core.chunk import NO_TOKEN, Chunk, unpack_logprob
 from tenon.core.sampling import Sampler, Sampling
 from tenon.util.maths import round_up
 
@@ -69,6 +69,7 @@ def assert_as_reference(platform, logits, samplers):
         assert token == expected_token, samplers[row].settings
         assert (report is None) == (expected is None)
         if report:
+            report, expected = unpack_logprob(report), unpack_logprob(expected)
             assert report.logprob == pytest.approx(expected.logprob, abs=1e-4)
             assert [token for token, _ in report.top] == [token for token, _ in expected.top]
             assert [value for _, value in report.top] == pytest.approx([value for _, value in expected.top], abs=1e-4)

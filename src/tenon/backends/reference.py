@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tenon.backends.codegen import to_float32
 from tenon.core.backend import Backend, PendingResults
-from tenon.core.chunk import NO_TOKEN, Chunk, ChunkResult, InputKind, Logprob
+from tenon.core.chunk import NO_TOKEN, TOKEN_LOGPROB, Chunk, ChunkResult, InputKind, Sample
 from tenon.core.ir import ops
 from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import MAIN_PASS, Graph, Model, Node, Value
@@ -434,7 +434,7 @@ def log_softmax(x: Array) -> Array:
     return shifted
 
 
-def sample(logits: Array, sampler: Sampler, position: int) -> tuple[int, Logprob | None]:
+def sample(logits: Array, sampler: Sampler, position: int) -> Sample:
     """Chooses the token at `position`."""
     if not np.isfinite(logits).all():
         return NO_TOKEN, None
@@ -480,12 +480,12 @@ def draw(scores: Array, sampler: Sampler, position: int) -> int:
     return int(scores.argmax())
 
 
-def logprob_of(token: int, logits: Array, sampler: Sampler) -> Logprob | None:
+def logprob_of(token: int, logits: Array, sampler: Sampler) -> bytes | None:
     if sampler.settings.logprobs is None:
         return None
     logprobs = log_softmax(logits)
     best = np.argsort(-logits, kind="stable")[: sampler.settings.logprobs]
-    return Logprob(token, float(logprobs[token]), [(int(other), float(logprobs[other])) for other in best])
+    return b"".join(TOKEN_LOGPROB.pack(one, logprobs[one]) for one in (token, *best))
 
 
 def gumbel_noise(seed: int, position: int, vocab: int) -> Array:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,35 +85,22 @@ class Chunk:
         return enumerate(self.samplers, self.start + len(self.tokens) - self.num_outputs + self.noise_offset)
 
 
-class _Packed:
-    __slots__ = ("_pairs",)
-
-
 @dataclass(frozen=True, slots=True)
-class Logprob(_Packed):
+class Logprob:
     """A chosen token's log-probability under the model's own distribution, and the likeliest tokens', best first."""
 
     token_id: int
     logprob: float
     top: list[tuple[int, float]]
 
-    if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> object:
-            if name in self.__slots__:
-                chosen, *top = TOKEN_LOGPROB.iter_unpack(self._pairs)
-                self.__init__(*chosen, top)
-            return object.__getattribute__(self, name)
+def unpack_logprob(packed: bytes) -> Logprob:
+    """Reads TOKEN_LOGPROBs, the chosen token's first. Steps leave them as bytes, which the cycle collector ignores."""
+    (token, logprob), *top = TOKEN_LOGPROB.iter_unpack(packed)
+    return Logprob(token, logprob, top)
 
 
-def packed_logprob(pairs: bytes) -> Logprob:
-    """A `Logprob` from a kernel's TOKEN_LOGPROBs, the chosen token's first. It is unpacked when read, not in a step."""
-    logprob = object.__new__(Logprob)
-    object.__setattr__(logprob, "_pairs", pairs)
-    return logprob
-
-
-Sample = tuple[int, Logprob | None]  # a sampled token, and its log-probability if the sampler asked for that
+Sample = tuple[int, bytes | None]  # a sampled token, and its packed logprob if the sampler asked for that
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from tenon.core.chunk import Logprob, Rows, Sample
+from tenon.core.chunk import Rows, Sample
 from tenon.core.detokenizer import Detokenizer
 from tenon.core.kv_cache.block_table import BlockTables
 from tenon.core.kv_cache.pool import page_key
@@ -79,7 +79,7 @@ class Request:
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     error: str = ""  # for the user, if the reason is "error"
     cause: BaseException | None = None  # of that error, if the user's own code raised it
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: list[bytes] = field(default_factory=list)  # packed
     cached_tokens: int | None = None  # how much of the prompt the prefix cache supplied when it first ran
     drafted_tokens: int = 0  # that the model verified
     accepted_tokens: int = 0  # of `drafted_tokens`
@@ -87,7 +87,7 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
 
-    def add_token(self, token: int, logprob: Logprob | None) -> str | None:
+    def add_token(self, token: int, logprob: bytes | None) -> str | None:
         """Adds a sampled token to the reply, and returns the reason to finish if there is one."""
         assert self.sampler
         stops = token in self.end_ids or (self.detokenizer is not None and self.detokenizer.push(token))

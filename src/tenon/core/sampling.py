@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, Self
@@ -20,6 +21,7 @@ GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and wou
 BIAS_LIMIT = 1e9  # an infinite bias is clipped to this, so that logits stay finite
 BANNED = -1e30  # the bias of a token that must not be chosen, which no other bias outweighs
 ENTRY = np.dtype([("token", "<i8"), ("value", "<f8")])  # of a table, which has them in the order of their tokens
+SETTINGS = struct.Struct("<Q2i6f")  # a sampler's, as a GPU takes them
 TOKEN_BYTES = 4
 MAX_RECENT = 256  # tokens that kernels count by themselves
 
@@ -110,6 +112,7 @@ class Sampler:
         self.temperature = float(settings.temperature) if settings.temperature >= GREEDY_BELOW else 0.0
         self.top_k = int(settings.top_k) if settings.top_k < vocab else 0
         self.seed = int(settings.seed) % 2**64
+        self.packed = self._pack()
         self.penalised = settings.penalised
         self.follows_reply = self.penalised or constraint is not None or min_tokens > 0  # `observe` changes it
         self.must_observe = constraint is not None or min_tokens > 0  # a token, before a device can choose the next
@@ -118,14 +121,20 @@ class Sampler:
         bias = bias or Bias(settings.logit_bias)
         self._tokens_to_minimum, self._later_bias = min_tokens, bias.table
         self.bias = _table_banning(bias, frozenset(end_ids)) if min_tokens else bias.table
-        self.counts = _counted(b"", np.array(prompt, np.int32), times=0) if settings.repetition_penalty != 1 else b""
+        self.counts = _table(dict.fromkeys(prompt, 0)) if settings.repetition_penalty != 1 else b""
         self.recent = b""  # 32-bit tokens
+
+    def _pack(self) -> bytes:
+        given = self.settings
+        logprobs, cuts = -1 if given.logprobs is None else given.logprobs, (given.top_p, given.min_p)
+        penalties = given.repetition_penalty, given.presence_penalty, given.frequency_penalty
+        return SETTINGS.pack(self.seed, self.top_k, logprobs, self.temperature, *cuts, *penalties)
 
     def observe(self, token: int) -> None:
         """Gets ready to choose the token after this one, but for `update_mask`."""
         if self.penalised:
             if len(self.recent) == MAX_RECENT * TOKEN_BYTES:
-                self.counts, self.recent = _counted(self.counts, np.frombuffer(self.recent, np.int32), times=1), b""
+                self.counts, self.recent = _counted(self.counts, np.frombuffer(self.recent, np.int32)), b""
             self.recent += token.to_bytes(TOKEN_BYTES, "little")
         if self.must_observe:
             if self.constraint:
@@ -168,6 +177,7 @@ class Sampler:
         twin = copy.copy(self)
         twin.settings = self.settings.with_logprob
         twin.top_k = self.top_k if self.top_k < vocab else 0
+        twin.packed = twin._pack()
         if self.allowed is not None and len(self.allowed) != (words := ceil_div(vocab, 32)):
             twin.allowed = np.pad(self.allowed, (0, words))[:words]
         return twin
@@ -182,10 +192,10 @@ def _table_banning(bias: Bias, banned: frozenset[int]) -> bytes:
     return _table(bias.shifts | dict.fromkeys(banned, BANNED))
 
 
-def _counted(counts: bytes, tokens: NDArray[np.int32], times: int) -> bytes:
-    """A table of counts, with each of `tokens` counted so many more times."""
+def _counted(counts: bytes, tokens: NDArray[np.int32]) -> bytes:
+    """A table of counts, with each of `tokens` counted once more."""
     old = np.frombuffer(counts, ENTRY)
     distinct, index = np.unique(np.concatenate([old["token"], tokens]), return_inverse=True)
     new = np.empty(len(distinct), ENTRY)
-    new["token"], new["value"] = distinct, np.bincount(index, np.append(old["value"], np.full(len(tokens), times)))
+    new["token"], new["value"] = distinct, np.bincount(index, np.append(old["value"], np.ones(len(tokens))))
     return new.tobytes()

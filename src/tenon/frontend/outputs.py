@@ -3,10 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tenon.core.chunk import Logprob
+from tenon.core.chunk import Logprob, unpack_logprob
 
 # As OpenAI writes it: {"id": ..., "type": "function", "function": {"name": ..., "arguments": JSON text}}
 ToolCall = dict[str, Any]
+
+
+class _Logprobs:
+    """An attribute that may be given packed logprobs, and makes their objects when it is first read."""
+
+    def __get__(self, owner: object, _: type | None = None) -> list[Logprob] | None:
+        fields = {} if owner is None else vars(owner)
+        if (logprobs := fields.get("logprobs")) and isinstance(logprobs[0], bytes):
+            fields["logprobs"] = [unpack_logprob(packed) for packed in logprobs]
+        return fields.get("logprobs")
+
+    def __set__(self, owner: object, logprobs: list[Logprob] | list[bytes] | None) -> None:
+        vars(owner)["logprobs"] = logprobs
 
 
 @dataclass(frozen=True)
@@ -18,7 +31,7 @@ class Completion:
     finish_reason: str  # "stop": an end token or a stop string; "length": max_tokens or the context; "tool_calls"
     prompt_tokens: int
     cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
-    logprobs: list[Logprob] | None = None  # one for each of `token_ids`, if asked for
+    logprobs: _Logprobs = _Logprobs()  # one for each of `token_ids`, if asked for
     prompt_logprobs: list[Logprob] | None = None  # one for each of the prompt's tokens but the first, if asked for
     reasoning: str | None = None
     reasoning_tokens: int = 0  # how many of `token_ids` it took to reach the end of the reasoning
@@ -49,7 +62,7 @@ class Piece(str):
     reasoning: str = ""
     tool_calls: list[ToolCall]  # each comes whole, and once
     tool_call_deltas: list[ToolCallDelta]  # the same calls while they are written, for those who cannot wait
-    logprobs: list[Logprob] | None = None
+    logprobs = _Logprobs()
     completion: Completion | None = None  # on the last piece: the whole reply
 
     def __new__(cls, text: str, token_ids: list[int] | None = None) -> Self:

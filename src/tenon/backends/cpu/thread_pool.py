@@ -13,7 +13,7 @@ import numpy as np
 
 from tenon.backends.cpu.compiler import source
 from tenon.backends.cpu.memory import Region
-from tenon.core.chunk import TOKEN_LOGPROB, Chunk, Logprob, packed_logprob
+from tenon.core.chunk import TOKEN_LOGPROB, Chunk, Sample
 from tenon.core.sampling import ENTRY, MAX_LOGPROBS, TOKEN_BYTES, Sampler
 from tenon.errors import TenonError
 from tenon.util import numa
@@ -99,12 +99,12 @@ class ThreadPool:
             self._start()
         return self._state.address
 
-    def result(self, index: int, logprobs: int | None) -> tuple[int, Logprob | None]:
+    def result(self, index: int, logprobs: int | None) -> Sample:
         """The token and the logprobs of the last step's `index`th sampler."""
         first = index * OUTPUT_BYTES // 4
         if logprobs is None:
             return self._results[first], None
-        return self._results[first], packed_logprob(self._results[first : first + 2 * (1 + logprobs)].tobytes())
+        return self._results[first], self._results[first : first + 2 * (1 + logprobs)].tobytes()
 
     def stop(self) -> None:
         process, self._process = self._process, 0

@@ -4,7 +4,7 @@ import copy
 import math
 
 from tenon.core.backend import Backend
-from tenon.core.chunk import NO_TOKEN, Chunk, ChunkResult
+from tenon.core.chunk import NO_TOKEN, Chunk, ChunkResult, unpack_logprob
 from tenon.core.ir.graph import MAIN_PASS, MAX_DRAFT_ROWS, DraftModule, DraftRun, Model
 from tenon.core.multimodal.inputs import attach_media
 from tenon.core.request import Request
@@ -196,4 +196,4 @@ def _proposal_of(result: ChunkResult) -> Proposal | None:
     if not result.samples:
         return None
     token, logprob = result.samples[0]
-    return Proposal(token, math.exp(logprob.logprob)) if logprob and token != NO_TOKEN else None
+    return Proposal(token, math.exp(unpack_logprob(logprob).logprob)) if logprob and token != NO_TOKEN else None

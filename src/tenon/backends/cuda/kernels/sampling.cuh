@@ -26,14 +26,14 @@ struct SamplerOutput {
 struct alignas(16) SamplingParams {
     SamplerOutput* output;  // null: nothing is sampled
     u64 seed;
-    int row, position, top_k;
+    int top_k;
     int logprobs;  // how many of the best; -1 for no report at all
     float temperature, top_p, min_p;
     float repetition_penalty, presence_penalty, frequency_penalty;
     const Table *bias, *counts;  // or null
     const int* recent;
     const u32* allowed;  // or null
-    int recent_size;
+    int row, position, recent_size;
     int pending;  // if not 0: one more token to count, which is `sampled_tokens[~pending]`
 
     INLINE bool adjusted() const { return bias || counts || recent_size || pending || allowed; }

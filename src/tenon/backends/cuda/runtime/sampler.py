@@ -5,29 +5,36 @@ overlapped step the host has not yet seen. Such outputs are deferred: the host r
 while the device runs the model, and then queues the same kernels once more, for them alone.
 """
 
-import struct
+import itertools
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tenon.backends.cuda.runtime.batch import SAMPLING_PARAMS, bucket_size
+from tenon.backends.cuda.runtime.batch import bucket_size
 from tenon.backends.cuda.runtime.device import CudaGraph, Device, Launch
 from tenon.backends.cuda.runtime.kernel import specialise
 from tenon.backends.cuda.runtime.sampling_data import STEP_BYTES, DeviceBuffer, Staging, Tables
 from tenon.backends.cuda.runtime.weight_layouts import padded
-from tenon.core.chunk import NO_TOKEN, TOKEN_LOGPROB, Chunk, Sample, packed_logprob
-from tenon.core.sampling import MAX_LOGPROBS, TOKEN_BYTES, Sampler
+from tenon.core.chunk import NO_TOKEN, TOKEN_LOGPROB, Chunk, Sample
+from tenon.core.sampling import MAX_LOGPROBS, SETTINGS, TOKEN_BYTES, Sampler, Sampling
 from tenon.util.maths import ceil_div
 
-# As in kernels/sampling.cuh. A `SamplingParams` is settings, then what adjusts the logits.
-SETTINGS = struct.Struct("<2Q4i3f")
-ADJUSTED = struct.Struct("<3f4Q2i")
+# As in kernels/sampling.cuh. A step's are filled in a field at a time, which leaves little for Python to do by row.
+PARAMS = np.dtype(
+    [
+        ("output", "<i8"),
+        ("settings", f"V{SETTINGS.size}"),
+        *((name, "<i8") for name in ("bias", "counts", "recent", "allowed")),
+        *((name, "<i4") for name in ("row", "position", "recent_size", "pending")),
+    ]
+)
+Params = NDArray[np.void]
 OUTPUT_BYTES = (1 + MAX_LOGPROBS) * TOKEN_LOGPROB.size
 WORKSPACE_BYTES = 24 * 1024 + 16
 CHUNK_WARPS, THRESHOLD_WARPS = 8, 16
 ENOUGH_BLOCKS = 4096  # to keep a card busy. Beyond these, each takes more of its row.
 
-NOT_ADJUSTED = bytes(ADJUSTED.size)
-NOT_SAMPLED = bytes(SAMPLING_PARAMS.size)
+_UNUSED = Sampler(Sampling(), [], 1)  # stands in a row that nothing is sampled from
 
 
 class _Slot:
@@ -35,11 +42,13 @@ class _Slot:
 
     def __init__(self, device: Device, outputs: int) -> None:
         self.results = device.allocate_host(outputs * OUTPUT_BYTES)  # the kernels write straight to it
-        self.address: int = self.results.ctypes.data
+        self.blank_params = np.zeros(outputs, PARAMS)
+        self.blank_params["row"] = np.arange(outputs)
+        self.blank_params["output"] = self.results.ctypes.data + OUTPUT_BYTES * np.arange(outputs)
         self.staging = Staging(device)
         self.outputs = 0
         self.logprobs: list[tuple[int, int]] = []  # (row, how many of the best)
-        self.deferred: list[tuple[bytes, Sampler]] = []  # each after its settings
+        self.deferred: tuple[Params, list[Sampler]] | None = None
 
 
 class DeviceSampler:
@@ -59,7 +68,7 @@ class DeviceSampler:
         self._tables = Tables(device, vocab, self._chunk * CHUNK_WARPS)
         self._step_data = DeviceBuffer(device, STEP_BYTES)  # recent tokens and masks
         self._deferred_graphs: dict[int, CudaGraph] = {}
-        self._deferred_params = device.allocate(bucket_size(outputs) * SAMPLING_PARAMS.size)
+        self._deferred_params = device.allocate(bucket_size(outputs) * PARAMS.itemsize)
 
     def launches(self, outputs: int, params: int) -> list[Launch]:
         """The sampler's three launches. `params` is the address of so many `SamplingParams`."""
@@ -93,55 +102,48 @@ class DeviceSampler:
         """
         own = self._slots[slot]
         own.staging.reset()
-        own.logprobs, own.deferred = [], []
-        params: list[bytes] = []
-        adjusted: dict[int, Sampler] = {}  # by row
-        pendings: list[int] = []  # for each of those
+        samplers: list[Sampler] = []
+        positions: list[int] = []
+        pendings: list[int] = []
+        deferred: list[int] = []
+        unsampled: list[int] = []
         for chunk in chunks:
-            if not chunk.samplers:
-                params += [NOT_SAMPLED] * chunk.num_outputs
-                continue
+            token = chunk.tokens[0]
             for position, sampler in chunk.samplers_by_position():
-                row, settings = len(params), sampler.settings
-                if (logprobs := settings.logprobs) is not None:
-                    own.logprobs.append((row, logprobs))
-                packed = SETTINGS.pack(
-                    own.address + row * OUTPUT_BYTES,
-                    sampler.seed,
-                    row,
-                    position,
-                    sampler.top_k,
-                    -1 if logprobs is None else logprobs,
-                    sampler.temperature,
-                    settings.top_p,
-                    settings.min_p,
-                )
-                if sampler.must_observe and chunk.tokens[0] < 0:
-                    own.deferred.append((packed, sampler))
-                    params.append(NOT_SAMPLED)
-                elif sampler.penalised or sampler.bias or sampler.allowed is not None:
-                    adjusted[row], token = sampler, chunk.tokens[0]
-                    pendings.append(~earlier_outputs[~token] if token < 0 and sampler.penalised else 0)
-                    params.append(packed)
-                else:
-                    params.append(packed + NOT_ADJUSTED)
-        own.outputs = len(params)
-        if adjusted:
-            records = self._adjusted(list(adjusted.values()), pendings, own.staging)
-            for row, record in zip(adjusted, records, strict=True):
-                params[row] += record
-        return b"".join(params)
+                if token < 0 and sampler.must_observe:
+                    deferred.append(len(samplers))
+                pendings.append(~earlier_outputs[~token] if token < 0 and sampler.penalised else 0)
+                positions.append(position)
+                samplers.append(sampler)
+            if not chunk.samplers and (count := chunk.num_outputs):
+                unsampled += range(len(samplers), len(samplers) + count)
+                samplers += [_UNUSED] * count
+                positions += [0] * count
+                pendings += [0] * count
+        own.outputs = len(samplers)
+        own.logprobs = [(row, n) for row, one in enumerate(samplers) if (n := one.settings.logprobs) is not None]
+        params = own.blank_params[: len(samplers)].copy()
+        params["settings"] = np.frombuffer(b"".join([one.packed for one in samplers]), PARAMS["settings"])
+        params["position"] = positions
+        own.deferred = (params[deferred], [samplers[row] for row in deferred]) if deferred else None
+        for row in deferred:
+            samplers[row] = _UNUSED
+        if deferred or unsampled:
+            params["output"][deferred + unsampled] = 0
+        if any(pendings):
+            params["pending"] = pendings
+        self._adjust(params, samplers, own.staging)
+        return params.tobytes()
 
     def launch_deferred(self, slot: int) -> bool:
         """Queues the sampling of the outputs that `prepare` deferred, and says whether there were any."""
         own = self._slots[slot]
-        deferred, own.deferred = own.deferred, []
-        if not deferred:
+        if own.deferred is None:
             return False
-        outputs = bucket_size(len(deferred))
-        records = self._adjusted([sampler for _, sampler in deferred], [0] * len(deferred), own.staging)
-        params = b"".join([settings + record for (settings, _), record in zip(deferred, records, strict=True)])
-        own.staging.upload(self._deferred_params, params.ljust(outputs * SAMPLING_PARAMS.size, b"\0"))
+        (params, samplers), own.deferred = own.deferred, None
+        self._adjust(params, samplers, own.staging)
+        outputs = bucket_size(len(samplers))
+        own.staging.upload(self._deferred_params, params.tobytes().ljust(outputs * PARAMS.itemsize, b"\0"))
         self._deferred_graph(outputs).replay()
         return True
 
@@ -160,42 +162,28 @@ class DeviceSampler:
         """For each output of a step that has ended, its token, and its logprobs if they were asked for."""
         own = self._slots[slot]
         tokens = own.results.view(np.int32).reshape(-1, OUTPUT_BYTES // 4)[: own.outputs, 0].tolist()
-        samples: list[Sample] = [(token, None) for token in tokens]
+        logprobs: list[bytes | None] = [None] * len(tokens)
         written = own.results[: own.outputs * OUTPUT_BYTES].tobytes() if own.logprobs else b""
         for row, count in own.logprobs:
             if tokens[row] != NO_TOKEN:
-                first = row * OUTPUT_BYTES
-                samples[row] = tokens[row], packed_logprob(written[first : first + (1 + count) * TOKEN_LOGPROB.size])
-        return samples
+                logprobs[row] = written[row * OUTPUT_BYTES : row * OUTPUT_BYTES + (1 + count) * TOKEN_LOGPROB.size]
+        return list(zip(tokens, logprobs, strict=True))
 
-    def _adjusted(self, samplers: list[Sampler], pendings: list[int], staging: Staging) -> list[bytes]:
-        """The second part of each sampler's params. Uploads what they point to."""
-        self._tables.keep({one.bias for one in samplers} | {one.counts for one in samplers}, staging)
-        kept = self._tables.addresses
-        recents = b"".join([sampler.recent for sampler in samplers])
-        masks = [sampler.allowed for sampler in samplers if sampler.allowed is not None]
-        if size := len(recents) + 4 * sum(map(len, masks)):
-            self._step_data.require(size)
-            staging.upload(self._step_data.address, recents, masks)
-        recent_at = self._step_data.address
-        mask_at = recent_at + len(recents)
-        records = []
-        for sampler, pending in zip(samplers, pendings, strict=True):
-            settings, recent_bytes = sampler.settings, len(sampler.recent)
-            records.append(
-                ADJUSTED.pack(
-                    settings.repetition_penalty,
-                    settings.presence_penalty,
-                    settings.frequency_penalty,
-                    kept[sampler.bias],
-                    kept[sampler.counts],
-                    recent_at,
-                    0 if sampler.allowed is None else mask_at,
-                    recent_bytes // TOKEN_BYTES,
-                    pending,
-                )
-            )
-            recent_at += recent_bytes
-            if sampler.allowed is not None:
-                mask_at += sampler.allowed.nbytes
-        return records
+    def _adjust(self, params: Params, samplers: list[Sampler], staging: Staging) -> None:
+        """Fills in what adjusts each sampler's logits, and uploads that."""
+        tables = {"bias": [one.bias for one in samplers], "counts": [one.counts for one in samplers]}
+        if tables := {name: own for name, own in tables.items() if any(own)}:
+            self._tables.keep(set(itertools.chain(*tables.values())), staging)
+            for name, own in tables.items():
+                params[name] = [*map(self._tables.addresses.__getitem__, own)]
+        recents = [one.recent for one in samplers]
+        masks = {row: one.allowed for row, one in enumerate(samplers) if one.allowed is not None}
+        if not (masks or any(recents)):
+            return
+        sizes = np.array([*map(len, recents), *(mask.nbytes for mask in masks.values())])
+        ends = sizes.cumsum()
+        self._step_data.require(int(ends[-1]))
+        staging.upload(self._step_data.address, b"".join(recents), list(masks.values()))
+        addresses = self._step_data.address + ends - sizes
+        params["recent"], params["recent_size"] = addresses[: len(recents)], sizes[: len(recents)] // TOKEN_BYTES
+        params["allowed"][list(masks)] = addresses[len(recents) :]
