@@ -155,6 +155,7 @@ def test_every_source_file(architecture):
             ExpertCache(256, 160, 8, share=0.3).lookup_kernel(8, 32, 16, 16, 2064),
             specialise("pack_bf16", 256, task=1),
             *kernels_of_fused_step(architecture, "qwen3.5-35b-a3b"),
+            specialise("moe_count", 512, experts=128, top_k=8, ids_stride=16),
             specialise("moe_mark", 256, experts=128, kept=9, top_k=4, ids_stride=16),
             repack_kernel(Matrix((experts,), cpu_targets.choose()), Type.F16)[0],
         ]

@@ -131,8 +131,9 @@ def test_slots_that_are_too_large_for_f16(platform, tuning):
 
 @pytest.mark.parametrize(("platform", "tuning"), cases(MMA, WGMMA, quick=()))
 def test_a_sort_in_several_blocks(platform, tuning, monkeypatch):
+    """The larger step is counted by a kernel of its own."""
     monkeypatch.setattr(moe, "SORT_BLOCK_PAIRS", 50)
-    check(platform, mixture("q4_0", 32, 32), [70], F16, tuning, HOPPER)
+    check(platform, mixture("q4_0", 32, 32), [40, 70], F16, tuning, HOPPER)
 
 
 @pytest.mark.parametrize(("platform", "shape"), cases("54x75", "96x416", quick=["54x75"]))
@@ -220,7 +221,8 @@ def test_which_steps_take_wgmma():
     backend = backend_of_shape("sm_90", "qwen3-30b-a3b", 2, "q4_0")
     names = {rows: [kernel.name for kernel in moe_kernels(backend, rows)] for rows in (256, 288, 2048)}
     assert "moe_wgmma" not in names[256]
-    assert names[288][:4] == names[2048][:4] == ["moe_pack", "moe_sort", "moe_wgmma", "moe_wgmma"]
+    assert names[288][:4] == ["moe_pack", "moe_sort", "moe_wgmma", "moe_wgmma"]
+    assert names[2048][:5] == ["moe_pack", "moe_count", "moe_sort", "moe_wgmma", "moe_wgmma"]
     for rows in {bucket_size(count) for count in range(8, 2048, 24)}:
         assert backend.device.loaded.issuperset(moe_kernels(backend, rows))
 

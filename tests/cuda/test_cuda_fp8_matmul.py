@@ -9,7 +9,7 @@ import pytest
 import torch
 from platforms import HOPPER, both_backends, cases, error, random_f16, random_vector, rows_of, stored
 from test_cuda_compile import CARDS, ELSEWHERE, Listener, assert_they_fit
-from test_cuda_experts import choices
+from test_cuda_experts import choices, stack
 
 from tenon import models
 from tenon.backends.cuda import backend
@@ -132,12 +132,13 @@ def mlp(scaling, width, inner, rounded=rounded, fault=None):
 
 
 def mixture(scaling, width, inner, count=4, k=2):
-    """Experts with biases, of which some are absent; and their twin."""
+    """Experts with biases, of which some are absent; and their twin. Where `inner` fills no blocks, down is f16."""
     ids = choices(count, k).values()
     ids[5::7, 0] = -1
     table, chosen, norm = random_f16(TOKENS, width, 0), Weight.of("ids", ids), random_vector(width, 4)
     gate, up = (fp8_matrix(scaling, (count, inner, width), seed) for seed in (1, 2))
-    down, biases = fp8_matrix(scaling, (count, width, inner), 3), random_f16(count, inner, 5)
+    down = stack("f16", count, width, inner, 3) if inner % fp8.BLOCK else fp8_matrix(scaling, (count, width, inner), 3)
+    biases, for_down = random_f16(count, inner, 5), unrounded if inner % fp8.BLOCK else rounded
 
     def forward(tokens):
         x, ids = ops.embed(tokens, table), ops.embed(tokens, chosen)
@@ -151,8 +152,8 @@ def mixture(scaling, width, inner, count=4, k=2):
         gates, ups, downs = (weight.values().reshape(weight.shape)[expert].T for weight in (gate, up, down))
         gated = swiglu(h @ gates + biases.values()[expert], h @ ups)
         routing_weights = (x[:, :k] * (ids == expert)).sum(axis=1, keepdims=True)
-        rows += rounded(gated) @ downs * routing_weights
-        for own, more, routing_weight in zip(flips, flips_of(gated, downs, rounded), routing_weights, strict=True):
+        rows += for_down(gated) @ downs * routing_weights
+        for own, more, routing_weight in zip(flips, flips_of(gated, downs, for_down), routing_weights, strict=True):
             own.append(more * routing_weight)
     expected = Twin(rows, [np.vstack(own) for own in flips])
     return (forward, [table, chosen, gate, up, down, norm, biases], width), expected
@@ -204,6 +205,14 @@ def test_a_mixture(platform, case):
     kernel, scaling = case.split("-")
     model, expected = mixture(scaling, 256 if platform == "emulator" else 640, 256)
     assert check(platform, model, expected, KERNELS[kernel], counts_on(platform)) == {SCALINGS[scaling]}
+
+
+@pytest.mark.parametrize(("platform", "case"), cases(*EVERY, quick=(), gpu_only=set(EVERY) - {"wgmma-blocks"}))
+def test_a_mixture_with_half_a_block_and_a_16_bit_down(platform, case):
+    kernel, scaling = case.split("-")
+    model, expected = mixture(scaling, 256 if platform == "emulator" else 640, 192)
+    tuning = replace(KERNELS[kernel], wgmma_expert_load=0, wgmma_expert_waves=0)
+    assert check(platform, model, expected, tuning, counts_on(platform)) == {SCALINGS[scaling]}
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,12 @@ struct Panels {
     const u8* matrix;
     int part_step, row_block;
 
+    // Whether the matrix ends within the first half of every panel.
+    INLINE bool is_half() const {
+        return PANELS == PARTS && PANEL_ROWS == 128 && 0 < WIDTH % 128 && WIDTH % 128 <= 64 &&
+               row_block == ROW_BLOCKS - 1;
+    }
+
     // Where one of a stage's tiles lies in its part.
     INLINE int in_part(int own) const {
         return row_block * (BLOCK_COLUMNS / 16) + own / PANEL_TILES / PARTS * PANEL_TILES + own % PANEL_TILES;
@@ -126,7 +132,8 @@ struct Fp8Sums {
 };
 
 // Finishes one of a lane's two tokens. A `Row` says whether it `exists`, and has the `index` of its row of the output
-// and the `first_column` there. Its `operands<N>(column)` are the formula's inputs after the parts.
+// and the `first_column` there. Its `operands<N>(column)` are the formula's inputs after the parts. If it is
+// PACKED, it is written as moe_pack.cu would leave it.
 template <class Row> struct Fp8Epilogue {
     const Fp8Sums& sums;
     const Row& row;
@@ -186,7 +193,7 @@ template <class Row> struct Fp8Epilogue {
             octets[octet / 4].at[octet % 4] = to_pair(Type(OUTPUT), pair.at[0], pair.at[1]);
         }
         UNROLL for (int chunk = 0; chunk < BLOCK_COLUMNS / 32; chunk++) {
-            const Octet octet = transpose_words(octets[chunk]);
+            const Octet octet = Row::PACKED ? octets[chunk] : transpose_words(octets[chunk]);
             const int column = first_column + 32 * chunk + lane_index() % 4 * 8;
             if (row.exists && is_inside(column)) store_as(static_cast<u16*>(output) + place(column), octet);
         }

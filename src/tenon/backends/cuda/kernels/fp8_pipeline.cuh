@@ -44,17 +44,19 @@ struct Fp8Ring {
         if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 
-    // By one thread.
-    INLINE void fetch_weights(const Panels& panels, int unit) const {
+    // By one thread: of each panel, so many TILES from `first` on.
+    template <int TILES = PANEL_TILES> INLINE void fetch_weights(const Panels& panels, int unit, int first = 0) const {
         constexpr int SCALE_BYTES = sizeof shared.weight_scales[0][0];
-        const int scales = has_weight_scales(unit) ? STAGE_TILES / SCALED_TILES : 0;
-        signal_after_bytes(filled(), sizeof shared.weights[0] + scales * SCALE_BYTES);
-        UNROLL for (int own = 0; own < STAGE_TILES; own++) {
+        const int scales = has_weight_scales(unit) && first % SCALED_TILES == 0 ? ceil_div(TILES, SCALED_TILES) : 0;
+        signal_after_bytes(filled(), PANELS * (TILES * TILE_CODES + scales * SCALE_BYTES));
+        UNROLL for (int i = 0; i < PANELS * TILES; i++) {
+            const int own = i / TILES * PANEL_TILES + first + i % TILES;
             const u8* from = panels.tile(own) + unit * UNIT_BYTES;
             copy_counted(shared.weights[stage] + own * TILE_CODES, from, TILE_CODES, filled());
         }
-        if (has_weight_scales(unit))
-            UNROLL for (int own = 0; own < STAGE_TILES; own += SCALED_TILES) {
+        if (scales)
+            UNROLL for (int i = 0; i < PANELS * TILES; i += smaller(TILES, SCALED_TILES)) {
+                const int own = i / TILES * PANEL_TILES + first + i % TILES;
                 const u8* from = panels.tile(own) + unit * UNIT_BYTES + ENTRIES_AT;
                 copy_counted(shared.weight_scales[stage][own], from, SCALE_BYTES, filled());
             }
@@ -70,8 +72,8 @@ struct Fp8Ring {
 
     // Multiplies a stage by its `inputs`. Unless it is the LAST, the wait for the next stage hides behind its WGMMAs,
     // and the loading of that one's inputs behind its scaling.
-    template <bool LAST>
-    INLINE void multiply_stage(Fp8Sums& sums, float (&products)[PANEL_OCTETS][4], u32 (&inputs)[4][4]) {
+    template <bool LAST, int OCTETS>
+    INLINE void multiply_stage(Fp8Sums& sums, float (&products)[OCTETS][4], u32 (&inputs)[4][4]) {
         Fp8Ring next = *this;
         next.advance();
         pin(inputs);
@@ -81,7 +83,7 @@ struct Fp8Ring {
             pin(products);
             wgmma_fence();
             UNROLL for (int step = 0; step < 4; step++)
-                wgmma_e4m3<PANEL_ROWS>(products, inputs[step], lines, step, step > 0);
+                wgmma_e4m3<8 * OCTETS>(products, inputs[step], lines, step, step > 0);
             wgmma_commit();
             const auto factors = sums.factors(shared, stage, warp, panel);
             if (moves_on) next.wait_until_filled();
@@ -89,7 +91,7 @@ struct Fp8Ring {
             pin(products);
             if (moves_on && SCALING != BY_GROUP) release();
             if (moves_on) load_inputs(inputs, shared, next.stage, warp);
-            UNROLL for (int tile = 0; tile < PANEL_TILES; tile++)
+            UNROLL for (int tile = 0; tile < OCTETS / 2; tile++)
                 sums.add(shared, stage, panel, tile, products + 2 * tile, factors);
             pin(sums.at[panel]);
         }
@@ -98,9 +100,9 @@ struct Fp8Ring {
         advance();
     }
 
-    // A consumer warp's share of a work tile.
-    INLINE void multiply(Fp8Sums& sums) {
-        float products[PANEL_OCTETS][4];
+    // A consumer warp's share of a work tile, for the first ROWS of each panel.
+    template <int ROWS = PANEL_ROWS> INLINE void multiply(Fp8Sums& sums) {
+        float products[ROWS / 8][4];
         u32 inputs[4][4];
         wait_until_filled();
         load_inputs(inputs, shared, stage, warp);

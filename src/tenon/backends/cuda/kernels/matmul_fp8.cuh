@@ -16,6 +16,7 @@ constexpr int BAND = 2048 / TOKENS;  // token blocks
 // A token, for `Fp8Epilogue`.
 struct OutputRow {
     static constexpr int OPERAND_COUNT = OPERANDS, first_column = 0;
+    static constexpr bool PACKED = false;
     const Args& args;
     u32 index;
     bool exists = index < args.tokens;

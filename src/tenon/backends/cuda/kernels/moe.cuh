@@ -55,11 +55,12 @@ template <int ROW_BLOCKS, class Action> INLINE void for_each_row_block(const Gro
         return number / ROW_BLOCKS < count ? groups[number / ROW_BLOCKS] : Group{};
     };
     Group next = group_of(blockIdx.x);
-    ROLLED for (u32 number = blockIdx.x;; number += gridDim.x) {
+    ROLLED for (u32 number = blockIdx.x, wave = 0;; number += gridDim.x, wave++) {
         const Group group = {uniform(next.expert), uniform(next.first), uniform(next.count)};
         if (group.count == 0) return;
         next = group_of(number + gridDim.x);
-        action(group, int((number + number / ROW_BLOCKS) % ROW_BLOCKS));
+        const u32 rotation = gridDim.x % ROW_BLOCKS ? number / ROW_BLOCKS : wave;  // so that a block meets every one
+        action(group, int((number + rotation) % ROW_BLOCKS));
         __syncwarp();  // which lets the compiler keep a ring's position in uniform registers
     }
 }

@@ -13,11 +13,12 @@ struct Args {
     BiasTables bias_tables;
 };
 
-static_assert(WIDTH % 8 == 0);
+static_assert(WIDTH % (PACKED_OUTPUT ? 64 : 8) == 0);
 
 // A token's slot, for `Fp8Epilogue`.
 struct OutputSlot {
     static constexpr int OPERAND_COUNT = BIAS_TABLES;
+    static constexpr bool PACKED = PACKED_OUTPUT;
     template <int N> struct BiasValues {
         Vector<float, N> of[larger(BIAS_TABLES, 1)];
     };

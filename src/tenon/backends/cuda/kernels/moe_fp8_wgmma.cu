@@ -3,15 +3,23 @@
 #include "fp8_pipeline.cuh"
 #include "moe_fp8.cuh"
 
-constexpr int PRODUCER_THREADS = THREADS - 32 * CONSUMER_WARPS;
+constexpr int PRODUCER_THREADS = THREADS - 32 * CONSUMER_WARPS, PRODUCER_WARPS = PRODUCER_THREADS / 32;
+// Each of the producer's warps fetches so many tiles of each panel. One alone could not start the copies fast enough.
+constexpr int WARP_TILES = PANEL_TILES / PRODUCER_WARPS;
 
 INLINE void produce(const Args& args, const WorkTile& work, Fp8Ring& ring) {
     if (work.group.expert == ABSENT) return;
     const InputGather<PRODUCER_THREADS> gather([&](int token) { return work.input_line(args, token); });
+    const Panels panels = work.panels(args);
+    const int first_tile = (ring.warp - CONSUMER_WARPS) * WARP_TILES;
+    const bool is_needed = !panels.is_half() || first_tile < PANEL_TILES / 2;
     ROLLED for (int unit = 0; unit < UNITS; unit++, ring.advance()) {
         ring.wait_until_emptied();
-        if (ring.warp == CONSUMER_WARPS && is_elected()) ring.fetch_weights(work.panels(args), unit);
         gather.fetch(ring.shared, ring.stage, args.input, unit, work.group.count);
+        if (is_elected()) {
+            if (is_needed) ring.fetch_weights<WARP_TILES>(panels, unit, first_tile);
+            else signal(ring.filled());
+        }
         signal_after_copies(ring.filled());
     }
 }
@@ -22,7 +30,8 @@ INLINE void consume(const Args& args, const WorkTile& work, Fp8Ring& ring) {
     if (ring.warp / 4 * 64 < work.group.count) {
         const auto pairs = work.own_pairs(args, ring.warp);
         Fp8Sums sums;
-        if (!is_absent) ring.multiply(sums);
+        if (!is_absent && work.panels(args).is_half()) ring.multiply<PANEL_ROWS / 2>(sums);
+        else if (!is_absent) ring.multiply(sums);
         work.finish(args, sums, ring.warp, pairs);
     } else if (!is_absent) {
         ring.skip();
@@ -32,7 +41,7 @@ INLINE void consume(const Args& args, const WorkTile& work, Fp8Ring& ring) {
 KERNEL(1) {
     let_next_kernel_start();
     Fp8Ring ring;
-    ring.initialise(PRODUCER_THREADS + 1);
+    ring.initialise(PRODUCER_THREADS + PRODUCER_WARPS);
     wait_for_inputs();
     if (ring.warp >= CONSUMER_WARPS) {
         keep_registers<PRODUCER_REGISTERS>();

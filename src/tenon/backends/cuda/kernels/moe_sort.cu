@@ -1,28 +1,16 @@
 // A counting sort of (token, slot) pairs by expert. Their order within an expert is left to chance, as no result
-// depends on it. Each block counts all the pairs, so that none waits for another, and places a slice of them.
-#include "moe_sort.cuh"
+// depends on it. Each block places a slice of the pairs. So that none waits for another, it first counts them all,
+// unless they are so many that moe_count.cu has done that.
+#include "moe_pairs.cuh"
 
 struct Args {
     Group* groups;
     int* order;
     const float* ids;
-    const int* tokens;  // how many are real: a bucket's padding chooses no experts
+    const int* tokens;
     i64 most_groups;
+    const int* slice_counts;  // moe_count.cu's, or null
 };
-
-// Calls action(pair, expert) for the pairs from `start` up to `stop`.
-template <class Action> INLINE void for_each_pair(const Args& args, int start, int stop, Action action) {
-    constexpr int EACH = 8;  // loads in flight
-    for (int first = start + threadIdx.x; first < stop; first += EACH * THREADS) {
-        float ids[EACH];
-        UNROLL for (int j = 0; j < EACH; j++) {
-            const u32 pair = smaller(first + j * THREADS, stop - 1);
-            ids[j] = args.ids[pair / TOP_K * IDS_STRIDE + pair % TOP_K];
-        }
-        UNROLL for (int j = 0; j < EACH; j++)
-            if (first + j * THREADS < stop) action(first + j * THREADS, expert_with(ids[j]));
-    }
-}
 
 INLINE int groups_for(u32 count) { return (count + TOKENS - 1) / TOKENS; }
 
@@ -47,13 +35,19 @@ INLINE void write_groups(Group* groups, int expert, int first, int count) {
 KERNEL(1) {
     let_next_kernel_start();
     __shared__ int counts[ABSENT + 1], next[ABSENT + 1], used;
-    const int pairs = *args.tokens * TOP_K, slice = ceil_div(pairs, gridDim.x);
-    const int start = smaller(blockIdx.x * slice, pairs), stop = smaller(start + slice, pairs);
+    const Pairs pairs(args.ids, *args.tokens);
     for (int expert = threadIdx.x; expert <= ABSENT; expert += THREADS) counts[expert] = next[expert] = 0;
     __syncthreads();
     wait_for_inputs();
 
-    for_each_pair(args, 0, pairs, [&](int pair, int expert) { atomicAdd((pair < start ? next : counts) + expert, 1); });
+    if (args.slice_counts) {
+        _Pragma("unroll 8") for (u32 i = threadIdx.x; i < gridDim.x * (ABSENT + 1); i += THREADS)
+            atomicAdd((i / (ABSENT + 1) < blockIdx.x ? next : counts) + i % (ABSENT + 1), args.slice_counts[i]);
+    } else {
+        pairs.for_each(0, pairs.count, [&](int pair, int expert) {
+            atomicAdd((pair < pairs.start ? next : counts) + expert, 1);
+        });
+    }
     __syncthreads();
     for (int expert = threadIdx.x; expert <= ABSENT; expert += THREADS) counts[expert] += next[expert];
     __syncthreads();
@@ -69,5 +63,7 @@ KERNEL(1) {
 
     if (blockIdx.x == 0)
         for (int group = used + threadIdx.x; group < args.most_groups; group += THREADS) args.groups[group] = {};
-    for_each_pair(args, start, stop, [&](int pair, int expert) { args.order[atomicAdd(next + expert, 1)] = pair; });
+    pairs.for_each(pairs.start, pairs.stop, [&](int pair, int expert) {
+        args.order[atomicAdd(next + expert, 1)] = pair;
+    });
 }

@@ -19,6 +19,7 @@ from tenon.formats.quant import fp8
 from tenon.util.maths import ceil_div, round_up
 
 SORT_THREADS, SORT_BLOCK_PAIRS, MAX_SORT_BLOCKS = 512, 2048, 32
+MOST_RECOUNTING_BLOCKS = 4  # of a sort, that each count all its pairs: for more, a launch of moe_count.cu pays
 PACKED_COLUMNS = 64  # a packed row has a multiple of these
 # Slots wait for their weighted sum in 16 bits, divided by this. An output can be too large for f16 though no input is.
 SLOT_SCALE = 32
@@ -29,6 +30,7 @@ class MoeLowering:
         self._emit = emit
         # Gate, up and down share one sort.
         self._sorted: dict[tuple[Value, int, tuple[int, ...]], tuple[TensorRef, TensorRef, int]] = {}
+        self._counted: dict[tuple[Value, int], TensorRef] = {}
         # Inputs in packed rows: by their value, norm, type and columns.
         self._packed: dict[tuple[Value, ops.RmsNorm | None, Type, int], TensorRef] = {}
 
@@ -128,15 +130,13 @@ class MoeLowering:
         )
 
     def _wgmma(self, fused: Experts) -> None:
-        output, packed = self._emit.tensor(fused.slots), self._is_read_packed(fused)
-        self._wgmma_gemm(fused, fused.formula, output, packed)
-        if packed:
-            self._packed[fused.slots, None, output.type, fused.weights[0].shape[1]] = output
+        output = self._emit.tensor(fused.slots)
+        self._wgmma_gemm(fused, fused.formula, output, self._packs(fused))
 
     def _fp8(self, fused: Experts) -> None:
         emit, has_whole_lines = self._emit, fused.weights[0].shape[1] % fp8.BLOCK == 0
         output = emit.output_for_readers(fused.slots) if has_whole_lines else emit.tensor(fused.slots)
-        self._fp8_gemm(fused, fused.formula, output)
+        self._fp8_gemm(fused, fused.formula, output, self._packs(fused))
 
     def _summed(self, fused: Experts, gemm: Callable[[Experts, Formula, TensorRef], None]) -> None:
         """Emits a grouped GEMM of many tokens, with the weighted sum after it."""
@@ -172,7 +172,7 @@ class MoeLowering:
         arguments = output, matrix, source, groups, order, most_groups, *self._bias_tables(fused)
         emit.call(kernel, (min(tiling.row_blocks * most_groups, emit.target.card.processors), 1), arguments)
 
-    def _fp8_gemm(self, fused: Experts, formula: Formula, output: TensorRef) -> None:
+    def _fp8_gemm(self, fused: Experts, formula: Formula, output: TensorRef, packed_output: bool = False) -> None:
         emit, (experts, width, _) = self._emit, fused.weights[0].shape
         tiling = tile_fp8_experts(emit.target.card, emit.target.tuning)
         source, _ = emit.input_of(fused)
@@ -185,6 +185,7 @@ class MoeLowering:
             **self._constants(fused, source, output),
             **tiling.constants(),
             scaling=emit.resident.scaling(fused.weights),
+            packed_output=packed_output,
         )
         row_blocks = tiling.row_blocks(len(fused.weights), width)
         grid = (
@@ -195,11 +196,11 @@ class MoeLowering:
         matrices = *output.with_scales(), emit.resident.matrices[fused.weights], *source.with_scales()
         emit.call(kernel, grid, (*matrices, groups, order, most_groups, *self._bias_tables(fused)))
 
-    def _is_read_packed(self, fused: Experts) -> bool:
-        """Whether only moe_wgmma.cu reads these slots, each as a row of its input. They are then packed as written."""
+    def _packs(self, fused: Experts) -> bool:
+        """Whether slots are to be written packed, as only moe_wgmma.cu reads them, each as a row. It notes if so."""
         emit, slots, width = self._emit, fused.slots, fused.weights[0].shape[1]
         readers = emit.target.program.readers[slots]
-        return (
+        packs = (
             width % PACKED_COLUMNS == 0
             and emit.tensor(slots).type != Type.F32  # so each reader rounds them to its own type, with no norm
             and all(
@@ -207,6 +208,9 @@ class MoeLowering:
                 for x in readers
             )
         )
+        if packs:
+            self._packed[slots, None, emit.tensor(slots).type, width] = emit.tensor(slots)
+        return packs
 
     def _packed_input(self, fused: Experts) -> TensorRef:
         """The input in the packed rows that kernels/moe_pack.cu explains."""
@@ -242,9 +246,18 @@ class MoeLowering:
             )
             kernel = with_resources(kernel, static_bytes=8 * experts)
             blocks = min(ceil_div(pairs, SORT_BLOCK_PAIRS), MAX_SORT_BLOCKS)
-            emit.call(kernel, (blocks, 1), (groups, order, tensor, emit.real_rows(ids), most_groups))
+            counts = self._slice_counts(ids, experts, blocks) if blocks > MOST_RECOUNTING_BLOCKS else 0
+            emit.call(kernel, (blocks, 1), (groups, order, tensor, emit.real_rows(ids), most_groups, counts))
             self._sorted[key] = groups, order, most_groups
         return self._sorted[key]
+
+    def _slice_counts(self, ids: Value, experts: int, slices: int) -> TensorRef:
+        if (key := (ids, experts)) not in self._counted:
+            emit, tensor = self._emit, self._emit.tensor(ids)
+            counts = self._counted[key] = emit.buffer(1, slices * (experts + 1), Type.F32)
+            kernel = specialise("moe_count", SORT_THREADS, experts=experts, top_k=ids.width, ids_stride=tensor.stride)
+            emit.call(kernel, (slices, 1), (counts, tensor, emit.real_rows(ids)))
+        return self._counted[key]
 
     def _constants(self, fused: Experts, source: TensorRef, output: TensorRef) -> dict[str, Constant]:
         """The constants of kernels/moe.cuh, with the strides of the input and the output."""
