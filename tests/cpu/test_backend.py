@@ -113,4 +113,5 @@ def test_layers_share_their_kernels_and_no_name_reaches_them(tmp_path):
 @pytest.mark.parametrize("format", [format for format in LAYOUTS if format not in GRID_FORMATS])
 def test_packing_adds_at_most_two_percent(format):
     values, size = blocks.SIZES[format]
+    size += 4 * format.startswith("q4_k128")  # Q4_K's kernels want a byte for each 32 columns
     assert LAYOUTS[format].row_bytes(256) <= 1.02 * 256 / values * size

@@ -19,8 +19,10 @@ from tenon.core.sampling import Sampler, Sampling
 from tenon.formats.weight import Weight
 
 pytestmark = pytest.mark.usefixtures("toolchain")
-FORMATS = [format for format in LAYOUTS if format not in GRID_FORMATS]  # which have tests of their own
-CASES = [pytest.param(format, marks=pytest.mark.slow if format.endswith("affine") else ()) for format in FORMATS]
+# Grid formats have tests of their own. Those with bf16 or f32 scales differ only in how these are loaded.
+FORMATS = [format for format in LAYOUTS if format not in GRID_FORMATS and not format.endswith(("_bf16", "_f32"))]
+SLOW = "q6_affine", "q8_affine", "q8_zero", "q4_k128_bf16", "q4_k128_f32", "q8_affine_bf16", "q8_zero_f32", "q5_0_f32"
+CASES = [*(x for x in FORMATS if x not in SLOW), *(pytest.param(format, marks=pytest.mark.slow) for format in SLOW)]
 
 
 @pytest.mark.parametrize("format", CASES)
@@ -41,12 +43,12 @@ def test_matmul(format):
     np.testing.assert_array_equal(probe.run(sizes=range(1, 10)), y)
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if isinstance(LAYOUTS[name], Integers)])
+@pytest.mark.parametrize("format", [x for x in FORMATS if isinstance(LAYOUTS[x], Integers) and x != "q8_zero"])
 def test_largest_codes_do_not_overflow(format):
     raw = tiny_gguf.random_blocks(format, 77, 512)
     blocks = raw.reshape(77, 512 // LAYOUTS[format].span, -1)
     at = tiny_gguf.SCALE_AT.get(format, 0)
-    floats = slice(at, at + (1 if format == "mxfp4" else 4 if format in tiny_gguf.MINIMUM else 2))
+    floats = slice(at, at + (1 if format == "mxfp4" else 4 if LAYOUTS[format].minimum else 2))
     scales = blocks[..., floats].copy()
     for row, byte in enumerate([0xFF, 0x00, 0x80, 0x7F, 0x77]):
         blocks[row] = byte

@@ -82,7 +82,7 @@ def refuse_to_pin(monkeypatch, staging_bytes):
 
 @pytest.mark.parametrize(("platform", "format"), cases(*FORMATS, "f32", "tq1_0", quick=["mxfp4"]))
 def test_the_cpus_panels_become_the_bytes_that_the_file_would(platform, format):
-    columns = 768 if blocks.SIZES[format][0] == 256 else 384 if format in ("fp8", "q4_k128") else 320
+    columns = 768 if blocks.SIZES[format][0] == 256 else 384 if blocks.SIZES[format][0] == 128 else 320
     flat = matrix(format, 3 * 72, columns)
     weight, device = Weight("experts", (3, 72, columns), format, flat.read), open_device(platform)
     try:

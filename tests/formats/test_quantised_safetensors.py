@@ -43,17 +43,21 @@ CASES = {
     "gptq, last group short": (partial(write.gptq, group=256), GPTQ | {"group_size": 256}, "q4_0"),
     "gptq, zero points": (partial(write.gptq, symmetric=False), ASYMMETRIC, "q4_k128"),
     "gptq v2": (partial(write.gptq, symmetric=False, version=2), ASYMMETRIC | {"format": "gptq_v2"}, "q4_k128"),
-    "gptq 2": (partial(write.gptq, bits=2, symmetric=False), ASYMMETRIC, "q4_0"),
+    "gptq 2": (partial(write.gptq, bits=2, symmetric=False), ASYMMETRIC, "q4_k128"),
+    "gptq 2, 64": (partial(write.gptq, bits=2, group=64, symmetric=False), ASYMMETRIC, "q4_0"),
     "gptq 3": (partial(write.gptq, bits=3), GPTQ, "q4_0"),
     "gptq 8": (partial(write.gptq, bits=8), GPTQ, "q8_0"),
+    "gptq 8, zero points": (partial(write.gptq, bits=8, symmetric=False), ASYMMETRIC, "q8_zero"),
     "gptq act-order": (ACT_ORDER, GPTQ, "q4_0"),
     "awq": (write.awq, AWQ, "q4_k128"),
     "awq 64": (partial(write.awq, group=64), AWQ | {"group_size": 64}, "q5_0"),
     "w4a16": (write.pack_quantized, COMPRESSED, "q4_0"),
     "w4a16, all": (partial(write.pack_quantized, symmetric=False, act_order=True), COMPRESSED, "q4_k128"),
-    "w4a16 16": (partial(write.pack_quantized, group=16), COMPRESSED, "f16"),
+    "w4a16 16": (partial(write.pack_quantized, group=16), COMPRESSED, "f32"),
     "w8a16": (partial(write.pack_quantized, bits=8), COMPRESSED, "q8_0"),
+    "w8a16, zero points": (partial(write.pack_quantized, bits=8, symmetric=False), COMPRESSED, "q8_zero"),
     "w8a8": (write.w8a8, COMPRESSED, "q8_0"),
+    "w8a8, zero points": (partial(write.w8a8, symmetric=False), COMPRESSED, "q8_zero"),
     "fp8 by tensor": (write.fp8, MODELOPT, "fp8"),
     "fp8 by row": (partial(write.fp8, block=(1, 10**6)), COMPRESSED, "fp8"),
     "fp8 by block": (partial(write.fp8, block=(128, 128)), COMPRESSED, "fp8"),
@@ -65,6 +69,13 @@ CASES = {
     "mlx 5": (partial(write.mlx, bits=5), MLX, "q5_1"),
     "mlx 6": (partial(write.mlx, bits=6), MLX, "q6_affine"),
     "mlx 8": (partial(write.mlx, bits=8), MLX, "q8_affine"),
+    "mlx 4, 16": (partial(write.mlx, group=16), MLX | {"group_size": 16}, "f32"),
+}
+CASES |= {
+    f"{name}, {type}": (partial(make, scale_type=type), settings, format if format == "f32" else f"{format}_{type}")
+    for name, (make, settings, format) in CASES.items()
+    for type in ("bf16", "f32")
+    if not format.startswith(("fp8", "nvfp4"))
 }
 
 
@@ -88,14 +99,7 @@ def test_repacking_keeps_every_value(case, tmp_path):
     if weight.column_order:
         values = values[:, weight.column_order.values()[0].astype(int)]
     pieces = [weight.values(start, stop) for start, stop in ((0, 3), (3, 3), (3, 77), (77, 999))]
-    np.testing.assert_array_equal(np.concatenate(pieces), values.astype(np.float16) if format == "f16" else values)
-
-
-def test_zero_points_of_8_bits_keep_every_code_and_round_only_the_minimum(tmp_path):
-    tensors, values = write.gptq(np.random.default_rng(0), (160, 384), bits=8, symmetric=False)
-    weight = joined(tmp_path, tensors, ASYMMETRIC)
-    steps = (weight.values() - values).reshape(160, 3, 128) / tensors["scales"].T[..., None]
-    assert weight.format == "q8_affine" and np.abs(steps).max() <= 1 / 16 and (steps == steps[..., :1]).all()
+    np.testing.assert_array_equal(np.concatenate(pieces), values)
 
 
 @pytest.mark.parametrize("case", ["gptq act-order", "awq", "w4a16, all", "w8a8", "fp8 by block", "nvfp4", "mlx 4"])
@@ -122,6 +126,7 @@ def test_each_missing_misshapen_or_mistyped_tensor_is_refused(case, tmp_path):
         ("gptq act-order", "g_idx", -5, "does not deal its columns"),
         ("gptq", "qzeros", 0, "off centre"),
         ("awq", "scales", np.nan, "NaN"),
+        ("w8a8, f32", "weight_scale", 1e6, "huge"),
         ("mlx 4", "biases", np.inf, "NaN"),
         ("fp8 by row", "weight_scale", np.nan, "not finite"),
         ("nvfp4, packed", "weight_global_scale", 0, "weight_global_scale 0"),
@@ -131,7 +136,7 @@ def test_each_missing_misshapen_or_mistyped_tensor_is_refused(case, tmp_path):
 def test_a_damaged_value_is_refused(case, part, value, message, tmp_path):
     make, settings, _ = CASES[case]
     tensors, _ = make(np.random.default_rng(0), (160, 384))
-    tensors[part].flat[0] = value
+    tensors[part][(0,) * tensors[part].ndim] = value
     with pytest.raises(TenonError, match=message):
         joined(tmp_path, tensors, settings).values()
 

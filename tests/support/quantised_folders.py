@@ -20,26 +20,39 @@ def pack(codes, bits):
     return np.ascontiguousarray(np.packbits(stream, axis=-1, bitorder="little")).view(np.int32)
 
 
-def integers(rng, shape, bits, group, symmetric, act_order=False):
-    """Codes, scales, zero points, each column's group, and the values."""
+def in_type(values, scale_type):
+    if scale_type == "f16":
+        return values.astype(np.float16)
+    return torch.tensor(values).to({"bf16": torch.bfloat16, "f32": torch.float32}[scale_type])
+
+
+def as_floats(tensor):
+    return as_torch(tensor).float().numpy()
+
+
+def integers(rng, shape, bits, group, symmetric, act_order=False, scale_type="f16"):
+    """Codes, scales, zero points, each column's group, and the values. Some scales may be too small for f16."""
     columns = shape[-1]
     groups = np.arange(columns) // (group or columns)
     groups = rng.permutation(groups) if act_order else groups
     small = (*shape[:-1], groups.max() + 1)
     codes = rng.integers(0, 1 << bits, shape)
     zeros = np.full(small, 1 << bits - 1) if symmetric else rng.integers(0, 1 << bits, small)
-    scales = (rng.uniform(1, 4, small) / 2**bits / columns**0.5).astype(np.float16)
+    scales = rng.uniform(1, 4, small) / 2**bits / columns**0.5
+    if scale_type != "f16":
+        scales[..., ::7, :] *= 2.0 ** (bits - 16)
+    scales = in_type(scales, scale_type)
     return (
         codes,
         scales,
         zeros,
         groups,
-        ((codes - zeros[..., groups]) * scales[..., groups].astype(float)).astype(np.float32),
+        (codes - zeros[..., groups]).astype(np.float32) * as_floats(scales)[..., groups],
     )
 
 
-def gptq(rng, shape, bits=4, group=128, symmetric=True, act_order=False, version=1):
-    codes, scales, zeros, groups, values = integers(rng, shape, bits, group, symmetric, act_order)
+def gptq(rng, shape, bits=4, group=128, symmetric=True, act_order=False, version=1, scale_type="f16"):
+    codes, scales, zeros, groups, values = integers(rng, shape, bits, group, symmetric, act_order, scale_type)
     packed_zeros = pack(zeros.T, bits)
     if version == 1:
         packed_zeros = pack(zeros.T - 1, 3) if bits == 3 else packed_zeros - pack(np.ones_like(zeros.T), bits)
@@ -47,23 +60,24 @@ def gptq(rng, shape, bits=4, group=128, symmetric=True, act_order=False, version
     return tensors | {"g_idx": groups.astype(np.int32)}, values
 
 
-def awq(rng, shape, group=128):
-    codes, scales, zeros, _, values = integers(rng, shape, 4, group, symmetric=False)
+def awq(rng, shape, group=128, scale_type="f16"):
+    codes, scales, zeros, _, values = integers(rng, shape, 4, group, symmetric=False, scale_type=scale_type)
     shuffled = np.arange(shape[0]).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(-1)
     return {"qweight": pack(codes[shuffled].T, 4), "qzeros": pack(zeros[shuffled].T, 4), "scales": scales.T}, values
 
 
-def pack_quantized(rng, shape, bits=4, group=128, symmetric=True, act_order=False):
-    codes, scales, zeros, groups, values = integers(rng, shape, bits, group, symmetric, act_order)
+def pack_quantized(rng, shape, bits=4, group=128, symmetric=True, act_order=False, scale_type="f16"):
+    codes, scales, zeros, groups, values = integers(rng, shape, bits, group, symmetric, act_order, scale_type)
     tensors = {"weight_packed": pack(codes, bits), "weight_scale": scales, "weight_shape": np.array(shape)}
     if not symmetric:
         tensors["weight_zero_point"] = pack(zeros.T, bits).T
     return tensors | ({"weight_g_idx": groups.astype(np.int32)} if act_order else {}), values
 
 
-def w8a8(rng, shape):
-    codes, scales, _, _, values = integers(rng, shape, 8, None, symmetric=True)
-    return {"weight": (codes - 128).astype(np.int8), "weight_scale": scales, "input_scale": np.ones(1)}, values
+def w8a8(rng, shape, symmetric=True, scale_type="f16"):
+    codes, scales, zeros, _, values = integers(rng, shape, 8, None, symmetric, scale_type=scale_type)
+    tensors = {"weight": (codes - 128).astype(np.int8), "weight_scale": scales, "input_scale": np.ones(1)}
+    return tensors | ({} if symmetric else {"weight_zero_point": (zeros - 128).astype(np.int8)}), values
 
 
 def e4m3(values):
@@ -88,15 +102,17 @@ def nvfp4(rng, shape, parts=("weight", "weight_scale_2")):
     return tensors | {"input_scale": np.float32(1)}, FP4[codes] * factors.repeat(16, axis=1) * outer
 
 
-def mlx(rng, shape, bits=4):
-    codes, scales, _, groups, _ = integers(rng, shape, bits, 64, symmetric=True)
-    biases = (scales * -rng.uniform(0.4, 0.6, scales.shape) * 2**bits).astype(np.float16)
-    values = codes.astype(np.float32) * scales[..., groups] + biases[..., groups]
+def mlx(rng, shape, bits=4, group=64, scale_type="f16"):
+    """Its groups need not have values of both signs. Scales have at most 16 bits, so a product needs no rounding."""
+    codes, scales, _, groups, _ = integers(rng, shape, bits, group, symmetric=True, scale_type=scale_type)
+    scales = in_type((as_floats(scales).view(np.uint32) & 0xFFFFFF00).view(np.float32), scale_type)
+    biases = in_type(rng.uniform(-2.5, 0.5, scales.shape).round(2) / shape[-1] ** 0.5, scale_type)
+    values = codes.astype(np.float32) * as_floats(scales)[..., groups] + as_floats(biases)[..., groups]
     return {"weight": pack(codes, bits).view(np.uint32), "scales": scales, "biases": biases}, values
 
 
 def as_torch(tensor):
-    return tensor if isinstance(tensor, torch.Tensor) else torch.from_numpy(np.array(tensor, order="C"))
+    return tensor.contiguous() if isinstance(tensor, torch.Tensor) else torch.from_numpy(np.array(tensor, order="C"))
 
 
 def save(folder, config, tensors):

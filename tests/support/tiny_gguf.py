@@ -7,18 +7,17 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tenon.formats.quant import blocks as our_blocks
+from tenon.formats.quant.affine_blocks import BLOCKS
 
 FLOATS = ["f32", "f16", "bf16"]
 FAST = ["f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl",
         "iq4_xs", "mxfp4"]  # fmt: skip
-OURS = ["q4_k128", "q6_affine", "q8_affine"]  # blocks that GGUF lacks
+OURS = [format for format in BLOCKS if format not in FAST]  # blocks that GGUF lacks
 
 # Where a block keeps its f16 scale, if not first.
 SCALE_AT = {"q2_k": 80, "q3_k": 108, "q6_k": 208, "tq1_0": 52, "tq2_0": 64}
 # Formats with a second f16, for the minimum: the multiple of the scale that centres the values.
-MINIMUM = {"q4_1": -7.5, "q5_1": -15.5, "q2_k": 1.5, "q4_k": 7.5, "q5_k": 15.5, "q4_k128": -7.5,
-           "q6_affine": -31.5, "q8_affine": 20}  # fmt: skip
+MINIMUM = {"q4_1": -7.5, "q5_1": -15.5, "q2_k": 1.5, "q4_k": 7.5, "q5_k": 15.5}
 
 VOCAB, HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM = 320, 256, 512, 4, 2, 64  # of `write_random`
 
@@ -35,15 +34,15 @@ def random_blocks(format, rows, columns, seed=0):
     format, rng, wanted = format.lower(), np.random.default_rng(seed), columns**-0.5
     if format in FLOATS:
         return gguf.quantize(rng.normal(0, wanted, (rows, columns)).astype(np.float32), kind(format)).view(np.uint8)
-    is_ours = format in OURS
-    values, size = our_blocks.SIZES[format] if is_ours else gguf.GGML_QUANT_SIZES[kind(format)]
+    if format in OURS:
+        return _random_affine(BLOCKS[format], rows * columns, wanted, rng).reshape(rows, -1)
+    values, size = gguf.GGML_QUANT_SIZES[kind(format)]
     assert columns % values == 0
     count = rows * columns // values
     blocks = rng.integers(0, 256, (count, size), np.uint8)
 
     def shortfall():
-        values = our_blocks.decode(blocks, format) if is_ours else gguf.dequantize(blocks[:4096], kind(format))
-        return wanted / values.std()
+        return wanted / gguf.dequantize(blocks[:4096], kind(format)).std()
 
     if format == "mxfp4":  # its scale is one byte, a power of two
         blocks[:, 0] = rng.integers(126, 130, count)
@@ -55,6 +54,14 @@ def random_blocks(format, rows, columns, seed=0):
     set_scales(blocks, format, scales)
     set_scales(blocks, format, scales * shortfall())
     return blocks.reshape(rows, -1)
+
+
+def _random_affine(block, values, deviation, rng):
+    count, levels = values // block.values, 1 << block.bits
+    scales = rng.choice([-1, 1], count) * rng.uniform(0.5, 1.5, count) * deviation * 3 / levels
+    biases, zero_points = -scales * levels * rng.uniform(0.35, 0.65, count), rng.integers(0, levels, count)
+    factors = np.stack([scales, *[biases] * block.has_bias, *[zero_points] * block.has_zero_point], axis=1)
+    return block.encode(factors.astype(np.float32), rng.integers(0, levels, (count, block.values), np.uint8))
 
 
 def set_scales(blocks, format, scales):

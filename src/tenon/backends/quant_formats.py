@@ -1,11 +1,14 @@
 """One record for each quantised format that has kernels. Each back end derives its layout in memory from it.
 
 A weight is value(code) * scale + minimum. A span of columns shares an f16 scale, and an f16 minimum if the format has
-them. In a two-level format, each group of a span multiplies those by small integers of its own.
+them. In a two-level format, each group of a span multiplies those by small integers of its own. With
+zero points, it is (code - zero point) * scale.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+
+from tenon.formats.quant.affine_blocks import BLOCKS
 
 
 class Codebook(IntEnum):
@@ -19,7 +22,7 @@ class Codebook(IntEnum):
 
 @dataclass(frozen=True)
 class QuantFormat:
-    name: str
+    name: str  # with f16 scales
     bits: int  # of a code
     zero: int = 0  # the code that stands for 0, in a linear codebook
     minimum: bool = False
@@ -30,6 +33,8 @@ class QuantFormat:
     codebook: Codebook = Codebook.LINEAR
     power_scale: bool = False  # the span's scale is a power of two, in one byte
     float_scales: bool = False  # the span's scale is an f32, and any scales of its groups are E4M3
+    zero_points: bool = False  # a span has its zero point in place of a minimum
+    scale_type: str = "f16"  # and that of the minimum
 
 
 QUANT_FORMATS = {
@@ -41,11 +46,12 @@ QUANT_FORMATS = {
         QuantFormat("q5_0", bits=5, zero=16),
         QuantFormat("q5_1", bits=5, minimum=True),
         QuantFormat("q6_affine", bits=6, minimum=True),
-        QuantFormat("q8_affine", bits=8, zero=128, minimum=True),
+        QuantFormat("q8_affine", bits=8, minimum=True),
+        QuantFormat("q8_zero", bits=8, minimum=True, zero_points=True),
         QuantFormat("q2_k", bits=2, minimum=True, span=256, group=16, scale_bits=4),
         QuantFormat("q3_k", bits=3, zero=4, span=256, group=16, scale_bits=6, scale_zero=32),
         QuantFormat("q4_k", bits=4, minimum=True, span=256, scale_bits=6),
-        QuantFormat("q4_k128", bits=4, minimum=True, span=128, scale_bits=4),
+        QuantFormat("q4_k128", bits=4, minimum=True, span=128, group=128, zero_points=True),
         QuantFormat("q5_k", bits=5, minimum=True, span=256, scale_bits=6),
         QuantFormat("q6_k", bits=6, zero=32, span=256, group=16, scale_bits=8, scale_zero=128),
         QuantFormat("iq4_nl", bits=4, codebook=Codebook.IQ4),
@@ -54,4 +60,8 @@ QUANT_FORMATS = {
         QuantFormat("fp8", bits=8, span=128, group=128, codebook=Codebook.E4M3, float_scales=True),
         QuantFormat("nvfp4_scaled", bits=4, span=64, group=16, codebook=Codebook.E2M1, float_scales=True),
     )
+}
+# Those, and the ones that integer checkpoints become if their scales are bf16 or f32.
+EVERY_FORMAT = QUANT_FORMATS | {
+    name: replace(QUANT_FORMATS[x.kind], scale_type=x.scale_type) for name, x in BLOCKS.items()
 }

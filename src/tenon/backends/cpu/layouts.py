@@ -7,8 +7,9 @@ import numpy as np
 
 from tenon.backends.cpu.target import Target
 from tenon.backends.grid_formats import GRID_FORMATS, GridFormat, grid_codes, packed_entries
-from tenon.backends.quant_formats import QUANT_FORMATS, Codebook, QuantFormat
+from tenon.backends.quant_formats import EVERY_FORMAT, Codebook, QuantFormat
 from tenon.formats.quant import blocks
+from tenon.formats.quant.affine_blocks import SCALE_BYTES
 from tenon.util.maths import ceil_div
 
 Constants = dict[str, int | float | tuple[int, ...]]
@@ -71,6 +72,8 @@ class Integers:
     scale_zero: int = 0  # what is stored for a group's scale of 0
     table: tuple[int, ...] = ()  # if given, a code stands for its entry here
     power_scale: bool = False  # the span's scale is a power of two, in one byte
+    zero_points: bool = False  # the minimum is the scale times a zero point
+    scale_type: str = "f16"  # and that of the minimum
     centred: bool = False  # see kernels/linear_avx2.c for both
     flipped: bool = False
     kind = "int"
@@ -80,7 +83,7 @@ class Integers:
         scale_quads = self.span // self.group // 4 * (2 if self.minimum else 1)
         low_bits = 8 if self.scale_bits == 8 else 4
         scale_words = sum(ceil_div(scale_quads * bits, 8) for bits in (low_bits, self.scale_bits - low_bits))
-        factor_bytes = (1 if self.power_scale else 2) + (2 if self.minimum else 0)
+        factor_bytes = 1 if self.power_scale else SCALE_BYTES[self.scale_type] * (1 + self.minimum)
         span_bytes = factor_bytes + 4 * scale_words + self.span * self.bits // 8
         return columns // self.span * span_bytes
 
@@ -101,7 +104,8 @@ class Integers:
     def constants(self, target: Target) -> Constants:
         table = tuple((value + self.zero) % 256 for value in self.table)
         return {
-            f"FORMAT_{self.format.upper()}": 1,
+            f"FORMAT_{self.format.removesuffix(f'_{self.scale_type}').upper()}": 1,
+            f"SCALES_{self.scale_type.upper()}": 1,
             "BLOCK_BYTES": blocks.SIZES[self.format][1],
             "SPAN_BYTES": self.row_bytes(self.span),
             "WIDE": target.int_tile[0],
@@ -113,6 +117,7 @@ class Integers:
             "SCALE_BITS": self.scale_bits,
             "SCALE_ZERO": self.scale_zero,
             "POWER_SCALE": self.power_scale,
+            "ZERO_POINTS": self.zero_points,
             **({"TABLE": table} if table else {}),
         }
 
@@ -151,12 +156,14 @@ DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 TABLES = {Codebook.IQ4: (NON_LINEAR, 128), Codebook.E2M1: (DOUBLED_FP4, 12)}
 
 
-def _quantised_layout(format: QuantFormat) -> Layout:
+def _quantised_layout(name: str, format: QuantFormat) -> Layout:
     if format.float_scales:
-        return Floats(format.name)
-    table, zero = TABLES.get(format.codebook, ((), format.zero))
+        return Floats(name)
+    table, zero = TABLES.get(format.codebook, ((), 128 if format.bits == 8 else format.zero))
+    if format.zero_points and format.span > 32:  # each group has a scale of 1, and the zero point as its minimum
+        format = replace(format, group=32, scale_bits=4)
     return Integers(
-        format.name,
+        name,
         format.bits,
         zero=zero,
         minimum=format.minimum,
@@ -166,6 +173,8 @@ def _quantised_layout(format: QuantFormat) -> Layout:
         scale_zero=format.scale_zero,
         table=table,
         power_scale=format.power_scale,
+        zero_points=format.zero_points,
+        scale_type=format.scale_type,
     )
 
 
@@ -175,7 +184,7 @@ def _grid_layout(format: GridFormat) -> Layout:
 
 
 LAYOUTS: dict[str, Layout] = {name: Floats(name) for name in ("f32", "f16", "bf16")}
-LAYOUTS |= {name: _quantised_layout(format) for name, format in QUANT_FORMATS.items()}
+LAYOUTS |= {name: _quantised_layout(name, format) for name, format in EVERY_FORMAT.items()}
 LAYOUTS |= {name: _grid_layout(format) for name, format in GRID_FORMATS.items()}
 
 

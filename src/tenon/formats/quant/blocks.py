@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon.errors import TenonError
-from tenon.formats.quant import fp8, nvfp4, q4_k128, wide_affine
+from tenon.formats.quant import affine_blocks, fp8, nvfp4
 
 
 class _Sizes(dict[str, tuple[int, int]]):
@@ -36,9 +36,9 @@ SIZES = _Sizes(PLAIN | {
     "iq2_s": (256, 82), "iq2_xs": (256, 74), "iq2_xxs": (256, 66), "iq1_m": (256, 56), "iq1_s": (256, 50),
     "fp8": (128, 132),  # not one of GGUF's: see fp8.py
     "nvfp4_scaled": (64, 40),  # nor is this: see nvfp4.py
-    "q4_k128": (128, 72),  # nor this: see q4_k128.py
-    "q6_affine": (32, 28), "q8_affine": (32, 36),  # nor these: see wide_affine.py
 })  # fmt: skip
+_OWN_AFFINE = {format: block for format, block in affine_blocks.BLOCKS.items() if format not in SIZES}
+SIZES.update({format: (block.values, block.size) for format, block in _OWN_AFFINE.items()})
 
 
 def decode(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
@@ -56,10 +56,8 @@ def decode(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
         return fp8.decode(raw)
     if format == "nvfp4_scaled":
         return nvfp4.decode(raw)
-    if format == "q4_k128":
-        return q4_k128.decode(raw)
-    if format in wide_affine.BLOCK_BYTES:
-        return wide_affine.decode(raw, format)
+    if format in _OWN_AFFINE:
+        return _OWN_AFFINE[format].decode(raw)
     if format in PLAIN:  # integers and 8-bit floats mean nothing without scales, which other tensors hold
         raise _undecodable(format)
     if raw.size == 0:

@@ -51,7 +51,7 @@ def gptq(module: ModuleTensors, settings: Mapping[str, Any]) -> Weight:
         return unpacked(np.ascontiguousarray(stored_words()[:, start:stop].T).view(np.uint8), bits)
 
     affine = Affine(
-        f"{module.name}.weight", (rows, columns), bits, group, codes, _rows(stored_scales),
+        f"{module.name}.weight", (rows, columns), bits, group, scales.format, codes, _rows(stored_scales),
         None if is_symmetric else _rows(stored_zeros),
     )  # fmt: skip
     return _in_group_order(module, affine, "g_idx")
@@ -89,8 +89,8 @@ def awq(module: ModuleTensors, settings: Mapping[str, Any]) -> Weight:
     def codes(start: int, stop: int) -> Bytes:
         return by_output(stored_words(), start, stop)
 
-    name = f"{module.name}.weight"
-    return repacked(Affine(name, (rows, columns), 4, group, codes, _rows(stored_scales), _rows(stored_zeros)))
+    rest = codes, _rows(stored_scales), _rows(stored_zeros)
+    return repacked(Affine(f"{module.name}.weight", (rows, columns), 4, group, scales.format, *rest))
 
 
 def packed(module: ModuleTensors) -> Weight:
@@ -117,7 +117,7 @@ def packed(module: ModuleTensors) -> Weight:
         return unpacked(words.read(start, stop), bits)[:, :columns]
 
     group = _group_size(module, columns, scales.columns)
-    affine = Affine(f"{module.name}.weight", (rows, columns), bits, group, codes, scales.values, zeros)
+    affine = Affine(f"{module.name}.weight", (rows, columns), bits, group, scales.format, codes, scales.values, zeros)
     return _in_group_order(module, affine, "weight_g_idx")
 
 
@@ -139,7 +139,7 @@ def int8(module: ModuleTensors) -> Weight:
     if "weight_zero_point" in module and _whole(points := module.take("weight_zero_point", ["i8"], scales.shape)).any():
         zeros = by_row(unsigned(points))
     group = _group_size(module, signed.columns, scales.columns)
-    affine = Affine(signed.name, signed.shape, 8, group, unsigned(signed), by_row(scales.values), zeros)
+    affine = Affine(signed.name, signed.shape, 8, group, scales.format, unsigned(signed), by_row(scales.values), zeros)
     return _in_group_order(module, affine, "weight_g_idx")
 
 
@@ -147,7 +147,7 @@ def mlx_affine(module: ModuleTensors, group: object) -> Weight:
     """MLX packs its codes along the inputs, and has a scale and a bias for each group. The bits differ by module."""
     words = module.matrix("weight", ["u32"], may_be_stack=True)
     scales = module.take("scales", FLOATS)
-    biases = module.take("biases", FLOATS, scales.shape)
+    biases = module.take("biases", [scales.format], scales.shape)
     if type(group) is not int or group < 1 or scales.shape[:-1] != words.shape[:-1]:
         raise module.damaged(f"has scales that do not fit its weight and its group_size, {group!r:.20}")
     columns = scales.columns * group
@@ -159,7 +159,7 @@ def mlx_affine(module: ModuleTensors, group: object) -> Weight:
         return unpacked(words.read(start, stop), bits)
 
     shape = (*words.shape[:-1], columns)
-    return repacked(Affine(words.name, shape, bits, group, codes, scales.values, biases=biases.values))
+    return repacked(Affine(words.name, shape, bits, group, scales.format, codes, scales.values, biases=biases.values))
 
 
 def _group_size(module: ModuleTensors, columns: int, groups: int, stated: object = None) -> int:

@@ -81,7 +81,7 @@ def joined(weights: Mapping[str, Weight], settings: Settings) -> Weights:
     if widened > 0.05 * sum(weight.nbytes for weight in result.values()):
         notice(
             f"No kernel takes some of this checkpoint's codes as they are, so {size_text(widened)} of its weights are "
-            "held in 16 bits. quant='q8_0' halves that."
+            "held in 32 bits. quant='f16' halves that, and quant='q8_0' halves it again."
         )
     if method == MLX:
         return {MLX_EXPERTS.sub(".experts.", name): weight for name, weight in result.items()}

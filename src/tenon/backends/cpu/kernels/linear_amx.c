@@ -57,7 +57,7 @@ INLINE void unpack_span(Unpacked *restrict to, const Span *restrict span) {
   UNROLLED for (int w = 0; w < WIDE; w++) {
     to->scale[w] = span_scale(span, w);
 #if MINIMUM
-    to->minimum[w] = from_f16(span->minimum[w]);
+    to->minimum[w] = span_minimum(span, w);
 #endif
 #if MINIMUM && GROUPS > 1
     UNROLLED for (int pair = 0; pair < GROUPS / 2; pair++)

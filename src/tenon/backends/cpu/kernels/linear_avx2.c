@@ -99,7 +99,7 @@ INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, co
 #endif
   }
 #if MINIMUM
-  EACH_VECTOR(v) factor[v] = load_f16(SPAN_OF(v)->minimum + v % WIDE);
+  EACH_VECTOR(v) factor[v] = span_minimum(SPAN_OF(v), v % WIDE);
 #if GROUPS == 1
   EACH_SUM(r, v) SUM(r, v) = fused(factor[v], splat(INPUT(r)->sum), SUM(r, v));
 #else

@@ -56,7 +56,7 @@ INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets a
     const Span *span = STREAM_SPAN;
     vf(*sum)[WIDE] = sums[stream];
 #if MINIMUM
-    EACH(r, w) sum[r][w] = fused(from_f16(span->minimum[w]), splat(INPUT(r)->sum), sum[r][w]);
+    EACH(r, w) sum[r][w] = fused(span_minimum(span, w), splat(INPUT(r)->sum), sum[r][w]);
 #endif
 #if ZERO
     EACH(r, w) total[r][w] = splat_int(INPUT(r)->start);
@@ -84,7 +84,7 @@ INLINE void tile(const char *panel, const char *inputs, char *outputs, const Off
         scales[group][w] = (scale_quad(span, w, group / 4) >> group % 4 * 8 & 255) - SCALE_ZERO;
     EACH(r, w) total[r][w] = MINIMUM || ZERO ? weighed_sums(span, w, INPUT(r), MINIMUM ? GROUPS / 4 : 0) : splat_int(0);
 #if MINIMUM
-    EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), from_f16(span->minimum[w]) * INPUT(r)->scale, OUTPUT(r, w));
+    EACH(r, w) OUTPUT(r, w) = fused(to_float(total[r][w]), span_minimum(span, w) * INPUT(r)->scale, OUTPUT(r, w));
 #endif
     EACH(r, w) total[r][w] *= -ZERO;
     ROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)

@@ -1,14 +1,22 @@
 // GGUF's blocks -> panels, with nothing lost. This is the only kernel that knows one GGUF type from another.
 #include "panel_int.h"
 
+enum { FACTOR_BYTES = sizeof(Factors) / LANES };
+
 // A block with every integer in a byte of its own, and in the order of the columns.
 typedef struct {
-  u16 scale, minimum;
+  u32 scale, minimum;
   u8 group_scales[32];  // the groups' scales, then their minimums
   u8 codes[SPAN];
 } Block;
 
 INLINE u16 half_at(const u8 *bytes) { return bytes[0] | bytes[1] << 8; }
+
+// The scale and any minimum of a block that starts with them.
+INLINE void read_factors(const u8 *bytes, Block *block) {
+  copy_bytes(&block->scale, bytes, FACTOR_BYTES);
+  if (MINIMUM) copy_bytes(&block->minimum, bytes + FACTOR_BYTES, FACTOR_BYTES);
+}
 
 // GGUF's usual packing: in each run of `run` bytes, the lowest `width` bits of all come first, then the next bits, and
 // so on. Adds such fields to `count` integers, from bit `to` up.
@@ -33,19 +41,17 @@ INLINE void spread_fifth_bits(u8 *codes, const u8 *bytes) {
 
 INLINE void read_block(const u8 *restrict bytes, Block *restrict block) {
   u8 *codes = block->codes, *scales = block->group_scales;
-#if FORMAT_Q8_0 || FORMAT_Q8_AFFINE
-  block->scale = half_at(bytes);
-  if (MINIMUM) block->minimum = half_at(bytes + 2);
+#if FORMAT_Q8_0 || FORMAT_Q8_AFFINE || FORMAT_Q8_ZERO
+  read_factors(bytes, block);
   for (int i = 0; i < 32; i++) codes[i] = bytes[BLOCK_BYTES - 32 + i] + ZERO;
 #elif FORMAT_MXFP4
-  block->scale = bytes[0];
+  read_factors(bytes, block);
   spread(codes, bytes + 1, 32, 16, 4, 0);
 #elif FORMAT_Q4_0 || FORMAT_Q4_1 || FORMAT_Q5_0 || FORMAT_Q5_1 || FORMAT_Q6_AFFINE || FORMAT_IQ4_NL
-  block->scale = half_at(bytes);
-  if (MINIMUM) block->minimum = half_at(bytes + 2);
+  read_factors(bytes, block);
   spread(codes, bytes + BLOCK_BYTES - 16, 32, 16, 4, 0);
   if (BITS == 5) spread_fifth_bits(codes, bytes + BLOCK_BYTES - 20);
-  if (BITS == 6) spread(codes, bytes + 4, 32, 8, 2, 4);
+  if (BITS == 6) spread(codes, bytes + BLOCK_BYTES - 24, 32, 8, 2, 4);
 #elif FORMAT_Q2_K
   spread(scales, bytes, 32, 16, 4, 0);
   spread(codes, bytes + 16, 256, 32, 2, 0);
@@ -65,10 +71,13 @@ INLINE void read_block(const u8 *restrict bytes, Block *restrict block) {
   }
   spread(codes, bytes + BLOCK_BYTES - 128, 256, 32, 4, 0);
   if (BITS == 5) spread(codes, bytes + 16, 256, 32, 1, 4);
-#elif FORMAT_Q4_K128
-  block->scale = half_at(bytes), block->minimum = half_at(bytes + 2);
-  spread(scales, bytes + 4, 8, 4, 4, 0);
-  for (int i = 0; i < 64; i++) codes[2 * i] = bytes[8 + i] & 15, codes[2 * i + 1] = bytes[8 + i] >> 4;
+#elif FORMAT_Q4_K128  // the span's minimum is its scale negated, and each group multiplies that by the zero point
+  read_factors(bytes, block);
+  Factors zero_point = {0};
+  copy_bytes(&zero_point, &block->minimum, FACTOR_BYTES);
+  for (int i = 0; i < GROUPS; i++) scales[i] = 1, scales[GROUPS + i] = (int)load_factors(&zero_point)[0];
+  block->minimum = block->scale ^ 1u << (8 * FACTOR_BYTES - 1);
+  spread(codes, bytes + BLOCK_BYTES - 64, 128, 16, 4, 0);
 #elif FORMAT_Q6_K
   spread(codes, bytes, 256, 64, 4, 0);
   spread(codes, bytes + 128, 256, 32, 2, 4);
@@ -113,10 +122,10 @@ void pack(const u8 *restrict source, i64 rows, i64 columns, Span *restrict panel
       for (int row = 0; row < MIN(PANEL_ROWS, rows - first); row++) {
         Block block = {0};
         read_block(source + ((first + row) * spans + s) * BLOCK_BYTES, &block);
-        int w = row / LANES, lane = row % LANES, scale_bytes = POWER_SCALE ? 1 : 2;
-        copy_bytes((char *)panels->scale + scale_bytes * row, &block.scale, scale_bytes);
+        int w = row / LANES, lane = row % LANES;
+        copy_bytes((char *)panels->scale + FACTOR_BYTES * row, &block.scale, FACTOR_BYTES);
 #if MINIMUM
-        copy_bytes((char *)panels->minimum + 2 * row, &block.minimum, 2);
+        copy_bytes((char *)panels->minimum + FACTOR_BYTES * row, &block.minimum, FACTOR_BYTES);
 #endif
 #if GROUPS > 1
         write_quads(panels->group_scales[w], lane, block.group_scales, SCALE_QUADS, SCALE_BITS);

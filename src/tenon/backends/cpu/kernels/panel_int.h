@@ -27,14 +27,18 @@
 #define VECTORS(quads, bits) (LOW_VECTORS(quads, bits) + CEIL_DIV((quads) * ((bits) - LOW_BITS(bits)), 8))
 #define SCALE_QUADS (GROUPS / 4 * (1 + MINIMUM))  // the groups' scales, then their minimums
 
-typedef struct {
 #if POWER_SCALE
-  vbyte scale[WIDE];
+typedef vbyte Factors;
+#elif SCALES_F32
+typedef vf Factors;
 #else
-  vhalf scale[WIDE];
+typedef vhalf Factors;
 #endif
+
+typedef struct {
+  Factors scale[WIDE];
 #if MINIMUM
-  vhalf minimum[WIDE];
+  Factors minimum[WIDE];  // as the file has it, which `span_minimum` explains
 #endif
 #if GROUPS > 1
   vu group_scales[WIDE][VECTORS(SCALE_QUADS, SCALE_BITS)];
@@ -66,16 +70,36 @@ INLINE vi code_quad(const vu *unit, int index) {
   return codes;
 }
 
-INLINE vf span_scale(const Span *span, int w) {
+INLINE vf load_factors(const Factors *factors) {
 #if POWER_SCALE  // 2^(byte - 128), of which the two smallest are subnormal
-  vu power = __builtin_convertvector(span->scale[w], vu) & 255;
+  vu power = __builtin_convertvector(*factors, vu) & 255;
   return choose(power < 2, (vf)((power + 1) << 21), (vf)((power - 1) << 23));
-#elif DIVISOR
-  return load_f16(span->scale + w) * (1.f / DIVISOR);
+#elif SCALES_F32
+  return *factors;
+#elif SCALES_BF16
+  return (vf)(__builtin_convertvector(*factors, vu) << 16);
 #else
-  return load_f16(span->scale + w);
+  return load_f16(factors);
 #endif
 }
+
+INLINE vf span_scale(const Span *span, int w) {
+#if DIVISOR
+  return load_factors(span->scale + w) * (1.f / DIVISOR);
+#else
+  return load_factors(span->scale + w);
+#endif
+}
+
+#if MINIMUM
+// Codes of 8 bits are multiplied less 128, so their minimum is the value of that code. No type but f32 would hold it.
+INLINE vf span_minimum(const Span *span, int w) {
+  vf stored = load_factors(span->minimum + w);
+  if (BITS < 8) return stored;
+  if (ZERO_POINTS) return (128 - stored) * span_scale(span, w);
+  return fused(span_scale(span, w), splat(128), stored);
+}
+#endif
 
 #if GROUPS > 1
 INLINE vi scale_quad(const Span *span, int w, int index) {
@@ -101,16 +125,20 @@ INLINE void unpack_row(const char *weights, i64 row, float *out) {
     for (int group = 0; group < GROUPS; group++) {
       float scale = span_scale(span, w)[lane], minimum = 0;
 #if MINIMUM
-      minimum = from_f16(span->minimum[w])[lane];
+      minimum = load_factors(span->minimum + w)[lane];
 #endif
 #if GROUPS > 1
       scale *= (scale_quad(span, w, group / 4)[lane] >> group % 4 * 8 & 255) - SCALE_ZERO;
+      if (ZERO_POINTS) minimum = 1;
       if (MINIMUM) minimum *= scale_quad(span, w, (GROUPS + group) / 4)[lane] >> group % 4 * 8 & 255;
 #endif
       for (int column = group * GROUP; column < (group + 1) * GROUP; column += 4) {
         int q = column % UNIT / 4;
         i32 codes = code_quad(span->codes[column / UNIT][w], QUAD_OF(q, lane))[LANE_OF(q, lane)];
-        for (int i = 0; i < 4; i++, codes >>= 8) *out++ = scale * (SIGNED ? (i8)codes : (u8)codes - ZERO) + minimum;
+        for (int i = 0; i < 4; i++, codes >>= 8) {
+          int code = (SIGNED ? (i8)codes : (u8)codes - ZERO) + (MINIMUM && BITS == 8) * 128;
+          *out++ = ZERO_POINTS ? scale * (code - minimum) : scale * code + minimum;
+        }
       }
     }
   }

@@ -4,7 +4,10 @@
 #include "pack_weights.cuh"
 
 constexpr bool IS_FP8 = FLOAT_SCALES && CODEBOOK == E4M3, IS_NVFP4 = FLOAT_SCALES && CODEBOOK == E2M1;
-constexpr int GROUPS = TWO_LEVEL ? SPAN / GROUP : 1, SCALE_QUADS = GROUPS / 4 * FIELDS, VECTOR_BYTES = 4 * LANES;
+// The CPU holds the zero point of a long span as the multiple of each 32 columns' minimum.
+constexpr bool POINT_IS_MULTIPLE = ZERO_POINTS && SCALE_BITS;
+constexpr int GROUPS = TWO_LEVEL ? SPAN / GROUP : POINT_IS_MULTIPLE ? SPAN / 32 : 1;
+constexpr int SCALE_QUADS = GROUPS / 4 * FIELDS, VECTOR_BYTES = 4 * LANES;
 
 constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
 constexpr int low_vectors(int quads, int bits) { return ceil_div(quads * low_bits(bits), 8); }
@@ -12,8 +15,8 @@ constexpr int vectors(int quads, int bits) {
     return low_vectors(quads, bits) + ceil_div(quads * (bits - low_bits(bits)), 8);
 }
 
-constexpr int MINIMUMS_AT = PANEL_ROWS * (POWER_SCALE ? 1 : 2), MULTIPLES_AT = MINIMUMS_AT + OFFSET * PANEL_ROWS * 2;
-constexpr int CODES_AT = MULTIPLES_AT + (TWO_LEVEL ? PANEL_ROWS * 4 * vectors(SCALE_QUADS, SCALE_BITS) : 0);
+constexpr int MINIMUMS_AT = PANEL_ROWS * (POWER_SCALE ? 1 : FACTOR_BYTES), MULTIPLES_AT = FIELDS * MINIMUMS_AT;
+constexpr int CODES_AT = MULTIPLES_AT + (GROUPS > 1 ? PANEL_ROWS * 4 * vectors(SCALE_QUADS, SCALE_BITS) : 0);
 
 // A lane's four integers of a quad, a byte for each.
 template <int QUADS, int BITS> INLINE u32 read_quad(const u8* first, u32 quad, u32 lane) {
@@ -53,7 +56,11 @@ struct InSpan {
         if (IS_FP8) return fp8_factor(load_as<float>(span + 4 * row) / 256);
         if (IS_NVFP4)
             return nvfp4_factor(load_as<float>(span + 4 * row) / 128, span[(4 + column / 16) * PANEL_ROWS + row]);
-        return POWER_SCALE ? mxfp4_factor(span[row]) : load_as<u16>(span + which * MINIMUMS_AT + 2 * row);
+        if (POWER_SCALE) return mxfp4_factor(span[row]);
+        if (POINT_IS_MULTIPLE && which)
+            return SCALE_TYPE == F32 ? __float_as_uint(multiple(1)) : to_pair(Type(SCALE_TYPE), multiple(1), 0);
+        const u8* const at = span + which * MINIMUMS_AT + FACTOR_BYTES * row;
+        return SCALE_TYPE == F32 ? load_as<u32>(at) : load_as<u16>(at);
     }
 
     INLINE int multiple(int which) const {

@@ -39,12 +39,14 @@ INLINE void multiply_codes(float (&sums)[4], const u8* unit, const u8* input, in
     float inputs[4] = {};  // each group's sum
     if constexpr (OFFSET || CODE_ZERO) multiply_octets<Type(HALF)>(inputs, ONES, ONES, x);
     UNROLL for (int own = 0; own < CHUNK_GROUPS; own++) {
-        const auto fields = load_scales(unit, (t * 32 + own * 16) / GROUP, g);
+        const FloatScales fields(unit, (t * 32 + own * 16) / GROUP, g);
         UNROLL for (int lower = 0; lower < 2; lower++) {
-            const float bare = dots[2 * lower + own] * (ADDED_CODES ? 1 : BARE_FACTOR);
-            const float values = CODE_ZERO ? bare - CODE_ZERO * inputs[own] : bare;
-            sums[2 * lower] += f16_to_float(fields.at[0] >> 16 * lower) * values;
-            if (OFFSET) sums[2 * lower] += f16_to_float(fields.at[FIELDS - 1] >> 16 * lower) * inputs[own];
+            constexpr float SHIFT = 1.0f / (1 << SCALE_SHIFT);
+            const float bare = dots[2 * lower + own] * ((ADDED_CODES ? 1 : BARE_FACTOR) * SHIFT);
+            const float offset = fields.at[FIELDS - 1][lower], zero = ZERO_POINTS ? CODE_ZERO + offset : CODE_ZERO;
+            const float values = ZERO_POINTS || CODE_ZERO ? bare - zero * SHIFT * inputs[own] : bare;
+            sums[2 * lower] += fields.at[0][lower] * values;
+            if (OFFSET && !ZERO_POINTS) sums[2 * lower] += offset * inputs[own];
         }
     }
 }

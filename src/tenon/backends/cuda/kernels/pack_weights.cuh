@@ -1,7 +1,10 @@
 // Writes the device's layout, padded with zeros. `source.at(row, column)` has the eight weights from there on: whether
 // they exist, each one's `value` or `code`, and the `factor` and the `multiple` of their scale (0) or offset (1).
+// A factor is the bits of a SCALE_TYPE.
 #pragma once
 #include "weight_layout.cuh"
+
+constexpr int FACTOR_BYTES = SCALE_TYPE == F32 ? 4 : 2;
 
 template <class Source> INLINE void pack_dense(u8* matrix, const Source& source, int tile, int unit, int lane) {
     for (int row = tile * 16 + lane / 8; row < tile * 16 + 16; row += 4) {
@@ -37,12 +40,15 @@ template <class Source> INLINE void pack_scales(u8* to, const Source& source, in
     for (int index = lane; index < ENTRIES * FIELDS * 2; index += 32) {
         const int lower = index % 2, which = index / 2 % FIELDS, entry = index / (2 * FIELDS);
         const auto from = source.at(tile * 16 + lower * 8 + entry % 8, unit * UNIT_COLUMNS + entry / 8 * GROUP);
-        const u16 factor = from.exists() ? from.factor(which) : 0;
+        const u32 factor = from.exists() ? from.factor(which) : 0;
         if (TWO_LEVEL) {
             to[ENTRIES_AT + index] = 128 + (from.exists() ? from.multiple(which) : 0);
-            if (entry < 8) store_as(to + FACTORS_AT + 2 * index, factor);
+            if (entry < 8) store_as<u16>(to + FACTORS_AT + 2 * index, factor);
+        } else if (SCALE_TYPE == F32) {
+            store_as(to + ENTRIES_AT + 4 * index, factor);
         } else {
-            store_as(to + ENTRIES_AT + 2 * index, factor);
+            const float shifted = to_float(BF16, factor) * (which ? 1 : 1 << SCALE_SHIFT);
+            store_as<u16>(to + ENTRIES_AT + 2 * index, SCALE_TYPE == BF16 ? f16_pair(shifted, 0) : factor);
         }
     }
 }

@@ -9,6 +9,9 @@
 //   but for E4M3 a line for each row, as e4m3_lines.cuh describes;
 //   for each GROUP columns and each g: the scales of rows g and g + 8, then their offsets if OFFSET;
 //   if TWO_LEVEL those are bytes, and for each g follow the f16 that multiply them.
+// With ZERO_POINTS the offsets are those, and a weight is (code - zero point) * scale.
+// Scales of the SCALE_TYPE F32 stay so. Those of BF16 become f16 times 2^SCALE_SHIFT, which holds all from 2^-27 to 63:
+// the products with smaller ones vanish in f16 anyway. Their values are divided by as much.
 // The units of IQ1 to IQ3 are in grid_layout.cuh.
 #pragma once
 #include "e4m3_lines.cuh"
@@ -19,7 +22,8 @@ enum Codebook { LINEAR, IQ4, E2M1, E4M3 };
 constexpr bool DENSE = LOW_BITS == 16;
 constexpr int UNIT_COLUMNS = DENSE ? 64 : 128, CHUNKS = UNIT_COLUMNS / 32, UNITS = ceil_div(COLUMNS, UNIT_COLUMNS);
 constexpr int PADDED_COLUMNS = UNITS * UNIT_COLUMNS;
-constexpr int FIELDS = OFFSET ? 2 : 1, ENTRY_BYTES = FIELDS * (TWO_LEVEL ? 2 : 4), ENTRIES = 8 * UNIT_COLUMNS / GROUP;
+constexpr int SCALE_SHIFT = SCALE_TYPE == BF16 ? 10 : 0, FIELDS = OFFSET ? 2 : 1, ENTRIES = 8 * UNIT_COLUMNS / GROUP;
+constexpr int ENTRY_BYTES = FIELDS * (TWO_LEVEL ? 2 : SCALE_TYPE == F32 ? 8 : 4);
 constexpr int HIGH_AT = 256 * LOW_BITS, ENTRIES_AT = HIGH_AT + 256 * HIGH_BITS;
 constexpr int FACTORS_AT = ENTRIES_AT + ENTRIES * ENTRY_BYTES;
 static_assert(HAS_GRID || UNIT_BYTES == (DENSE ? 2048 : FACTORS_AT + (TWO_LEVEL ? 32 * FIELDS : 0)));
@@ -138,6 +142,14 @@ struct PlaneCodes {
         if constexpr (CODEBOOK == E2M1) return pair_multiply(bare(i), 0x78007800);
         return pair_subtract(bare(i, power_plus(bit_shift(i), 0)), power_plus(bit_shift(i), BARE_ZERO));
     }
+
+    // The same for linear codes, less any `zero_point`, and over 2^SCALE_SHIFT.
+    INLINE u32 shifted_values(int i, u32 zero_point) const {
+        constexpr u32 SIGNS = 0x80008000, SHIFT = (SCALE_SHIFT << 10) * 0x10001u, FACTOR = 0x3c003c00 - SHIFT;
+        u32 start = (power_plus(bit_shift(i), ZERO) - SHIFT) | SIGNS;
+        if constexpr (ZERO_POINTS) start = pair_multiply_add(zero_point, FACTOR | SIGNS, start);
+        return pair_multiply_add(bare(i, power_plus(bit_shift(i), 0)), FACTOR, start);
+    }
 };
 
 template <bool> struct CodesOf { using Type = PlaneCodes; };
@@ -158,19 +170,47 @@ INLINE Vector<u32, FIELDS> load_scales(const u8* unit, int group, int g) {
     return fields;
 }
 
+// The same as floats: [field][lower].
+struct FloatScales {
+    float at[FIELDS][2];
+
+    INLINE FloatScales(const u8* unit, int group, int g) {
+        if constexpr (SCALE_TYPE == F32) {
+            const auto fields = load_as<Vector<float, 2 * FIELDS>>(unit + ENTRIES_AT + (group * 8 + g) * ENTRY_BYTES);
+            UNROLL for (int i = 0; i < 2 * FIELDS; i++) at[i / 2][i % 2] = fields.at[i];
+        } else {
+            const auto fields = load_scales(unit, group, g);
+            UNROLL for (int i = 0; i < 2 * FIELDS; i++) at[i / 2][i % 2] = f16_to_float(fields.at[i / 2] >> i % 2 * 16);
+        }
+    }
+};
+
+template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, const Vector<u32, FIELDS>& fields) {
+    const u32 scale = pair_of(fields.at[0], i >= 4), offset = pair_of(fields.at[FIELDS - 1], i >= 4);
+    u32 pair;
+    if constexpr (ZERO_POINTS || SCALE_SHIFT) pair = codes.shifted_values(i, offset);
+    else pair = codes.values(i);
+    pair = OFFSET && !ZERO_POINTS ? pair_multiply_add(pair, scale, offset) : pair_multiply(pair, scale);
+    return TYPE == BF16 ? bf16_pair(f16_to_float(pair), f16_to_float(pair >> 16)) : pair;
+}
+
+template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, const FloatScales& fields) {
+    const float scale = fields.at[0][i / 4], offset = OFFSET ? fields.at[FIELDS - 1][i / 4] : 0;
+    const auto weight = [&](float value) { return ZERO_POINTS ? (value - offset) * scale : fmaf(value, scale, offset); };
+    const u32 values = codes.values(i);
+    return to_pair(TYPE, weight(f16_to_float(values)), weight(f16_to_float(values >> 16)));
+}
+
 // A lane's weights in one chunk of a quantised unit.
 template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane) {
     const Codes codes(unit, chunk, lane);
-    const auto fields = load_scales(unit, GROUP < 32 ? 2 * chunk + lane % 4 / 2 : chunk * 32 / GROUP, lane / 4);
+    const int group = GROUP < 32 ? 2 * chunk + lane % 4 / 2 : chunk * 32 / GROUP;
+    const auto fields = [&] {
+        if constexpr (SCALE_TYPE == F32) return FloatScales(unit, group, lane / 4);
+        else return load_scales(unit, group, lane / 4);
+    }();
     Fragment weights;
-    UNROLL for (int i = 0; i < 8; i++) {
-        const bool lower = i >= 4;
-        const u32 values = codes.values(i), scale = pair_of(fields.at[0], lower);
-        u32 pair = OFFSET ? pair_multiply_add(values, scale, pair_of(fields.at[FIELDS - 1], lower))
-                          : pair_multiply(values, scale);
-        if constexpr (TYPE == BF16) pair = bf16_pair(f16_to_float(pair), f16_to_float(pair >> 16));
-        (lower ? weights.lower : weights.upper).at[i % 4] = pair;
-    }
+    UNROLL for (int i = 0; i < 8; i++) (i < 4 ? weights.upper : weights.lower).at[i % 4] = scaled<TYPE>(codes, i, fields);
     return weights;
 }
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.cuda.runtime.packed_bf16 import PACKED_UNIT_BYTES
-from tenon.backends.cuda.runtime.weight_layouts import QUANTISED, TILE_ROWS, WeightLayout
+from tenon.backends.cuda.runtime.weight_layouts import TILE_ROWS, WeightLayout
+from tenon.backends.quant_formats import Codebook
 from tenon.util.maths import ceil_div, round_up
 
 TOKEN_TILES = 1, 8, 16, 32, 64  # matmul.cu has a kernel for each
@@ -210,7 +211,8 @@ def tile_matmul(
     # On Hopper, one token goes no slower a batch's way through Q8_0, and faster through a quantised matrix of several
     # waves, such as a head. gemv.cuh would spill registers there.
     has_waves = parts * part_tiles * tuning.single_warps * TILE_ROWS * 4 > card.processors * SUMS_BYTES
-    would_spill = card.has_warpgroups and not layout.dense and (has_waves or layout.zero == QUANTISED["q8_0"].zero)
+    has_bytes = layout.low_bits == 8 and layout.codebook == Codebook.LINEAR
+    would_spill = card.has_warpgroups and not layout.dense and (has_waves or has_bytes)
     like_a_batch = tuning.deterministic or (tokens == 1 and would_spill)
     warps = matmul_warps(card, replace(tuning, deterministic=like_a_batch), layout, columns, tokens)
     gemv = tokens == 1 and not like_a_batch

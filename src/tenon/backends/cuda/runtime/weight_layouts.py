@@ -6,9 +6,10 @@ from enum import IntEnum
 
 import numpy as np
 
+from tenon.backends.cuda.runtime.device import Type
 from tenon.backends.cuda.runtime.kernel import Constant
 from tenon.backends.grid_formats import GRID_FORMATS, GridFormat, grid_codes, packed_entries
-from tenon.backends.quant_formats import QUANT_FORMATS, Codebook, QuantFormat
+from tenon.backends.quant_formats import EVERY_FORMAT, Codebook, QuantFormat
 from tenon.util.maths import ceil_div
 
 TILE_ROWS = 16
@@ -37,6 +38,8 @@ class WeightLayout:
     offset: bool = False
     two_level: bool = False
     codebook: Codebook = Codebook.LINEAR
+    zero_points: bool = False
+    scale_type: Type = Type.F16
 
     @property
     def dense(self) -> bool:
@@ -52,7 +55,7 @@ class WeightLayout:
         if self.dense:
             return codes
         groups = self.unit_columns // self.group
-        row_scales = groups + 2 if self.two_level else 2 * groups
+        row_scales = groups + 2 if self.two_level else (4 if self.scale_type == Type.F32 else 2) * groups
         return codes + TILE_ROWS * row_scales * (2 if self.offset else 1)
 
     @property
@@ -134,6 +137,8 @@ def _quantised_layout(format: QuantFormat) -> WeightLayout:
         offset=format.minimum,
         two_level=format.scale_bits > 0,
         codebook=format.codebook,
+        zero_points=format.zero_points,
+        scale_type=Type[format.scale_type.upper()],
     )
 
 
@@ -144,7 +149,7 @@ def _grid_layout(format: GridFormat) -> GridLayout:
     return GridLayout(low_bits=4, group=format.group, zero=format.levels[-1], grid=format, grid_decoder=decoder)
 
 
-QUANTISED = {name: _quantised_layout(format) for name, format in QUANT_FORMATS.items()}
+QUANTISED = {name: _quantised_layout(format) for name, format in EVERY_FORMAT.items()}
 QUANTISED |= {name: _grid_layout(format) for name, format in GRID_FORMATS.items()}
 
 

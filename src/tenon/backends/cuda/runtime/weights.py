@@ -12,7 +12,7 @@ from tenon.backends.cpu.quantizing import native_readers, progress_label
 from tenon.backends.cuda.runtime.device import Device, Launch, Type
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
 from tenon.backends.cuda.runtime.weight_layouts import QUANTISED, TILE_ROWS, GridLayout, layout_of, tiles_for
-from tenon.backends.quant_formats import QUANT_FORMATS
+from tenon.backends.quant_formats import EVERY_FORMAT, QUANT_FORMATS
 from tenon.errors import TenonError
 from tenon.formats.quant import blocks
 from tenon.formats.weight import Weight
@@ -62,7 +62,7 @@ def pack_kernel(weight: Weight, half: Type) -> Kernel:
         "pack_weights",
         32 * PACK_WARPS,
         **constants,
-        format=FORMAT_NUMBERS.get(format, len(FORMAT_NUMBERS)),
+        format=FORMAT_NUMBERS[EVERY_FORMAT[format].name] if format in EVERY_FORMAT else len(FORMAT_NUMBERS),
         **{f"format_{name}": number for name, number in FORMAT_NUMBERS.items()},
         source=PLAIN.get(format, 0),
     )
