@@ -31,6 +31,7 @@ SHAPE_TITLES = {
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
 }
 USUAL_PROMPT = 512
+GEMMA_VOCABULARY = "ggml-vocab-gemma-4.gguf"
 FORMATS = "F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4"
 PARTS = {
     "speed": Part(
@@ -110,6 +111,13 @@ PARTS = {
         ["1.7B-safetensors"],
         "Seconds to open a model with each `quant`, with the file and the kernels in their caches.",
     ),
+    "tokenizer": Part(
+        overheads.tokenizer,
+        "cpu-tokenizer",
+        [GEMMA_VOCABULARY],
+        "Seconds for a new process to load the tokenizer and encode a question. The GGUF is from the `models` folder "
+        "of llama.cpp's source, to be put in `--files`, and the tokenizer.json is made from it.",
+    ),
     "python": Part(
         overheads.python,
         "cpu-python",
@@ -126,6 +134,8 @@ PARTS = {
 
 
 def model_file(name: str, options: argparse.Namespace) -> str:
+    if name == GEMMA_VOCABULARY:
+        return str(options.files / name)
     if name.rpartition("-")[0] in shape_files.SHAPES:
         return shape_files.model(options.files, name, options.layers)
     return smol_files.model(options.files, name)
@@ -133,6 +143,8 @@ def model_file(name: str, options: argparse.Namespace) -> str:
 
 def titles(name: str, options: argparse.Namespace) -> tuple[str, str]:
     """For a table: the model's name, with the settings that make it a row of its own; and its format."""
+    if name == GEMMA_VOCABULARY:
+        return "Gemma 4", ""
     model, _, kind = name.rpartition("-")
     model = f"SmolLM2-{model}" if model[0].isdigit() else SHAPE_TITLES.get(model, model)
     settings = ""

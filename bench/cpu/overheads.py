@@ -7,6 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+
+from tokenizers import decoders
 
 import tenon
 from bench.cpu.steps import backend_of
@@ -62,6 +65,29 @@ def start(model: str, options: argparse.Namespace) -> dict[str, str]:
         "tensors, MB": f"{sum(weight.nbytes for weight in weights) / 1e6:,.0f}",
         "peak memory, MB": f"{max(peak for _, peak in warm) / 1e6:,.0f}",
     }
+
+
+def tokenizer(model: str, options: argparse.Namespace) -> dict[str, str]:
+    """The seconds that a new process takes to load a GGUF's tokenizer and encode a question; and as tokenizer.json."""
+    program = (
+        "import sys, time\nfrom tenon import load_tokenizer\nstarted = time.perf_counter()\n"
+        "load_tokenizer(sys.argv[1]).encode(sys.argv[2])\nprint(time.perf_counter() - started)"
+    )
+    whole = tenon.load_tokenizer(model)
+    whole.warm_up()
+    backend = whole._vocabulary.backend
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        backend.save(os.path.join(folder, "tokenizer.json"))
+        Path(folder, "config.json").write_text("{}")
+
+        def seconds(path: str) -> float:
+            command = [sys.executable, "-c", program, path, QUESTION]
+            return float(subprocess.check_output(command, env=os.environ | {"TENON_CACHE": cache}))
+
+        first = seconds(folder)
+        from_gguf, later = (statistics.median(seconds(path) for _ in range(options.rounds)) for path in (model, folder))
+    return {"GGUF": f"{from_gguf:.2f}", "tokenizer.json": f"{later:.2f}", "its first start": f"{first:.2f}"}
 
 
 def python(model: str, options: argparse.Namespace) -> dict[str, str]:

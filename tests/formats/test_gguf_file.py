@@ -63,9 +63,13 @@ def test_strings_taken_together_are_those_taken_one_by_one(items):
     assert size == sum(map(len, stored[: len(strings)])) and min(usual - 1, 9) <= len(strings) <= min(usual, 9)
 
 
+def test_a_byte_that_utf8_lacks_does_not_part_a_string():
+    assert gguf_file._short_strings(3 * (struct.pack("<Q", 3) + b"a\xffb"), most=9) == ([], 0)
+
+
 @pytest.mark.parametrize("read_ahead", [1, 1 << 20])
 def test_metadata_of_every_type(path, monkeypatch, read_ahead):
-    monkeypatch.setattr(gguf_file, "READ_AHEAD_BYTES", read_ahead)
+    monkeypatch.setattr(gguf_file, "READ_AHEAD_BYTES", (read_ahead, 4 * read_ahead))
     values = {
         "uint8": 255, "int8": -128, "uint16": 65535, "int16": -32768, "uint32": 2**32 - 1, "int32": -(2**31),
         "uint64": 2**64 - 1, "int64": -(2**63), "float32": 0.25, "float64": 0.1, "bool": True, "string": "日本\0語",

@@ -84,6 +84,15 @@ def test_kimi_splits_as_its_own_tokenizer_does():
     assert [word for word, _ in split.pre_tokenize_str("".join(words))] == words
 
 
+def test_deepseek_llm_has_letters_and_punctuation_of_its_own():
+    words = ["Gr", "öß", "e", " ΩԱ", "բգ", "?!", " \uff08", "中文한글", "1", "2", "\n", " x", "  "]
+    splits = [
+        tokenizers.pre_tokenizers.Split(tokenizers.Regex(x), "isolated") for x in SPLIT_RULES["deepseek-llm"].patterns
+    ]
+    cut = tokenizers.pre_tokenizers.Sequence(splits).pre_tokenize_str("".join(words))
+    assert [word for word, _ in cut] == words
+
+
 @pytest.fixture(scope="module")
 def like_gemma():
     backend = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
@@ -97,7 +106,6 @@ def like_gemma():
 @pytest.mark.parametrize("source", ["tokenizer.json", "gemma4", "llama"])
 def test_deferred_merges_give_the_same_ids(like_gemma, source, tmp_path, monkeypatch):
     monkeypatch.setenv("TENON_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(json_cache, "MIN_BYTES", 0)
     (tmp_path / "tokenizer.json").write_text(json.dumps(like_gemma))
     ids, merges = like_gemma["model"]["vocab"], [" ".join(pair) for pair in like_gemma["model"]["merges"]]
     fields = {"tokens": list(ids), "token_type": None, "merges": merges, "scores": [-float(id) for id in ids.values()]}
@@ -108,6 +116,7 @@ def test_deferred_merges_give_the_same_ids(like_gemma, source, tmp_path, monkeyp
         return tiny_vocab.gguf_tokenizer(model=source, **fields)
 
     whole = load()
+    monkeypatch.setattr(json_cache, "MIN_BYTES", 0)
     monkeypatch.setattr(deferred_merges, "MIN_TOKENS", 0)
     partial, texts = load(), tiny_vocab.awkward_texts(60)
     assert whole._vocabulary.deferred is None
@@ -123,13 +132,14 @@ def test_deferred_merges_give_the_same_ids(like_gemma, source, tmp_path, monkeyp
 
 def test_deferred_tokens_keep_the_ids_that_the_settings_add(like_gemma, tmp_path, monkeypatch):
     monkeypatch.setenv("TENON_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(json_cache, "MIN_BYTES", 0)
     backend = tokenizers.Tokenizer.from_str(json.dumps(like_gemma))
     backend.add_special_tokens(["<beyond>"])
     backend.save(str(tmp_path / "tokenizer.json"))
     size = backend.get_vocab_size()
     config = {"added_tokens_decoder": {size: {"content": "<turn>", "special": True}}, "eos_token": "Hello"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    whole, partial = tenon.load_tokenizer(tmp_path), tenon.load_tokenizer(tmp_path)
+    whole = tenon.load_tokenizer(tmp_path)
+    monkeypatch.setattr(json_cache, "MIN_BYTES", 0)
+    partial = tenon.load_tokenizer(tmp_path)
     assert partial._vocabulary.deferred and (partial.size, partial.end_ids) == (size + 1, whole.end_ids)
     assert partial.encode_prompt("<beyond><turn>world") == [size - 1, size, *whole.encode("world")]

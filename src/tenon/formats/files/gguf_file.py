@@ -20,9 +20,10 @@ MAX_HEADER_BYTES = 1 << 28
 MAX_ITEMS = 1 << 23  # in all the arrays together
 MAX_ENTRIES = 1 << 18  # keys, and tensors
 MAX_DIMENSIONS = 4
-STRING_WINDOW_BYTES = 1 << 15
+STRING_WINDOW_BYTES = 1 << 16
 STRINGS_BETWEEN_WINDOWS = 64  # so that a list of odd ones does not cost a window each
-READ_AHEAD_BYTES = 1 << 20
+READ_AHEAD_BYTES = 1 << 20, 1 << 22  # at first, and at most
+LENGTHS_AS_ZEROS = bytes.maketrans(b"\xff", b"\0")
 
 # The types of metadata: numbers, by their letter in the struct module, then the two others.
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -96,7 +97,8 @@ class _Header:
 
     def __init__(self, file: ModelFile) -> None:
         self.file = file
-        self._buffer = b""  # the start of the file, as far as we have needed it
+        self._buffer = b""  # the piece of the file that was read last
+        self._buffer_start = 0
         self._position = 0
         self._items_left = MAX_ITEMS
         self._check_signature()
@@ -202,11 +204,12 @@ class _Header:
         """A vocabulary has up to a million, so they are taken a window at a time, and only the odd ones one by one."""
         strings: list[str] = []
         while len(strings) < count:
-            stop = self._position + STRING_WINDOW_BYTES
-            short, size = _short_strings(self._buffer[self._position : stop], count - len(strings))
+            start = self._position - self._buffer_start
+            short, size = _short_strings(self._buffer[start : start + STRING_WINDOW_BYTES], count - len(strings))
             strings += short
             self._position += size
-            strings += [self._string() for _ in range(min(count - len(strings), STRINGS_BETWEEN_WINDOWS))]
+            if len(short) < STRINGS_BETWEEN_WINDOWS:
+                strings += [self._string() for _ in range(min(count - len(strings), STRINGS_BETWEEN_WINDOWS))]
         return strings
 
     def _numbers(self, letter: str, count: int) -> tuple[Any, ...]:
@@ -218,19 +221,19 @@ class _Header:
 
     def _take(self, size: int) -> bytes:
         start, self._position = self._position, self._position + size
-        if self._position > len(self._buffer):
-            self._read_to(self._position)
-        return self._buffer[start : self._position]
+        if self._position > self._buffer_start + len(self._buffer):
+            self._read(start, self._position)
+        return self._buffer[start - self._buffer_start : self._position - self._buffer_start]
 
-    def _read_to(self, end: int) -> None:
-        """Grow the buffer to hold at least `end` bytes. A header does not state its length, so we keep doubling."""
+    def _read(self, start: int, end: int) -> None:
+        """Moves the buffer on to hold at least these bytes. A header does not state its length, so reads grow."""
         if end > self.file.size:
             raise self.file.truncated("the header")
         if end > MAX_HEADER_BYTES:
             raise self.file.damaged(f"it claims a header of at least {end:,} bytes")
-        held = len(self._buffer)
-        wanted = min(max(end, 2 * held, READ_AHEAD_BYTES), self.file.size, MAX_HEADER_BYTES)
-        self._buffer += self.file.read(held, wanted - held).data
+        least, most = READ_AHEAD_BYTES
+        wanted = min(max(end, start + min(max(start, least), most)), self.file.size, MAX_HEADER_BYTES)
+        self._buffer_start, self._buffer = start, self.file.read(start, wanted - start).tobytes()
 
 
 def _short_strings(window: bytes, most: int) -> tuple[list[str], int]:
@@ -246,6 +249,7 @@ def _short_strings(window: bytes, most: int) -> tuple[list[str], int]:
     is_length = (sevens[:, 6] == starts + 7) & (starts == np.append(0, ends)[:-1])
     count = max(int(np.append(is_length, False).argmin()) - 1, 0)  # the next length shows that a string has no zero
     size = int(starts[count]) if count else 0
-    is_kept = data[:size] != 0
-    is_kept[starts[:count]], is_kept[starts[:count] + 1] = False, True
-    return data[:size][is_kept].tobytes().decode(errors="replace").split("\0")[1:], size
+    text = data[:size].copy()
+    text[starts[:count]] = 0xFF  # which UTF-8 never has
+    strings = text.tobytes().translate(LENGTHS_AS_ZEROS, delete=b"\0").decode(errors="replace").split("\0")[1:]
+    return (strings, size) if len(strings) == count else ([], 0)

@@ -27,13 +27,16 @@ BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 class DeferredMerges:
     """Gives a backend's BPE model its tokens and merges as they are needed. The model has only its options at first."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, ids: dict[str, int], merges_for: MergesFor, longest: int) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, tokens: Sequence[str], merges_for: MergesFor, longest: int
+    ) -> None:
         self._backend = backend
-        self._ids = ids
+        self._tokens = tokens
         self._merges_for = merges_for
         self._longest = longest
         self._options = {name: getattr(backend.model, name) for name in ("unk_token", "fuse_unk", "byte_fallback")}
         self._named = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
+        self._searched: set[str] = set()
         self._met: dict[str, int] = {}
         self._budget = BUDGET
         self._is_whole = False
@@ -41,8 +44,8 @@ class DeferredMerges:
 
     def name(self, tokens: Iterable[str], new: Sequence[str] = ()) -> None:
         """Before any text: lets the backend look these tokens up, or add them. `new` ones get the next free ids."""
-        self._named |= {token: self._ids[token] for token in (*tokens, *new) if token in self._ids}
-        first_free = max(len(self._ids), max(self._named.values(), default=0) + 1)
+        self._named |= self._ids_among({*tokens, *new})
+        first_free = max(len(self._tokens), max(self._named.values(), default=0) + 1)
         self._named |= dict(zip([token for token in new if token not in self._named], itertools.count(first_free)))
         self._swap(self._named, [])
 
@@ -68,21 +71,37 @@ class DeferredMerges:
             return
         self._budget -= len(text)
         if self._budget < 0:
-            self._swap(self._ids, self._merges_for(None))
+            self._swap(ids_of(self._tokens), self._merges_for(None))
             self._is_whole = True
             return
         text = text.replace(" ", SPACE_MARK)
         pieces = {text[at : at + size] for size in range(1, self._longest + 1) for at in range(len(text) - size + 1)}
         pieces.update(BYTE_TOKENS, [self._options["unk_token"] or ""])
-        if found := {piece: self._ids[piece] for piece in pieces if piece in self._ids and piece not in self._met}:
+        if pieces := pieces - self._searched:
             self._budget -= BUILD_COST
-            met = self._met | found
+            met = self._met | self._ids_among(pieces)
             self._swap(met, self._merges_for(met))
             self._met = met
+            self._searched |= pieces
+
+    def _ids_among(self, pieces: set[str]) -> dict[str, int]:
+        """A pass over the tokens takes a tenth of the time that a dictionary of them would."""
+        ids = itertools.compress(itertools.count(), map(pieces.__contains__, self._tokens))
+        return {self._tokens[id]: id for id in ids}
 
     def _swap(self, ids: dict[str, int], merges: Pairs) -> None:
         options = {name: value for name, value in self._options.items() if value is not None}
         self._backend.model = models.BPE(ids, merges, **options)
+
+
+def ids_of(tokens: Sequence[str]) -> dict[str, int]:
+    """Each token's id, by its entry."""
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        # Text gets the last of a repeated token. The others need a name too, or the library would reuse their ids.
+        # No text reaches a name with a space in it, since both alphabets write spaces in another way.
+        ids |= {f"repeated {id}": id for id, token in enumerate(tokens) if ids[token] != id}
+    return ids
 
 
 def pairs_of(merges: Iterable[str]) -> Pairs:

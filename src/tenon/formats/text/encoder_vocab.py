@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from tenon.formats.text import vocab
-from tenon.formats.text.deferred_merges import SPACE_MARK
+from tenon.formats.text.deferred_merges import SPACE_MARK, ids_of
 from tenon.formats.text.vocab import Alphabet, Vocabulary
 
 
@@ -18,7 +18,7 @@ def wordpiece_vocabulary(
         token[1:] if token.startswith(SPACE_MARK) else f"##{token}" if kind == vocab.NORMAL else token
         for token, kind in zip(tokens, types, strict=True)
     ]
-    backend = tokenizers.Tokenizer(models.WordPiece(vocab.ids_of(entries), unk_token=entries[unknown]))
+    backend = tokenizers.Tokenizer(models.WordPiece(ids_of(entries), unk_token=entries[unknown]))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     vocabulary = vocab.assemble(backend, Alphabet.WORDPIECE, entries, types)

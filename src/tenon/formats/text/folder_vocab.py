@@ -53,7 +53,7 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary | None:
 
 def _from_json(folder: Path, config: dict[str, Any]) -> Vocabulary:
     data = _read_bytes(folder / "tokenizer.json")
-    backend, deferred, tokens = json_cache.find(data) or (_parsed(data), None, [])
+    backend, deferred, tokens = json_cache.deferred(data) or (_parsed(data), None, [])
 
     def entry(id: int) -> str | None:
         return tokens[id] if id < len(tokens) else backend.id_to_token(id)
@@ -80,7 +80,6 @@ def _parsed(data: bytes) -> tokenizers.Tokenizer:
     backend.no_padding()
     if isinstance(backend.model, models.BPE) and backend.model.dropout:
         backend.model.dropout = None
-    json_cache.store(data, backend)
     return backend
 
 

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from tenon.formats.text import deferred_merges
-from tenon.formats.text.deferred_merges import SPACE_MARK, DeferredMerges, MergesFor, Pairs, pairs_of
+from tenon.formats.text.deferred_merges import SPACE_MARK, DeferredMerges, MergesFor, Pairs, ids_of, pairs_of
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -133,6 +133,14 @@ _KIMI = _any_of(
     .replace("/", ""),
 )
 _SEED = _any_of(f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", r"\p{N}", r" ?[^\s\p{L}\p{N}]+", _LINES, _SPACES)
+_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"  # as DeepSeek's first models have it, with all scripts from Samaritan on
+# DeepSeek LLM's letters are those with a case. It leaves out Armenian's small ones, most of Georgian, and rarer ones.
+_LEFT_OUT = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
+_LEFT_OUT += "\U00010500-\U000107ff\U00010d00-\U00010dff\U00016000-\U0001dfff"
+_DEEPSEEK_LLM = (
+    r"[\r\n]", rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_LEFT_OUT}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+", r"\s+$", _CJK, r"\p{N}",
+)  # fmt: skip
 _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 
 # By the names that GGUF files give them.
@@ -152,7 +160,8 @@ SPLIT_RULES = {
     "kimi-k2": SplitRule((_KIMI,), whole_words=True),
     "seed-coder": SplitRule((_SEED,)),
     "minicpm5": SplitRule((r"\p{N}{1,3}", _LLAMA3), whole_words=True),
-    "deepseek-coder": SplitRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")),
+    "deepseek-coder": SplitRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-llm": SplitRule(_DEEPSEEK_LLM),
     "falcon": SplitRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]")),
     "bloom": SplitRule((_BLOOM,)),
     "viking": SplitRule((_BLOOM, r"\p{N}")),
@@ -172,13 +181,13 @@ ALIASES = {
         "exaone4",
     ),
     "smollm": ("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b", "mellum2"),
-    "llama-bpe": ("llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "jina-v5-nano"),
     "dbrx": ("smaug-bpe", "chatglm-bpe"),
     "glm4": ("glm5",),
     "qwen2": ("deepseek-r1-qwen", "kormo", "megrez", "f2llmv2"),
     "stablelm2": ("hunyuan", "solar-open", "grok-2", "bailingmoe", "bailingmoe2", "llada-moe"),
-    "gpt-4o": ("inkling", "llama4", "kanana2"),
-    "deepseek-v3": ("joyai-llm", "hunyuan-dense"),  # the first is the name in DeepSeek-V4's files
+    "gpt-4o": ("inkling", "llama4", "kanana2", "talkie"),
+    "deepseek-v3": ("joyai-llm", "hunyuan-dense", "hy_v4"),  # the first is the name in DeepSeek-V4's files
     "bloom": ("poro-chat", "gpt3-finnish"),
 }
 SPLIT_RULES |= {alias: SPLIT_RULES[name] for name, aliases in ALIASES.items() for alias in aliases}
@@ -226,7 +235,7 @@ def character_vocabulary(
     defers = len(tokens) >= deferred_merges.MIN_TOKENS and longest <= deferred_merges.MAX_TOKEN_CHARACTERS
     ids, merges = ({}, []) if defers else (ids_of(tokens), merges_for(None))
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    deferred = DeferredMerges(backend, ids_of(tokens), merges_for, longest) if defers else None
+    deferred = DeferredMerges(backend, tokens, merges_for, longest) if defers else None
     if deferred:
         deferred.name(itertools.compress(tokens, map(NORMAL.__ne__, types)))
     backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
@@ -249,16 +258,6 @@ def merges_of(scores: Mapping[str, float]) -> Pairs:
         if token[:cut] in scores and token[cut:] in scores
     ]
     return [(left, right) for _, _, left, right in sorted(ranked)]
-
-
-def ids_of(tokens: Sequence[str]) -> dict[str, int]:
-    """Each token's id, by its entry."""
-    ids = dict(zip(tokens, range(len(tokens)), strict=True))
-    if len(ids) < len(tokens):
-        # Text gets the last of a repeated token. The others need a name too, or the library would reuse their ids.
-        # No text reaches a name with a space in it, since both alphabets write spaces in another way.
-        ids |= {f"repeated {id}": id for id, token in enumerate(tokens) if ids[token] != id}
-    return ids
 
 
 def assemble(
