@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from unittest import mock
@@ -34,7 +33,7 @@ PROMPT, DEPTH, VOCAB, CONTEXT = 2048, 128, 1024, 1 << 15
 DECODE_STEPS, DECODE_RUNS, PREFILL_RUNS = 8, 9, 3
 METHOD = (
     "Microseconds for a layer, on average over a few with the model's own mix of kinds, with random weights: in a "
-    f"decode step at depth {DEPTH}, and in a prefill of {PROMPT:,} tokens. Each is the median of several runs by the "
+    f"decode step at depth {DEPTH}, and in a prefill of {PROMPT:,} tokens. Each is the best of several runs by the "
     "GPU's clock, less a step that has no layers. A decode's floor is its bytes at the card's read bandwidth. A "
     "prefill's is the longer of that and its matmuls and attention at cuBLAS's best rate. The baselines are of the "
     "families that the kernels were first tuned on. A shape's own has layers of the same kind and format, and of those "
@@ -79,6 +78,16 @@ OWN_CHANGES = {"deepseek-v4-flash": {"compress_ratios": [4, 128, 4, 128], "num_h
 SUBLAYERS_ARE_LAYERS = {"nemotron-3-nano-30b-a3b"}
 
 
+class Timing(NamedTuple):
+    """Of all the layers that are loaded, in seconds."""
+
+    prefill: float
+    decode: float
+    decode_bytes: float
+    ceilings: Ceilings
+    hardware: recording.Hardware
+
+
 class TimedGpu(Gpu):
     """Notes the launches that it last captured, and times launches by the GPU's own clock."""
 
@@ -89,7 +98,7 @@ class TimedGpu(Gpu):
         return super().capture(launches, pdl)
 
     def seconds(self, launches: Sequence[Launch], runs: int) -> float:
-        """The median of runs that are all queued at once, behind a first, so that none waits for the host."""
+        """The best of runs that are all queued at once, behind a first, so that none waits for the host."""
         graph = super().capture(launches, pdl=True)
         events = [self._make("cuEventCreate", 0) for _ in range(runs + 1)]
         for event in events:
@@ -101,7 +110,7 @@ class TimedGpu(Gpu):
         milliseconds = [ctypes.c_float() for _ in range(runs)]
         for elapsed, start, end in zip(milliseconds, events, events[1:], strict=False):
             self._call("cuEventElapsedTime", ctypes.byref(elapsed), start, end)
-        return statistics.median(x.value for x in milliseconds) / 1e3
+        return min(x.value for x in milliseconds) / 1e3
 
 
 def loaded_layers(shape: str) -> int:
@@ -158,14 +167,21 @@ def layers_seconds(gpu: TimedGpu, launches: Sequence[Launch], steps: int, runs: 
     return (whole - ends) / steps
 
 
-def measure(shape: str, backend: CudaBackend, gpu: TimedGpu, ceilings: Ceilings) -> dict[str, str]:
-    model = cut_model(shape)
-    prefill = layers_seconds(gpu, run_step(backend, gpu, 0, PROMPT), 1, PREFILL_RUNS)
-    decode = layers_seconds(gpu, run_step(backend, gpu, DEPTH, 1), DECODE_STEPS, DECODE_RUNS)
-    read, peak = ceilings.bytes_a_second, ceilings.operations_a_second[TENSOR]
-    weight_bytes = benchmark.weight_bytes(model, 1, True, backend.packed_weights)
-    decode_floor = (weight_bytes + benchmark.kv_bytes(model, backend, DEPTH, 1)) / read
-    costs = step_costs.step_time(trace(model), step_costs.Rates(peak, peak, peak, read), 2, ())
+def measure(shape: str) -> Timing:
+    with opened(model := cut_model(shape), gpu := TimedGpu()) as backend:
+        weight_bytes = benchmark.weight_bytes(model, 1, True, backend.packed_weights)
+        return Timing(
+            prefill=layers_seconds(gpu, run_step(backend, gpu, 0, PROMPT), 1, PREFILL_RUNS),
+            decode=layers_seconds(gpu, run_step(backend, gpu, DEPTH, 1), DECODE_STEPS, DECODE_RUNS),
+            decode_bytes=weight_bytes + benchmark.kv_bytes(model, backend, DEPTH, 1),
+            ceilings=CudaAdapter(backend, model, Gpu).ceilings(),
+            hardware=recording.hardware_of(backend.describe()),
+        )
+
+
+def figures_of(shape: str, timing: Timing, read: float, peak: float) -> dict[str, str]:
+    prefill, decode, decode_floor = timing.prefill, timing.decode, timing.decode_bytes / read
+    costs = step_costs.step_time(trace(cut_model(shape)), step_costs.Rates(peak, peak, peak, read), 2, ())
     prefill_floor = max(costs.weights, PROMPT * costs.token + PROMPT**2 / 2 * costs.pair)
     scale = 1e6 / counted_layers(shape)
     return {
@@ -184,17 +200,17 @@ def main() -> None:
     recording.add_flag(parser)
     options = parser.parse_args()
     baselines = {shape: baseline_of(shape) for shape in options.shapes}
-    table, ceilings, beyond = recording.Recorder("gpu-layers", METHOD, options.record), None, {}
+    shapes = dict.fromkeys(shape for pair in baselines.items() for shape in reversed(pair))
     with contextlib.closing(Gpu()):  # so that the driver's context lasts from one model to the next
-        for shape in dict.fromkeys(shape for pair in baselines.items() for shape in reversed(pair)):
-            with opened(cut_model(shape), gpu := TimedGpu()) as backend:
-                ceilings = ceilings or CudaAdapter(backend, cut_model(shape), Gpu).ceilings()
-                figures = measure(shape, backend, gpu, ceilings)
-                hardware = recording.hardware_of(backend.describe())
-            beyond[shape] = figures["beyond it"]
-            if shape in others:
-                figures["its baseline's"] = f"{beyond[baselines[shape]]} ({baselines[shape]})"
-            table.add(f"{shape} {KIND_OF[shape].quant}", hardware, figures)
+        timings = {shape: measure(shape) for shape in shapes}
+    read = max(x.ceilings.bytes_a_second for x in timings.values())
+    peak = max(x.ceilings.operations_a_second[TENSOR] for x in timings.values())
+    figures = {shape: figures_of(shape, timing, read, peak) for shape, timing in timings.items()}
+    table = recording.Recorder("gpu-layers", METHOD, options.record)
+    for shape, own in figures.items():
+        if shape in others:
+            own["its baseline's"] = f"{figures[baselines[shape]]['beyond it']} ({baselines[shape]})"
+        table.add(f"{shape} {KIND_OF[shape].quant}", timings[shape].hardware, own)
     print(table)
 
 
