@@ -20,18 +20,24 @@ union Handover {
     } end;
 };
 
+// Threads read and write this buffer themselves. Each signals for its own part, which racecheck can follow.
+struct Handovers : Ring<1, sizeof(Handover)> {
+    INLINE void publish() { signal(full()), advance(); }
+    INLINE void release() { random_delay(), signal(empty()), advance(); }
+};
+
 struct Rings {
     static constexpr int HANDOVER_AT = QUERY_BYTES + STAGES * BLOCK_BYTES, SIGNALS_AT = HANDOVER_AT + sizeof(Handover);
     static_assert(SHARED_BYTES >= 1024 + SIGNALS_AT + 16 * (2 + STAGES));
 
     Ring<1, QUERY_BYTES> queries;
     Ring<STAGES, BLOCK_BYTES> keys;
-    Ring<1, sizeof(Handover)> handovers;
+    Handovers handovers;
 
     INLINE explicit Rings(u8* start) {
         u64* const signals = reinterpret_cast<u64*>(start + SIGNALS_AT);
         queries = {start, signals};
-        handovers = {start + HANDOVER_AT, signals + 2};
+        handovers = {{start + HANDOVER_AT, signals + 2}};
         keys = {start + QUERY_BYTES, signals + 4};
     }
 
@@ -188,7 +194,7 @@ KERNEL(1) {
     if (threadIdx.x == 0) {
         rings.queries.initialise(128, 4);
         rings.keys.initialise(128, 8);
-        rings.handovers.initialise(4, 8);
+        rings.handovers.initialise(128, 256);
     }
     __syncthreads();
     wait_for_inputs();
