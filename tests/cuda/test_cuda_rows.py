@@ -168,14 +168,15 @@ def test_a_router_of_many_tokens_on_the_tensor_cores(platform, shape):
         assert error(rows_of(cuda, chunks), rows_of(reference, chunks)) < F32
 
 
-@pytest.mark.parametrize(
-    ("platform", "sizes"), cases((70, 1), (600, 1), (32, 8), (5, 7), (70, 3), (300, 2), quick=[(70, 1)])
-)
+TOP_KS = (1, 70, 70), (1, 600, 600), (7, 5, 5), (2, 300, 3), (1, 290, 10), (8, 32, 2), (3, 70, 70), (1, 512, 32)
+
+
+@pytest.mark.parametrize(("platform", "sizes"), cases(*TOP_KS, quick=TOP_KS[:1], gpu_only=TOP_KS[5:]))
 def test_ties_go_to_the_lower_column_and_nan_comes_last(platform, sizes):
-    width, groups = sizes
+    groups, width, k = sizes
     values = np.random.default_rng(0).choice([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], (TOKENS, groups * width))
     table = Weight.of("ties", values)
-    with backends_of(platform, lambda x, tokens: ops.topk(x, width, groups), table) as (cuda, reference):
+    with backends_of(platform, lambda x, tokens: ops.topk(x, k, groups), table) as (cuda, reference):
         np.testing.assert_array_equal(results(cuda, 2), results(reference, 2))
 
 

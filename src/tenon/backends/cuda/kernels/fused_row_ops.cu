@@ -134,8 +134,18 @@ INLINE u32 key_of(float value) {
     return value != value ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-// By one warp, which calls put(rank, column). The K-th largest of its lanes' largest keys leaves a few candidates, and
-// each of those counts the ones that come before it.
+// Calls put(rank, column) for the best K candidates. Each counts the ones that come before it.
+template <int K, int TEAM, class Put> INLINE void rank_candidates(const u64* candidates, int count, Put put) {
+    ROLLED for (int i = threadIdx.x % TEAM; i < count; i += TEAM) {
+        const u64 own = candidates[i];
+        int rank = 0;
+        UNROLL for (int other = 0; other < K; other++) rank += candidates[other] > own;
+        ROLLED for (int other = K; other < count; other++) rank += candidates[other] > own;
+        if (rank < K) put(rank, ~u32(own));
+    }
+}
+
+// By one warp, which calls put(rank, column). The K-th largest of its lanes' largest keys leaves a few candidates.
 template <int WIDTH, int K, class Get, class Put> INLINE void warp_top_k(u64* candidates, Get get, Put put) {
     constexpr int EACH = ceil_div(WIDTH, 32);
     const int lane = lane_index();
@@ -163,19 +173,40 @@ template <int WIDTH, int K, class Get, class Put> INLINE void warp_top_k(u64* ca
         count += __popc(chosen);
     }
     __syncwarp();
-    ROLLED for (int i = lane; i < count; i += 32) {
-        const u64 own = candidates[i];
-        int rank = 0;
-        UNROLL for (int other = 0; other < K; other++) rank += candidates[other] > own;
-        ROLLED for (int other = K; other < count; other++) rank += candidates[other] > own;
-        if (rank < K) put(rank, ~u32(own));
-    }
+    rank_candidates<K, 32>(candidates, count, put);
 }
 
-// Each of a row's GROUPS of WIDTH columns goes to a warp.
+// The same by the whole block, in which WARPS neighbouring threads stand for a lane.
+template <int WIDTH, int K, class Get, class Put> INLINE void shared_top_k(u64* candidates, Get get, Put put) {
+    constexpr int EACH = ceil_div(WIDTH, THREADS);
+    alignas(16) __shared__ u32 bests[32];
+    __shared__ int count;
+    u32 keys[EACH], best = 0;
+    UNROLL for (int j = 0; j < EACH; j++) {
+        const u32 key = key_of(get(smaller(j * THREADS + threadIdx.x, WIDTH - 1)));
+        keys[j] = j * THREADS + threadIdx.x < WIDTH ? key : 0;
+        best = Largest()(best, keys[j]);
+    }
+    best = reduce_lanes<WARPS>(best, Largest());
+    if (threadIdx.x % WARPS == 0) bests[threadIdx.x / WARPS] = best;
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    best = bests[lane_index()];
+    int better[4] = {};
+    UNROLL for (int other = 0; other < 32; other++) better[other % 4] += bests[other] > best;
+    const u32 least = ~largest_in_warp(better[0] + better[1] + better[2] + better[3] < K ? ~best : 0);
+    UNROLL for (int j = 0; j < EACH; j++)
+        if (keys[j] >= least) candidates[atomicAdd(&count, 1)] = u64(keys[j]) << 32 | ~u32(j * THREADS + threadIdx.x);
+    __syncthreads();
+    rank_candidates<K, THREADS>(candidates, count, put);
+}
+
+// Each of a row's GROUPS of WIDTH columns goes to a warp, but for one that is wide enough for all.
 template <int GROUPS, int WIDTH, int K, class Get> INLINE void top_k(const Row<F32>& ids, Get get) {
+    constexpr bool IS_SHARED = GROUPS == 1 && K <= 32 && WARPS > 1 && WIDTH >= larger(THREADS, 128);
     __shared__ u64 candidates[GROUPS][WIDTH];
-    UNROLL for (int first = 0; first < GROUPS; first += WARPS) {
+    if constexpr (IS_SHARED) shared_top_k<WIDTH, K>(candidates[0], get, [&](int rank, u32 i) { ids.put(rank, i); });
+    UNROLL for (int first = 0; first < GROUPS && !IS_SHARED; first += WARPS) {
         if (first + warp_index() >= GROUPS) break;
         const u32 group = GROUPS == 1 ? 0 : first + warp_index();
         warp_top_k<WIDTH, K>(

@@ -18,6 +18,7 @@ from tenon.util.maths import ceil_div
 FEW_ROWS_BLOCK, MANY_ROWS_BLOCK = (512, 8, 1), (256, 16, 4)
 PROLOGUE_THREADS = 256
 WARP_CANDIDATES = 512  # the most that one warp chooses from
+FEW_COLUMNS = 4  # are at most one in so many
 SHARED_VALUES = 10 << 10  # what is kept beyond these goes to the arena
 
 
@@ -32,7 +33,7 @@ def lower_row_ops(emit: Emitter, nodes: Sequence[Node], outputs: Mapping[Value, 
     reads: Counter[Value] = Counter(outputs.keys())
     for node in nodes:
         for index, value in enumerate(node.inputs):
-            reads[emit.target.program.whole(value)[0]] += 2 if _rereads(node, index) else 1
+            reads[emit.target.program.whole(value)[0]] += _reads(node, index)
     written = 1
     for node in nodes:
         value, function = node.output, printer.function(node)
@@ -63,6 +64,13 @@ def lower_row_ops(emit: Emitter, nodes: Sequence[Node], outputs: Mapping[Value, 
     # A few rows cannot fill the card, so several blocks share each, unless they would all write the same scratch.
     pieces = 1 if printer.uses_arena else min(ceil_div(written, piece), max(emit.target.card.processors // rows, 1))
     emit.call(kernel, (rows, pieces), printer.arguments)
+
+
+def _reads(node: Node, index: int) -> int:
+    """How often an op reads one of its inputs, up to 2. A gather of a few columns can work those out again."""
+    if isinstance(node.op, ops.Gather) and index == 0 and FEW_COLUMNS * node.output.width <= node.inputs[0].width:
+        return 0
+    return 2 if _rereads(node, index) else 1
 
 
 def _rereads(node: Node, index: int) -> bool:
