@@ -52,7 +52,7 @@ VARIANTS = {
 
 
 def one_layer(heads: int, kv_heads: int, dim: int) -> Model:
-    """A model that looks up its queries, keys and values, and attends."""
+    """A model that looks up its queries, keys and values, and attends. It selects no outputs, so every row counts."""
     random, cache = np.random.default_rng(0), Paged(kv_heads, dim)
     queries, keys, values = (
         Weight.of("table", random.standard_normal((VOCABULARY, count * dim), np.float32))
@@ -61,7 +61,7 @@ def one_layer(heads: int, kv_heads: int, dim: int) -> Model:
 
     def forward(tokens: Value) -> Value:
         ops.store(cache, ops.embed(tokens, keys), ops.embed(tokens, values))
-        return ops.select_outputs(ops.attend(ops.embed(tokens, queries), cache, dim**-0.5))
+        return ops.attend(ops.embed(tokens, queries), cache, dim**-0.5)
 
     return Model(forward, [cache], [], heads * dim, 1 << 20)
 
@@ -70,7 +70,7 @@ def own_prefill(backend: CudaBackend, count: int) -> Callable[[], object]:
     random = np.random.default_rng(1)
     tokens, pages = random.integers(VOCABULARY, size=count).tolist(), random.permutation(pages_for(count)).tolist()
     backend.allocate(len(pages), count)
-    chunks = [Chunk(tokens[at : at + STEP_TOKENS], at, pages, 1, ()) for at in range(0, count, STEP_TOKENS)]
+    chunks = [Chunk(tokens[at : at + STEP_TOKENS], at, pages, 0, ()) for at in range(0, count, STEP_TOKENS)]
     return lambda: [backend.launch([chunk]) for chunk in chunks][-1]()
 
 

@@ -11,6 +11,7 @@ from platforms import HOPPER, cases, error
 from sequences import TOKENS, lengths_of, model_of, sequences
 
 from tenon.backends.cuda.lowering.attention_tiling import NO_SPLITS, split_tiles
+from tenon.backends.cuda.lowering.emitter import Emitter
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.runtime.device import Card
 from tenon.core.ir import ops
@@ -97,6 +98,12 @@ def model_with(layer):
     return model_of(forward, [cache], widths[0], extra_passes={"store": store_alone})
 
 
+@pytest.fixture(autouse=True)
+def as_an_earlier_layer(monkeypatch):
+    """The models' one layer attends for every row, and not only for those that have outputs."""
+    monkeypatch.setattr(Emitter, "only_outputs_read", lambda self, value: False)
+
+
 def open_both(platform, kernel, layer, lengths, processors=HOPPER.processors):
     tuning, card = Tuning(wgmma_attention=kernel == "wgmma"), replace(HOPPER, processors=processors)
     return sequences(platform, model_with(layer), lengths, fp8_cache=layer.fp8, tuning=tuning, card=card)
@@ -154,6 +161,20 @@ def test_a_short_prefill_has_kv_splits(platform, case):
         chunk = replace(both.chunk(555, 21), num_outputs=8)
         assert "merge_split_kv" in kernels_of(both, chunk)
         assert error(*both.run({0: chunk})) < BOUND
+
+
+@pytest.mark.parametrize(("platform", "kernel"), cases("wgmma", "mma", quick=(), gpu_only=["mma"]))
+def test_the_last_layer_attends_only_for_outputs(platform, kernel, monkeypatch):
+    monkeypatch.undo()
+    with open_both(platform, kernel, Layer(4, 1, 32), [900, 100]) as both:
+        fill(both, 300)
+        chunk = replace(both.chunk(300, 500), num_outputs=1)
+        launches = both.cuda.lowering([chunk], both.cuda.choices).launches(0)
+        [flash] = [launch for launch in launches if launch.work.name.startswith("flash")]
+        assert flash.arguments[-1] <= Tuning().prefill_splits  # its work tiles: the KV splits of one
+        assert error(*both.run({0: chunk})) < BOUND
+        ragged = {0: replace(both.chunk(800, 100), num_outputs=70), 1: both.chunk(0, 90)}
+        assert error(*both.run(ragged)) < BOUND
 
 
 @pytest.mark.parametrize(("platform", "kernel"), cases("wgmma", "mma", quick=()))

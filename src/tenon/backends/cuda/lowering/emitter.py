@@ -75,6 +75,11 @@ class Emitter:
         program = self.target.program
         return value is program.result or any(self.rows(fused.output) for fused in program.readers[value])
 
+    def only_outputs_read(self, value: Value) -> bool:
+        """Whether nothing needs a value's rows but those that have outputs."""
+        program = self.target.program
+        return value is not program.result and all(fused.output.outputs_only for fused in program.readers[value])
+
     def section(self, word: int) -> int:
         """The address of a section of the batch's description, given its first word."""
         return self.resident.step + 4 * word

@@ -27,6 +27,7 @@ RUN_WORDS = 12
 STEPWISE_TOKENS = 16  # up to this many go through the delta rule one by one
 
 Decode = tuple[int, int, int]  # a token for decode attention: its row, its position, where its block table starts
+Tile = tuple[int, int, int, int]  # its first row, its tokens, its position, where its block table starts
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,13 @@ class Sections:
         self.is_large_batch = bucket.outputs >= LARGE_BATCH and not spec.stepwise
         self.spare_splits = spec.spare_splits + (LARGE_BATCH // 2 if self.is_large_batch else 0)
         self.split_count = self.decode_tokens + self.spare_splits
+        self.output_tile_count = min(self.tile_count, bucket.outputs)
 
         self.sampling_params = 0
         self.splits = self.sampling_params + bucket.outputs * SAMPLING_PARAMS.size // 4
         self.tiles = self.splits + 4 * self.split_count
-        self.runs = self.tiles + 4 * self.tile_count
+        self.output_tiles = self.tiles + 4 * self.tile_count  # of the rows that have outputs, for the last layer
+        self.runs = self.output_tiles + 4 * self.output_tile_count
         # The first run of each chunk. Without long chunks, those are all the runs.
         self.leading_runs = self.runs + (RUN_WORDS * self.run_count if bucket.has_long_chunks else 0)
         self.tokens = self.leading_runs + RUN_WORDS * self.leading_run_count
@@ -146,7 +149,8 @@ def describe(
     logits_indices: list[int] = []
     block_tables = array("i")
     decodes: list[Decode] = []
-    tiles: list[tuple[int, int, int, int]] = []  # (row, tokens, position, table)
+    tiles: list[Tile] = []
+    output_tiles: list[Tile] = []
     for chunk in chunks:
         row = len(tokens)
         count = len(chunk.tokens)
@@ -173,13 +177,17 @@ def describe(
         else:
             step = spec.tile_tokens
             tiles += [(row + i, min(step, count - i), start + i, table) for i in range(0, count, step)]
+            firsts = range(count - chunk.num_outputs, count, step) if spec.gives_logits else ()
+            output_tiles += [(row + i, min(step, count - i), start + i, table) for i in firsts]
     assert len(tiles) <= at.tile_count
-    tiles.sort(key=lambda tile: -tile[2])  # the longest contexts start first
+    for some in tiles, output_tiles:
+        some.sort(key=itemgetter(2), reverse=True)  # the longest contexts start first
     decodes.sort(key=itemgetter(1), reverse=True)  # and with drafts, only the first few have room for partial results
 
     sections = [
         (at.splits, _kv_splits(decodes, spec.split_pages, at.spare_splits)),
         (at.tiles, [word for tile in tiles for word in tile]),
+        (at.output_tiles, [word for tile in output_tiles for word in tile]),
         (at.tokens, tokens),
         (at.row_block_tables + len(tokens), [-1] * (bucket.rows - len(tokens))),
         (at.logits_indices, logits_indices),

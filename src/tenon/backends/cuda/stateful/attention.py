@@ -278,14 +278,14 @@ class Attention(Store):
             return self._decode(emit)
         return self._attend_splits(emit, queries, tokens=1 + batch_spec.drafts if bucket.drafted else 1)
 
-    def _tile_splits(self, emit: Emitter) -> TileSplits:
-        """The KV splits for a prefill's tiles. Each takes memory, so a step of many chunks has none."""
+    def _tile_splits(self, emit: Emitter, rows: int) -> TileSplits:
+        """The KV splits for tiles of so many rows. Each takes memory, so a step of many chunks has none."""
         card, tuning = emit.target.card, emit.target.tuning
         is_short = self.cache.window and self.cache.window <= 512 and not self.op.compressed
         if tuning.deterministic or is_short or emit.bucket.outputs > 8:
             return NO_SPLITS
         block = self.tile_block(card, tuning)
-        blocks = self.query_heads // block.heads * ceil_div(emit.bucket.rows, block.tokens)
+        blocks = self.query_heads // block.heads * ceil_div(rows, block.tokens)
         return split_tiles(card, tuning, blocks, sees_everything=not (self.cache.window or self.chosen))
 
     def _constants(self, emit: Emitter) -> dict[str, Constant]:
@@ -360,12 +360,14 @@ class Attention(Store):
         return most if most * at.decode_tokens < at.split_count else 0
 
     def _attend_tiles(self, emit: Emitter, queries: TensorRef) -> None:
-        """Emits attention for the step's prefills."""
+        """Emits attention for the step's prefills: in the last layer, only for their rows that have outputs."""
         at, tokens = emit.sections, emit.target.batch_spec.tile_tokens
-        splits = self._tile_splits(emit)
-        count = at.tile_count * max(splits.most, 1)
+        is_last = emit.only_outputs_read(self.output)
+        tiles, tile_count = (at.output_tiles, at.output_tile_count) if is_last else (at.tiles, at.tile_count)
+        splits = self._tile_splits(emit, min(emit.bucket.rows, tile_count * tokens))
+        count = tile_count * max(splits.most, 1)
         partials = self._partials(emit, count * tokens) if splits.most else None
-        work = PrefillWork(emit.section(at.tiles), count, tokens, splits, partials)
+        work = PrefillWork(emit.section(tiles), count, tokens, splits, partials)
         if flash := self.flash_tiling(emit.target.card, emit.target.tuning, emit.resident.pool.is_fp8(self.cache)):
             self._flash(emit, queries, work, flash, self._flash_block(flash))
         else:
