@@ -10,7 +10,7 @@ from tenon import models
 from tenon.backends.budget import Budget
 from tenon.backends.cuda.backend import MAX_GRAPHS, CudaBackend
 from tenon.backends.cuda.runtime.batch import Bucket
-from tenon.backends.cuda.runtime.device import CudaGraph
+from tenon.backends.cuda.runtime.device import CudaGraph, Fence, Launch
 from tenon.backends.cuda.runtime.kernel import Kernel
 from tenon.core.chunk import Chunk
 from tenon.core.ir.graph import MAX_DRAFT_ROWS
@@ -43,6 +43,24 @@ def backend_of(model, **budget):
 def test_steps_are_larger_where_there_is_memory_to_spare(budget, tokens, outputs):
     backend = backend_of(two_layers("q4_k"), **budget)
     assert (backend.step_tokens, backend.prefill_step_tokens, backend.step_outputs) == (2048, tokens, outputs)
+
+
+@pytest.mark.parametrize("outputs", [0, 1])
+def test_the_host_goes_on_before_the_tail_of_a_step_that_ends_no_prompt(outputs, monkeypatch):
+    queue, waited = [], []
+
+    def fence(self, sleeps=False):
+        own = object()
+        return Fence(lambda: queue.append(own), lambda: own in queue and waited.append(queue.index(own)))
+
+    monkeypatch.setattr(Recorder, "fence", fence)
+    monkeypatch.setattr(Recorder, "capture", lambda self, launches, pdl: CudaGraph(lambda: queue.extend(launches), int))
+    backend = backend_of(two_layers("q4_k"), large_steps=False)
+    backend.allocate(8, 256)
+    backend.launch([Chunk([1] * 256, 0, list(range(8)), outputs, ())])
+    backend.wait_until_nearly_done()
+    left = sum(isinstance(x, Launch) for x in queue[waited[-1] :])
+    assert left == 0 if outputs else 0 < left < len(queue) / 10
 
 
 @pytest.mark.slow

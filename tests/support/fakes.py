@@ -53,12 +53,19 @@ class Fake(Backend):
 
         def wait():
             while not results:
-                into, step = self._queue.pop(0)
-                into += self._run(step)
-                self._last = into
+                self._run_next()
             return results
 
         return wait
+
+    def wait_until_nearly_done(self):
+        while self._queue:
+            self._run_next()
+
+    def _run_next(self):
+        into, step = self._queue.pop(0)
+        into += self._run(step)
+        self._last = into
 
     def launch_sampling(self):
         """From now on the last step's samplers may change, since a device would have read them."""

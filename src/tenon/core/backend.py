@@ -59,6 +59,9 @@ class Backend(ABC):
         Until then, a back end runs the model, but holds back each output whose sampler `must_observe` them.
         """
 
+    def wait_until_nearly_done(self) -> None:  # noqa: B027
+        """Waits until what is left of an overlapped step takes about as long as making the next."""
+
     def require_alive(self) -> None:  # noqa: B027
         """Raises TenonError if a process that it depends on has ended. Any thread may call it."""
 

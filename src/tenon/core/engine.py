@@ -67,7 +67,7 @@ class Engine:
             for request in batch.requests:
                 self.scheduler.prefix_cache.hash_ahead(request)
             if batch.is_long:  # or a new request would wait for two such steps
-                self._record_in_flight()
+                self.backend.wait_until_nearly_done()
         self._end_step(batch)
 
     def _launch(self, batch: Batch) -> PendingResults:

@@ -25,7 +25,7 @@ from tenon.backends.cuda.offload.placement import Placement, fit
 from tenon.backends.cuda.runtime import batch
 from tenon.backends.cuda.runtime.batch import Bucket
 from tenon.backends.cuda.runtime.buckets import Buckets
-from tenon.backends.cuda.runtime.device import Device, Launch
+from tenon.backends.cuda.runtime.device import Device, GraphBreak, Launch
 from tenon.backends.cuda.runtime.fp8_scaling import find_scalings
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
 from tenon.backends.cuda.runtime.kv_cache import KVCachePool
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 
 MAX_GRAPHS = 256  # that are kept captured for each pass: more than it has buckets, but the tuner makes others
 CEILING_BYTES = 2 << 30  # read to measure the bandwidth: far more than the L2 cache holds
+TAIL_SHARE = 1 / 24  # of a long step's launches, which run while the host makes the next step
 HEADERS_SHARE = 1 / 20  # the most of the spare memory that packing bf16 matrices may take
 
 
@@ -304,6 +305,7 @@ class CudaBackend(Backend):
         # While the device works from one slot, the host reads the other's results and then fills it again.
         sleeps = self._streaming is not None  # the host's threads need the cores
         self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence(sleeps)) for _ in range(2)]
+        self._nearly_done = self._tail_reached = device.fence(sleeps)
 
     def launch(self, chunks: list[Chunk], pass_name: str = MAIN_PASS, choices: Choices | None = None) -> PendingResults:
         """Queues a step. The tuner gives other `choices` than the back end's own."""
@@ -331,6 +333,7 @@ class CudaBackend(Backend):
         staged[: len(words)] = words
         device.upload(resident.step, staged[: len(words)])
         outputs = [0, *itertools.accumulate(chunk.num_outputs for chunk in chunks)]
+        self._nearly_done = done  # unless the graph marks its tail
         try:
             graph.replay(sum(len(chunk.tokens) for chunk in chunks), outputs[-1])
         finally:  # the host's part of it may raise
@@ -353,6 +356,13 @@ class CudaBackend(Backend):
         if self._resident.sampler.launch_deferred(self._slot):
             _, done = self._slots[self._slot]
             done.record()
+
+    def wait_until_nearly_done(self) -> None:
+        self._nearly_done.wait()
+
+    def _mark_tail(self, rows: int, outputs: int) -> None:
+        self._tail_reached.record()
+        self._nearly_done = self._tail_reached
 
     def read_page(self, page: int, data: NDArray[np.uint8]) -> None:
         self._device.enter()
@@ -433,7 +443,10 @@ class CudaBackend(Backend):
                 self._arena_bytes = lowering.arena_bytes
                 self._device.free(smaller)
             self._discard_graphs(keep=MAX_GRAPHS * len(self._passes) - 1)
-            self._graphs[key] = PiecewiseGraph(self._device, lowering.launches(self._arena), target.tuning.pdl)
+            launches = lowering.launches(self._arena)
+            if target.batch_spec.gives_logits and not bucket.outputs:  # so more of its prompt will follow
+                launches.insert(int((1 - TAIL_SHARE) * len(launches)), Launch(GraphBreak(self._mark_tail), (1, 1), ()))
+            self._graphs[key] = PiecewiseGraph(self._device, launches, target.tuning.pdl)
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
