@@ -253,23 +253,28 @@ class CpuBackend(Backend):
     ) -> thread_pool.PhaseTable:
         """A pass's phases, each with the library that runs it. `between` may add something ahead of each."""
         phases, libraries = zip(*kernels, strict=True)
-        next_weights = []  # for each phase, the first matrix that is streamed after it, in this step or the next
-        following = thread_pool.NOTHING
+        table = thread_pool.PhaseTable()
+        for phase, library, upcoming in zip(phases, libraries, self._upcoming(phases, libraries), strict=True):
+            if between:
+                between(table)
+            table.add(library, [self._address(x) for x in phase.operands], upcoming)
+        return table
+
+    def _upcoming(self, phases: Sequence[Phase], libraries: Sequence[ctypes.CDLL]) -> list[thread_pool.Upcoming]:
+        """For each phase, the first matrix that is streamed after it, in this step or the next."""
+        found, following = [], thread_pool.NOTHING
         # Walk backwards twice, so that the last kernels prefetch the next step's first weights.
         backwards = list(zip(phases, libraries, strict=True))[::-1]
         for phase, library in backwards + backwards:
-            next_weights.append(following)
+            found.append(following)
             if matrix := phase.streams:
                 streams = ctypes.c_int64.in_dll(library, "streams").value
-                following = (self._addresses[matrix], streams, matrix.panels // streams, matrix.size // matrix.panels)
+                experts = matrix.weights[0].shape[0] if phase.groups else 1
+                sizes = streams, matrix.panels // streams // experts, matrix.size // matrix.panels
+                following = thread_pool.Upcoming(self._addresses[matrix], self._address(phase.groups), *sizes)
             elif any(isinstance(node.op, ops.Experts) for node in phase.nodes):  # which experts is not known yet
                 following = thread_pool.NOTHING
-        table = thread_pool.PhaseTable()
-        for phase, library, weights in zip(phases, libraries, reversed(next_weights[len(phases) :]), strict=True):
-            if between:
-                between(table)
-            table.add(library, [self._address(x) for x in phase.operands], weights)
-        return table
+        return found[len(phases) :][::-1]
 
     @property
     def _pages(self) -> NDArray[np.uint8]:

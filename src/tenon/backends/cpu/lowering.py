@@ -63,6 +63,7 @@ class Phase:
     operands: tuple[Operand, ...]
     streams: Matrix | None = None  # the weights that it reads whole, a panel for each task
     nodes: tuple[Node, ...] = ()  # the ops that it works for
+    groups: TensorRef | None = None  # if it streams only some experts of those weights, their rows as they are sorted
 
 
 @dataclass(frozen=True)
@@ -284,7 +285,9 @@ class _Lowering:
             X_STRIDE=self.tensor(x).stride,
             Y_STRIDE=y.stride,
         )
-        yield Phase(text, (matrix, self.tensor(x), y, self.groups[ids]))
+        # Threads can fetch a lone matrix's experts ahead. But a step with no outputs sorts none of those for them.
+        streamed = matrix if len(matrix.weights) == 1 and not x.outputs_only else None
+        yield Phase(text, (matrix, self.tensor(x), y, self.groups[ids]), streamed, groups=self.groups[ids])
 
     def _lora(self, op: ops.Lora, node: Node) -> Iterator[Phase]:
         x, adapters = map(self.tensor, node.inputs)

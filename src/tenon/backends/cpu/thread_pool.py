@@ -26,9 +26,18 @@ SAMPLER = struct.Struct("Q4P2d7i4f0Q")
 ADDRESS = struct.Struct("ii")
 OUTPUT_BYTES = (1 + MAX_LOGPROBS) * TOKEN_LOGPROB.size
 
-# What threads should fetch as they wait: an address, its streams, the panels in each, and a panel's bytes.
-Prefetch = tuple[int, int, int, int]
-NOTHING: Prefetch = (0, 0, 0, 0)
+
+class Upcoming(NamedTuple):
+    """Weights that threads should fetch as they wait: see kernels/thread_pool.c."""
+
+    weights: int = 0
+    groups: int = 0
+    streams: int = 0
+    panels: int = 0
+    panel_bytes: int = 0
+
+
+NOTHING = Upcoming()
 
 
 class PhaseTable:
@@ -38,12 +47,12 @@ class PhaseTable:
         self.words, self.length = array("Q"), 0
         self._operands: list[array[int]] = []
 
-    def add(self, kernel: ctypes.CDLL, operands: Sequence[int], next_weights: Prefetch = NOTHING) -> None:
+    def add(self, kernel: ctypes.CDLL, operands: Sequence[int], upcoming: Upcoming = NOTHING) -> None:
         if self.length == MAX_PHASES:
             raise TenonError("This model has too many layers for the CPU back end. Check its configuration.")
         self._operands.append(array("Q", operands))
         functions = [ctypes.cast(function, c_void_p).value or 0 for function in (kernel.count_tasks, kernel.run_task)]
-        self.words.extend([*functions, _address(self._operands[-1]), *next_weights])
+        self.words.extend([*functions, _address(self._operands[-1]), *upcoming])
         self.length += 1
 
     @property

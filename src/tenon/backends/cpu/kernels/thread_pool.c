@@ -3,7 +3,8 @@
 // Each thread has a queue of tasks, and steals from the others' when its own is empty. A phase ends when its tasks are
 // done, not when every thread has checked in, so a thread that the system has put aside holds nobody up unless it is in
 // the middle of a task. Whoever finishes the last task starts the next phase.
-#include "step.h"
+#define EXPERTS 1  // the pool reads only the start of `Groups`
+#include "moe_sort.h"
 #include "system.h"
 
 #define MAX_THREADS 256
@@ -16,13 +17,18 @@
 #define STORE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
 #define ADD(x, amount) __atomic_add_fetch(&(x), amount, __ATOMIC_SEQ_CST)
 
-// `thread_pool.py` writes these.
+// `thread_pool.py` writes these. The next matmul has a task for each panel of a stream, and of each expert that was chosen.
+typedef struct {
+  const char *weights;
+  const Groups *groups;  // if they are experts
+  i64 streams, panels, panel_bytes;
+} Upcoming;
+
 typedef struct {
   int (*count_tasks)(const Step *, char *const *);
   void (*run_task)(const Step *, char *const *, int, void *);
   char *const *arg;
-  const char *next_weights;  // those of the next matmul, which has a task for each panel of a stream
-  i64 next_streams, next_panels, next_panel_bytes;
+  Upcoming next;
 } Phase;
 
 // One word, so that a single compare-and-swap claims a task and tells which phase it is of.
@@ -91,6 +97,7 @@ static void start_phase(Pool *pool, Thread *me, int index) {
     *(i64 *)me->scratch = 0;
     if (tasks == 1) phase->run_task(step, phase->arg, 0, me->scratch);
     if (tasks <= 1) continue;
+    for (int t = 0; t < step->threads; t++) prefetch_to_write(&pool->thread[t].queue, 8);
     STORE(pool->unfinished, tasks);
     for (int t = 0; t < step->threads; t++) {
       Queue share = {.front = tasks * t / step->threads, .back = tasks * (t + 1) / step->threads, .phase = index};
@@ -116,6 +123,18 @@ static int claim(Thread *owner, int stealing, int *phase) {
   return -1;
 }
 
+// Finds the weights that the thread will be dealt first.
+static void look_ahead(Thread *me, const Upcoming *next, int own, int threads) {
+  i64 tasks = next->panels * (next->groups ? next->groups->count : 1), first = tasks * own / threads, end = tasks * (own + 1) / threads;
+  me->ahead_end = me->ahead = 0;
+  if (first == end) return;
+  const Group *groups = next->groups ? next->groups->group : 0;
+  i64 expert = groups ? groups[first / next->panels].expert : 0, panel = first % next->panels;
+  me->streams = next->streams, me->stream_bytes = next->panels * next->panel_bytes;
+  me->ahead = next->weights + expert * me->streams * me->stream_bytes + panel * next->panel_bytes;
+  me->ahead_end = me->ahead + MIN(AHEAD_BYTES / me->streams, MIN(end - first, next->panels - panel) * next->panel_bytes);
+}
+
 static void work(Pool *pool, Thread *me) {
   int threads = pool->step.threads, own = me - pool->thread;
   for (;;) {
@@ -126,10 +145,7 @@ static void work(Pool *pool, Thread *me) {
       for (int task; (task = claim(&pool->thread[(own + other) % threads], other, &index)) >= 0; done++)
         pool->phase[index].run_task(&pool->step, pool->phase[index].arg, task, me->scratch);
     if (!done) return;
-    const Phase *phase = &pool->phase[index];
-    me->ahead = phase->next_weights + phase->next_panels * own / threads * phase->next_panel_bytes;
-    me->ahead_end = me->ahead + MIN(AHEAD_BYTES / MAX(phase->next_streams, 1), phase->next_panels / threads * phase->next_panel_bytes);
-    me->streams = phase->next_streams, me->stream_bytes = phase->next_panels * phase->next_panel_bytes;
+    look_ahead(me, &pool->phase[index].next, own, threads);
     if (ADD(pool->unfinished, -done)) return;
     start_phase(pool, me, index + 1);
   }
