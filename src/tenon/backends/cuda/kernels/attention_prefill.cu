@@ -5,7 +5,7 @@
 // Block (x, y) has OWN_TOKENS tokens of tile y, and OWN_HEADS query heads of one KV head. Its queries are numbered
 // [token, head], 16 to a warp, and the warps share each step of 32 keys through a ring buffer in shared memory. The
 // steps are the visible pages, and then any compressed rows. SLICES warps may divide the dimensions of the same
-// queries.
+// queries. Or TEAMS of warps may have the same queries, and take steps side by side.
 // If SPLIT, y is one KV split for a few tokens, and merge_split_kv.cu follows; but if UNSPLIT, the first split takes
 // all the steps. If FIXED_ORDER, the pages are taken in the order of fixed_splits.cuh.
 #include "kv_pipeline.cuh"
@@ -17,9 +17,11 @@ using Args = PrefillArgs;
 constexpr int HEAD_BLOCKS = GROUP / OWN_HEADS, BLOCKS_PER_KV_HEAD = HEAD_BLOCKS * ceil_div(TILE_TOKENS, OWN_TOKENS);
 constexpr int OWN_CHUNKS = CHUNKS / SLICES;
 constexpr int LEAST_STEPS = 4;  // that are worth a split
+constexpr int PAGES_AHEAD = 8;
 using QkTile = Vector<float, 4>[4][32];
-static_assert(SHARED_BYTES == STAGES * Stage::BYTES + (SLICES > 1) * WARPS * sizeof(QkTile));
-static_assert(OWN_TOKENS * OWN_HEADS <= 16 * WARPS / SLICES);
+constexpr int TEAM_WARPS = WARPS / TEAMS, RING_STEPS = STAGES * TEAMS;
+static_assert(SHARED_BYTES >= RING_STEPS * Stage::BYTES + (SLICES > 1) * WARPS * sizeof(QkTile));
+static_assert(OWN_TOKENS * OWN_HEADS <= 16 * TEAM_WARPS / SLICES && (TEAMS == 1 || (SLICES == 1 && !FIXED_ORDER)));
 
 INLINE Span seen_by(const Args& args, const Tile& tile, int token) {
     return visible_keys<MASK_TYPE>(args.spans, tile, token);
@@ -38,6 +40,32 @@ INLINE void add_slices(float (&qk)[4][4], bool skips) {
         }
 }
 
+// Every warp of the block comes here, and those of the first team take in the others' softmaxes.
+INLINE void merge_teams(Softmax (&softmax)[2], float (&acc)[4 * OWN_CHUNKS][4]) {
+    using Sums = Vector<float, 4>[1 + 4 * OWN_CHUNKS][32];
+    static_assert((WARPS - TEAM_WARPS) * sizeof(Sums) <= SHARED_BYTES);
+    Sums* const of_warp = reinterpret_cast<Sums*>(shared_memory());
+    const int lane = lane_index(), warp = warp_index();
+    __syncthreads();
+    if (warp >= TEAM_WARPS) {
+        Sums& own = of_warp[warp - TEAM_WARPS];
+        own[0][lane] = {softmax[0].max_score, softmax[1].max_score, softmax[0].total, softmax[1].total};
+        UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++) own[1 + i][lane] = {acc[i][0], acc[i][1], acc[i][2], acc[i][3]};
+    }
+    __syncthreads();
+    ROLLED for (int team = 1; team < TEAMS && warp < TEAM_WARPS; team++) {
+        const Sums& other = of_warp[(team - 1) * TEAM_WARPS + warp];
+        const auto theirs = other[0][lane];
+        const Fold folds[2] = {{softmax[0].max_score, theirs.at[0]}, {softmax[1].max_score, theirs.at[1]}};
+        UNROLL for (int half = 0; half < 2; half++)
+            softmax[half].total = folds[half](softmax[half].total, theirs.at[2 + half]);
+        UNROLL for (int i = 0; i < 4 * OWN_CHUNKS; i++) {
+            const auto part = other[1 + i][lane];
+            UNROLL for (int e = 0; e < 4; e++) acc[i][e] = folds[e / 2](acc[i][e], part.at[e]);
+        }
+    }
+}
+
 KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
     let_next_kernel_start();
     Split split = SPLIT ? split_at(args.tiles, blockIdx.y, args.tile_splits) : Split{0, 0, 0, 0, 1};
@@ -48,11 +76,12 @@ KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
         tile.row += skipped, tile.position += skipped;
         tile.tokens = smaller(larger(tile.tokens - skipped, 0), OWN_TOKENS);
     }
-    if (tile.tokens || blockIdx.y == 0) wait_for_inputs();
+    if (!tile.tokens && blockIdx.y == 0) wait_for_inputs();
     if (!tile.tokens) return;
     const int kv_head = blockIdx.x / BLOCKS_PER_KV_HEAD;
     const int first_head = kv_head * GROUP + blockIdx.x % HEAD_BLOCKS * OWN_HEADS;
-    const int lane = lane_index(), warp = warp_index(), first_query = warp / SLICES * 16;
+    const int lane = lane_index(), warp = warp_index(), team = TEAMS > 1 ? warp / TEAM_WARPS : 0;
+    const int first_query = (warp - team * TEAM_WARPS) / SLICES * 16;
     const int first_chunk = warp % SLICES * OWN_CHUNKS;
     const int table = layer_block_table(args.block_tables, tile.table, args.extras.window_entry);
 
@@ -66,8 +95,16 @@ KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
         stop_step = first_step + steps * (split.index + 1) / splits;
         first_step += steps * split.index / splits;
     }
+    if constexpr (SPLIT && !PLAIN_ROWS) {  // into the L2 cache, while the kernels before this one end
+        for (int step = first_step + warp; step < smaller(stop_step, first_step + PAGES_AHEAD); step += WARPS) {
+            const u8* const page = args.cache + page_offset(args.block_tables[table + step], kv_head);
+            for (int at = lane * 128; at < Stage::BYTES; at += 32 * 128) prefetch(page + at);
+        }
+        if (SINKS && threadIdx.x < OWN_HEADS) prefetch(args.extras.sinks + first_head + threadIdx.x);
+    }
+    wait_for_inputs();
 
-    const auto stage_of = [&](u32 step) { return shared_memory() + step % STAGES * Stage::BYTES; };
+    const auto stage_of = [&](u32 step) { return shared_memory() + step % RING_STEPS * Stage::BYTES; };
     const auto own_row = [&](int step) -> const u8* {
         const int position = step * PAGE_TOKENS + lane, index = position - stop_page * PAGE_TOKENS;
         if (all.first <= position && position < all.stop)
@@ -81,13 +118,19 @@ KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
         if constexpr (PLAIN_ROWS) return step < stop_step ? own_row(step) : nullptr;
         else return step < stop_step ? args.block_tables[table + page] : -1;
     };
-    const auto fetch = [&](int step, auto source) {
+    const auto fetch_step = [&](int step, auto source) {
         if constexpr (sizeof source == sizeof(int)) PageStage::fetch(stage_of(step), args.cache, kv_head, source);
         else if (step < stop_step) RowStage::fetch(stage_of(step), source);
-        commit_copies();
     };
-    UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(first_step + i, source_of(first_step + i));
-    auto next_source = source_of(first_step + STAGES - 1);
+    decltype(source_of(0)) sources[TEAMS];
+    const auto find = [&](int first) { UNROLL for (int i = 0; i < TEAMS; i++) sources[i] = source_of(first + i); };
+    const auto fetch = [&](int first) {  // a step for each team, and finds the next ones
+        UNROLL for (int i = 0; i < TEAMS; i++) fetch_step(first + i, sources[i]);
+        commit_copies();
+        find(first + TEAMS);
+    };
+    find(first_step);
+    UNROLL for (int i = 0; i < STAGES - 1; i++) fetch(first_step + i * TEAMS);
 
     // A lane has two queries. Those past the tile's end repeat its last token, and are not stored.
     const auto query_of = [&](int half) { return first_query + half * 8 + lane / 4; };
@@ -100,7 +143,7 @@ KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
         UNROLL for (int chunk = 0; chunk < OWN_CHUNKS; chunk++)
             queries[half][chunk] =
                 load_as<Octet>(args.queries + head * PADDED_DIM + (first_chunk + chunk) * 32 + lane % 4 * 8);
-        if (SINKS && split.index == 0)
+        if (SINKS && split.index == 0 && team == 0)
             (FIXED_ORDER ? of_splits : softmax)[half] = {args.extras.sinks[head_of(query_of(half))] * LOG2_E,
                                                      float(FIXED_ORDER || lane % 4 == 0)};
     }
@@ -120,18 +163,17 @@ KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
             }
         }
     };
-    for (int step = first_step, fixed_split = 0; step < stop_step; step++) {
-        const int page = FIXED_ORDER ? at.page : step;
+    for (int first = first_step, fixed_split = 0; first < stop_step; first += TEAMS) {
+        const int step = first + team, page = FIXED_ORDER ? at.page : step;
         if (FIXED_ORDER && at.fixed_split != fixed_split) end_fixed_split(), fixed_split = at.fixed_split;
         if (FIXED_ORDER) at.advance(1);
         wait_for_copies<larger(STAGES - 2, 0)>();
         __syncthreads();
-        fetch(step + STAGES - 1, next_source);
-        next_source = source_of(step + STAGES);
+        fetch(first + (STAGES - 1) * TEAMS);
         if (STAGES == 1) wait_for_copies<0>(), __syncthreads();  // wide heads on a card with little shared memory
         const bool is_compressed = COMPRESSED_TOKENS && step >= stop_page;
         const int start = (is_compressed ? step - stop_page : page) * PAGE_TOKENS, own_start = start + lane % 4 * 8;
-        const bool skips = idle || (!is_compressed && start >= latest.stop);
+        const bool skips = idle || (TEAMS > 1 && step >= stop_step) || (!is_compressed && start >= latest.stop);
         if (SLICES == 1 && skips) continue;
         const u8* const stage = stage_of(step);
 
@@ -185,6 +227,8 @@ KERNEL(FIXED_ORDER && PADDED_DIM <= 64 && THREADS <= 256 ? 2 : 1) {
         }
     }
     if (FIXED_ORDER) end_fixed_split();
+    if constexpr (TEAMS > 1) merge_teams(softmax, acc);
+    if (team) return;
 
     UNROLL for (int half = 0; half < 2; half++) {
         const float total = FIXED_ORDER ? of_splits[half].total : reduce_lanes<4>(softmax[half].total, Sum());

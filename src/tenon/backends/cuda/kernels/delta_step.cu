@@ -1,7 +1,7 @@
 // The gated delta rule, a token at a time. Block (x, y) has head x of the chunk that run y leads; a warp has a strip.
 //
-// The matrix is fetched before the inputs are ready, and stays in registers. The tokens in its log are replayed first,
-// and the drafts go to the log (see `RecurrentState`). For a chunk that delta_scan.cu will take, that replay is all.
+// Before the inputs are ready, the matrix is fetched into registers, and the tokens in its log are replayed. The drafts
+// go to the log (see `RecurrentState`). For a chunk that delta_scan.cu will take, that replay is all.
 // Each result goes through `formula`, such as Mamba-2's skip and gate.
 #include "delta.cuh"
 #include "operands.cuh"
@@ -26,19 +26,18 @@ struct Log {
     } ring[larger(DRAFTS, 1)];
 };
 
-constexpr int BATCH = 8, PIECES = 4;
+constexpr int BATCH = 8, PIECES = 4, ALL_PIECES = -1;
 static_assert(WARPS == STRIPS);
 
-// By one warp, which reads one of the update's PIECES: its QUERY, its KEY, its VALUE and operands, or its DECAY and beta.
+// By one warp, which reads an update's QUERY, its KEY, its VALUE and operands, its DECAY and beta, or ALL_PIECES.
 INLINE void read_update(TokenUpdate& update, int piece, const Args& args, i64 row, int head) {
     const Inputs& from = args.inputs;
-    const auto read_head = [&](auto own) {
-        own.load(from, row, key_head_of(head));
-        own.finish([&](int i, float value) { update.heads[piece][i] = value; });
-    };
-    if (piece == QUERY) read_head(Head<QUERY>());
-    if (piece == KEY) read_head(Head<KEY>());
-    if (piece == VALUE) {
+    const auto reads = [&](int which) { return piece == which || piece == ALL_PIECES; };
+    Head<QUERY> query;
+    Head<KEY> key;
+    if (reads(QUERY)) query.load(from, row, key_head_of(head));
+    if (reads(KEY)) key.load(from, row, key_head_of(head));
+    if (reads(VALUE)) {
         OperandValues<1> operands[ceil_div(STRIPS, 2)];
         UNROLL for (int first = 0; OPERANDS && first < VALUE_DIM; first += 32) {
             const int column = head * VALUE_DIM + smaller(first + lane_index(), VALUE_DIM - 1);
@@ -50,7 +49,7 @@ INLINE void read_update(TokenUpdate& update, int piece, const Args& args, i64 ro
             if (OPERANDS && i < VALUE_DIM) update.operands[i] = operands[first / 32];
         }
     }
-    if (piece == DECAY) {
+    if (reads(DECAY)) {
         const float beta = from.gate<BETA>(row, head);
         UNROLL for (int first = 0; first < DECAYS; first += 32) {
             const float decay = from.gate<DECAY>(row, head * DECAYS + smaller(first + lane_index(), DECAYS - 1));
@@ -58,6 +57,8 @@ INLINE void read_update(TokenUpdate& update, int piece, const Args& args, i64 ro
         }
         if (lane_index() == 0) update.beta = beta;
     }
+    if (reads(QUERY)) query.finish([&](int i, float value) { update.heads[QUERY][i] = value; });
+    if (reads(KEY)) key.finish([&](int i, float value) { update.heads[KEY][i] = value; });
 }
 
 // Asks for the small weights, which would otherwise come from DRAM after the wait.
@@ -137,15 +138,18 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
     const int applied = DRAFTS && run.start ? smaller(larger(log.applied, oldest), run.start) : run.start;
     const int stop = run.stepwise ? run.end : run.start, certain = run.stepwise ? run.certain : run.start;
     if (!run.stepwise && applied < stop) strip.load(matrix, warp);
-    wait_for_inputs();
 
-    ROLLED for (int first = applied; first < stop; first += BATCH) {
-        const int count = smaller(stop - first, BATCH);
-        ROLLED for (int item = warp; item < count * PIECES; item += WARPS) {
-            const int i = item / PIECES, piece = item % PIECES;
-            const bool is_logged = DRAFTS && first + i < run.start;
-            if (!is_logged) read_update(updates[i], piece, args, run.row_of(first + i), head);
-            else if (piece == 0) read_logged_update(updates[i], log, first + i);
+    ROLLED for (int first = applied, count; first < stop; first += count) {
+        const bool is_logged = DRAFTS && first < run.start;
+        count = smaller((is_logged ? run.start : stop) - first, BATCH);
+        if (is_logged) {
+            ROLLED for (int i = warp; i < count; i += WARPS) read_logged_update(updates[i], log, first + i);
+        } else if (wait_for_inputs(); DRAFTS && count * PIECES > WARPS) {
+            ROLLED for (int i = warp; i < count; i += WARPS)
+                read_update(updates[i], ALL_PIECES, args, run.row_of(first + i), head);
+        } else {
+            ROLLED for (int item = warp; item < count * PIECES; item += WARPS)
+                read_update(updates[item / PIECES], item % PIECES, args, run.row_of(first + item / PIECES), head);
         }
         __syncthreads();
         ROLLED for (int position = first; position < first + count; position++) {
@@ -167,6 +171,7 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
         }
         __syncthreads();
     }
+    if (stop == run.start) wait_for_inputs();
     if (DRAFTS) __syncthreads();  // all have read it, even if there was nothing to do
     if (DRAFTS && threadIdx.x == 0) log.applied = larger(run.certain, applied);
 }

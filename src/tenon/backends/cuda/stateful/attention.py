@@ -13,7 +13,7 @@ the other prefill kernels where keys are their own values.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenon.backends.cuda.fusion.program import Fuser, norm_weights
 from tenon.backends.cuda.fusion.row_ops import IDENTITY, axes_of
@@ -47,6 +47,7 @@ MERGE_BLOCKS = 2  # of merge_split_kv.cu for a multiprocessor, with wide heads
 SMALL_PAGE_BYTES = 8 << 10  # of one KV head: with more, a block of two warps would spill registers
 ROWS_FOR_A_PAGE_AHEAD, AHEAD_BYTES = 64, 16 << 10  # that a warp of decode attention prefetches at its start
 MAX_SLICES, SLICE_BYTES = 4, 2048
+TEAMS_WARPS, TEAMS_STAGES, TEAMS_RING_BYTES = 8, 2, 96 << 10  # of a block of attention_prefill.cu that has teams
 SPAN_PAGES, FIXED_SPLITS = 8, 16  # as in kernels/fixed_splits.cuh
 PRODUCT = ops.Rowwise(IDENTITY * Formula("input", number=1), ())
 
@@ -463,13 +464,21 @@ class Attention(Store):
         cache = self.cache
         block = self.prefill_block(tuning, work.tokens if work.partials else None)
         stage_bytes = pool.head_bytes(cache) + (0 if cache.values else 16 * PAGE_TOKENS)  # plain rows are padded
-        stages = min(tuning.prefill_stages, pages_that_fit(emit.target.card, stage_bytes))
+        fitting = pages_that_fit(emit.target.card, stage_bytes)
+        stages, teams = min(tuning.prefill_stages, fitting), 1
+        if emit.bucket.drafted and self.suits_a_warp:  # whose few queries would leave most of a multiprocessor idle
+            unsliced, pages = replace(block, slices=1), min(fitting, TEAMS_RING_BYTES // stage_bytes)
+            if (most := min(TEAMS_WARPS // unsliced.warps, pages // TEAMS_STAGES)) > 1:
+                block, stages, teams = unsliced, TEAMS_STAGES, most
+        shared_bytes = teams * stages * stage_bytes + (block.warps * SLICE_BYTES if block.slices > 1 else 0)
+        merge_bytes = (teams - 1) * block.warps * WARP_QUERIES * 4 * (padded_dim(cache) + 8)
         kernel = specialise(
             "attention_prefill",
-            32 * block.warps,
-            stages * stage_bytes + (block.warps * SLICE_BYTES if block.slices > 1 else 0),
+            32 * block.warps * teams,
+            max(shared_bytes, merge_bytes),
             **self._block_constants(emit, work, block),
             stages=stages,
+            teams=teams,
             fixed_order=self._has_fixed_order(tuning),
             unsplit=tuning.deterministic,
         )
