@@ -46,6 +46,7 @@ class EngineConfig:
     tp: int = _setting(1, "GPUs, or CPU processes, to split the model between.", "N")
     kv_dtype: str | None = _setting(None, "Halves the KV cache: fp8 on a GPU, q8_0 on the CPU.", "TYPE")
     draft_tokens: int | None = _setting(None, "The most tokens that a drafter may propose in a step.", "N")
+    draft_quant: str | None = _setting(None, "Quantise the draft MODEL: none, q8_0, q4_k, ...", "FORMAT")
     gpu_memory: int | None = _setting(None, "The most to take of a GPU: 24GB, say.", "SIZE")
     deterministic: bool = _setting(False, "On a GPU, give logits that do not depend on the batch.")
     fp8_activations: bool = _setting(True, "On a GPU, multiply FP8 weights in FP8, not in 16 bits.")

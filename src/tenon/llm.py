@@ -47,6 +47,7 @@ class LLM:
         kv_dtype: str | None = None,
         draft_tokens: int | None = None,
         *,
+        draft_quant: str | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         hooks: Mapping[str, Mapping[str, Callable[[Value], Value]]] | None = None,
         taps: str | Sequence[str] | None = None,

@@ -35,7 +35,7 @@ def published(kind, folder, target=None):
     target.save_pretrained(folder / "model")
     with torch.no_grad():
         draft = (oracle := kind(target)).save(folder / "drafter")
-    return oracle, {"model": folder / "model", "draft": draft, "cache_bytes": 1 << 26}
+    return oracle, {"model": folder / "model", "draft": draft, "draft_quant": "none", "cache_bytes": 1 << 26}
 
 
 def assert_agrees_with_torch(oracle, arguments, prompt, count):
@@ -73,7 +73,7 @@ def test_a_family_needs_no_code_for_them(family, tmp_path):
 def test_replies_keep_their_bits_and_proposals_are_the_references(kind, device, tmp_path):
     _, arguments = published(kind, tmp_path)
     arguments["deterministic"], prompts = device == "cuda", [tiny.ids(70), tiny.ids(3, seed=1)]
-    with tenon.LLM(device=device, **arguments | {"draft": None}) as llm:
+    with tenon.LLM(device=device, **arguments | {"draft": None, "draft_quant": None}) as llm:
         plain = llm.generate(prompts, **OPTIONS)
     texts, asked = [prompt + reply.token_ids for prompt, reply in zip(prompts, plain, strict=True)], []
     for backend in "reference", device:
@@ -84,6 +84,21 @@ def test_replies_keep_their_bits_and_proposals_are_the_references(kind, device, 
     expected, got = ({(*tokens, None, *before): own for tokens, before, own in one} for one in asked)
     same = [got[key] == (x.token, pytest.approx(x.confidence, rel=0.05)) for key, x in expected.items() if key in got]
     assert len(same) > 50 and np.mean(same) > 0.9  # rounding may flip a near-tie
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MAIN_KINDS)
+def test_by_default_a_drafter_is_rounded_which_changes_few_drafts_and_no_reply(kind, tmp_path):
+    _, arguments = published(kind, tmp_path)
+    replies, firsts, sizes = [], [], []
+    for draft_quant in "none", None:
+        with tenon.LLM(device="reference", **arguments | {"draft_quant": draft_quant}) as llm:
+            asked = script_drafts(llm._runtime.engine, [], tiny.VOCAB)
+            replies.append(llm.generate(tiny.ids(5), **OPTIONS).logprobs)
+            firsts.append([own.token for _, before, own in asked if not before])
+            sizes.append(sum(weight.nbytes for weight in llm._runtime.loaded.model.weights))
+    assert replies[0] == replies[1] and sizes[1] < sizes[0]
+    assert np.mean(np.equal(*firsts)) > 0.8
 
 
 def test_dsparks_confidence_is_its_heads(tmp_path):
@@ -114,6 +129,13 @@ def test_a_drafter_that_does_not_fit_is_refused(changes, words, tmp_path):
     (arguments["draft"] / "config.json").write_text(json.dumps(oracle.config | changes))
     with pytest.raises(tenon.TenonError, match=words):
         tenon.LLM(device="reference", **arguments)
+
+
+def test_a_draft_quant_that_cannot_apply_is_refused(tmp_path):
+    _, arguments = published(drafters.Eagle3, tmp_path)
+    for changes, words in ({"draft": "ngram"}, "draft names no model"), ({"draft_quant": "q9"}, "no quant format 'q9'"):
+        with pytest.raises(tenon.TenonError, match=words):
+            tenon.LLM(device="reference", **arguments | changes)
 
 
 def test_a_drafter_cannot_run_by_itself(tmp_path):

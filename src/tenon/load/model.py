@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenon import models
+from tenon.backends.cuda.runtime import libraries
 from tenon.chat.template import ChatTemplate
 from tenon.config import DRAFT_CHOICES, EngineConfig, PathName
+from tenon.core.kv_cache.spec import Paged
 from tenon.errors import TenonError
 from tenon.formats.files.adapter_files import AdapterNotModel
 from tenon.load.adapters import AdapterSet, on_its_base
@@ -15,11 +17,13 @@ from tenon.load.plugins import Plugins, load_plugins
 from tenon.load.pooling import Pooler, build_pooled, modules_of
 from tenon.load.reading import PADDING_TOKENS, LoadedModel, ModelSource, build_model, read_source, with_assistant
 from tenon.models.common.family import DRAFTER, Family
+from tenon.models.drafters.family import DRAFTERS
 from tenon.util.checks import require
 from tenon.util.log import notice
 
-NGRAM_DRAFTS = 15
+NGRAM_DRAFTS, LONG_NGRAM_DRAFTS = 15, 31
 MODEL_DRAFTS = 7
+DRAFTER_FORMAT = "q8_0"  # of DFlash, EAGLE-3 and their like. With 4 bits, fewer drafts are right.
 
 
 @dataclass(frozen=True)
@@ -91,14 +95,19 @@ def _load_with_drafter(
     source: ModelSource, config: EngineConfig, families: Sequence[Family]
 ) -> tuple[ModelSource, LoadedModel, LoadedModel | None]:
     """The target, and a draft model if there is one. A KV cache that can roll drafts back is laid out differently."""
+    if config.draft_quant and config.draft in (None, "auto", "own", "mtp", "ngram"):
+        raise TenonError("draft_quant is set, but draft names no model. Name one, or leave draft_quant out.")
     source, target = _with_own_drafter(source, config, families)
     if config.draft == "ngram":
-        return source, _with_max_drafts(target, config.draft_tokens or NGRAM_DRAFTS), None
+        return source, _with_max_drafts(target, config.draft_tokens or ngram_drafts(config, target)), None
     if config.draft is None or config.draft in ("auto", "own", "mtp"):
         if config.draft == "mtp" and not target.model.draft_module:
             raise TenonError(f"{source.name} has no drafter of its own. Choose draft='ngram', or a smaller model.")
         return source, target, None
-    other = _read_drafter(config.draft, config.quant, families)
+    quant = None if config.draft_quant == "none" else config.draft_quant or config.quant
+    other = _read_drafter(config.draft, quant, families)
+    if other.family is DRAFTERS and not (config.draft_quant or config.quant):
+        other.tensors.quant = DRAFTER_FORMAT
     if other.config.settings["model_type"] in models.ASSISTANTS:
         model = with_assistant(source, target.model, other, config.draft_tokens)
         return source, dataclasses.replace(target, model=model), None
@@ -106,6 +115,19 @@ def _load_with_drafter(
     _require_same_tokens(target, draft)
     max_drafts = config.draft_tokens or MODEL_DRAFTS
     return source, _with_max_drafts(target, max_drafts), _with_max_drafts(draft, max_drafts)
+
+
+def runs_on_cpu(config: EngineConfig) -> bool:
+    return config.device == "cpu" or (config.device == "auto" and not libraries.driver())
+
+
+def ngram_drafts(config: EngineConfig, target: LoadedModel) -> int:
+    """The most tokens that suffix decoding drafts.
+
+    Long copies gain by long drafts. But a state slot grows with them, and a GPU reads packed weights for 16 rows.
+    """
+    is_paged = all(isinstance(state, Paged) for state in target.model.states)
+    return LONG_NGRAM_DRAFTS if is_paged and runs_on_cpu(config) else NGRAM_DRAFTS
 
 
 def _with_max_drafts(loaded: LoadedModel, max_drafts: int) -> LoadedModel:

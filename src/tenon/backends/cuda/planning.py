@@ -32,7 +32,8 @@ def plans_of(model: Model) -> list[Plan]:
 def targets_of(plans: list[Plan], layout: CacheLayout, card: Card, tuning: Tuning) -> list[Target]:
     """Fuses each plan, and adds what lowering needs to know."""
     programs = [patterns.fuse(plan, match_stateful, tuning.fused) for plan in plans]
-    half = half_type(list({x: None for program in programs for fused in program.fused_ops for x in fused.matrices()}))
+    voters = programs[:1] if programs[0].result.outputs_only else programs  # a drafter's passes have no say
+    half = half_type(list({x: None for program in voters for fused in program.fused_ops for x in fused.matrices()}))
     return [
         Target(program, card, tuning, _batch_spec(plan, program, layout, card, tuning), half)
         for plan, program in zip(plans, programs, strict=True)

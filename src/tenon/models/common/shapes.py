@@ -54,6 +54,9 @@ class RandomTensors(Tensors):
     def has_any(self, prefix: str) -> bool:
         return True
 
+    def _rounded(self, weight: Weight, quant: str | None) -> Weight:
+        return self._find(weight.name, weight.shape, quant)
+
     def _find(self, name: str, shape: tuple[int, ...], quant: str | None) -> Weight:
         is_gain = len(shape) == 1 and not name.endswith("bias")
         matches = (initializer for pattern, initializer in self.initializers.items() if re.search(pattern, name))

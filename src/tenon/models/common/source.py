@@ -145,6 +145,11 @@ class Tensors:
         quant = TABLE_FORMATS.get(self.quant, self.quant) if self.quant else None
         return self._keep_matrix(name, (rows, columns), quant)
 
+    def copy_of(self, theirs: Weight) -> Weight:
+        """Another checkpoint's matrix: a copy in the format `quant`, if that has at most two thirds of its bytes."""
+        copy = self._rounded(theirs, self.quant)
+        return self._keep(copy) if 3 * copy.nbytes <= 2 * theirs.nbytes else theirs
+
     def ignore(self, suffix: str) -> None:
         self._left = {name: weight for name, weight in self._left.items() if not name.endswith(suffix)}
 
@@ -178,6 +183,9 @@ class Tensors:
                 f"The tensor {weight.name} has shape {list(weight.shape)}, but the configuration implies "
                 f"{list(shape)}. Check that the configuration and the weights belong together."
             )
+        return self._rounded(weight, quant)
+
+    def _rounded(self, weight: Weight, quant: str | None) -> Weight:
         if quant is None:
             return weight
         rounded = quantized(weight, quant)

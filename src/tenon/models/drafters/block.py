@@ -29,7 +29,8 @@ def attach_block_drafter(config: Config, tensors: Tensors, model: Model, max_dra
     target, kind = Target(model, config, tensors), config.settings["model_type"]
     hidden, count = config.count("hidden_size"), config.count("num_hidden_layers")
     first_row = 0 if config.flag("sample_from_anchor", kind == "dspark") else 1  # that predicts a draft token
-    drafts = max_drafts or config.count("block_size", low=1 + first_row, high=MAX_DRAFTS + first_row) - first_row
+    drafts = config.count("block_size", low=1 + first_row, high=MAX_DRAFTS + first_row) - first_row
+    drafts = max_drafts or drafts
     mask_token = config.count("mask_token_id", low=0, high=target.vocab - 1)
     taps = target.outputs_of(config.counts("target_layer_ids", _spread(count, target.layers), low=-1))
     project = layers.linear(tensors, "mtp.fc", len(taps) * target.width, hidden)
@@ -151,8 +152,7 @@ def _convolved(config: Config, tensors: Tensors, name: str, sublayer: layers.Lay
 
 def _embedding_and_head(config: Config, target: Target) -> tuple[layers.Layer, layers.Layer]:
     hidden = config.count("hidden_size")
-    table = target.table("mtp.embed_tokens.weight", target.embedding, hidden)
-    head = target.table("mtp.lm_head.weight", target.head, hidden)
+    table, head = target.embedding(hidden), target.head(hidden)
     scale, multiplier = config.number("input_embedding_scale", 1), config.number("output_multiplier", 1)
     cap = config.number("final_logit_softcapping", 0, low=0)
 

@@ -28,7 +28,7 @@ def attach_eagle3(config: Config, tensors: Tensors, model: Model, max_drafts: in
     hidden, name = config.count("hidden_size"), "mtp.layers.0"
     taps = target.outputs_of(_tapped_layers(config, target.layers))
     feature_of = _projection(config, tensors, len(taps), target.width)
-    table = target.table("mtp.embed_tokens.weight", target.embedding, hidden)
+    table = target.embedding(hidden)
     embedding_norm, feature_norm, mlp_norm = (
         layers.rms_norm(config, tensors, f"{name}.{norm}", hidden)
         for norm in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
@@ -103,9 +103,9 @@ def _head(config: Config, tensors: Tensors, target: Target) -> layers.Layer:
     tensors.ignore_all("mtp.t2d")  # which tokens d2t leads to
     if count == target.vocab:
         tensors.ignore_all("mtp.d2t")
-        whole = target.table("mtp.lm_head.weight", target.head, hidden)
+        whole = target.head(hidden)
         return lambda x: ops.linear(x, whole)
-    head = tensors.table("mtp.lm_head.weight", count, hidden)
+    head = tensors.matrix("mtp.lm_head.weight", count, hidden)
     ids = np.arange(count) + target.integers("mtp.d2t", count)
     if ids.min() < 0 or ids.max() >= target.vocab:
         raise TenonError("The drafter's d2t leads to tokens that the model does not have. Download it again.")

@@ -29,10 +29,10 @@ class Target:
         self._left_out: list[Weight] = []  # of the drafter's
         self._taps = taps_of(model)
         traced = [node.op for node in trace(model).nodes]
-        self.embedding = next(op.table for op in traced if isinstance(op, ops.Embed))
-        self.head = [op.weights[0] for op in traced if isinstance(op, ops.Linear)][-1]
+        self._embedding = next(op.table for op in traced if isinstance(op, ops.Embed))
+        self._head = [op.weights[0] for op in traced if isinstance(op, ops.Linear)][-1]
         self.layers = sum(f"layers.{index}" in self._taps for index in range(len(self._taps)))
-        self.vocab, self.width = model.vocab, self.embedding.columns
+        self.vocab, self.width = model.vocab, self._embedding.columns
         stated = {
             "tokens": (config.count("vocab_size"), self.vocab),
             "layers": (config.count("num_target_layers", self.layers), self.layers),
@@ -52,11 +52,19 @@ class Target:
             )
         return taps
 
-    def table(self, name: str, theirs: Weight, columns: int) -> Weight:
+    def embedding(self, columns: int) -> Weight:
+        return self._table("mtp.embed_tokens.weight", self._embedding, columns)
+
+    def head(self, columns: int) -> Weight:
+        """The drafter's LM head. It is a large part of what a draft reads, so the model's is rounded for it."""
+        head = self._table("mtp.lm_head.weight", self._head, columns)
+        return self._tensors.copy_of(head) if head is self._head else head
+
+    def _table(self, name: str, theirs: Weight, columns: int) -> Weight:
         """The drafter's embedding or LM head, or else the model's: most files have none, or only a copy of that."""
         if name not in self._tensors and theirs.columns == columns:
             return theirs
-        own = self._tensors.table(name, self.vocab, columns)
+        own = self._tensors.matrix(name, self.vocab, columns)
         if own.shape == theirs.shape:
             ours, others = (x.values(0, min(COMPARED_ROWS, x.rows)).ravel() for x in (own, theirs))
             if ours @ others > LEAST_COPY_COSINE * np.linalg.norm(ours) * np.linalg.norm(others):

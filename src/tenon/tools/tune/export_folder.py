@@ -26,6 +26,7 @@ RECORDED_SETTINGS = {
     "fp8_activations": bool,
     "draft": str,
     "draft_tokens": int,
+    "draft_quant": str,
 }
 VERSION = 1
 HOT_SHARE, MAX_KERNELS = 0.05, 8  # of some step's time
