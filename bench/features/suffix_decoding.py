@@ -18,6 +18,7 @@ from operator import eq
 import tenon
 from bench import recording
 from bench.features.speculation import WORKLOADS, ids_of, timed
+from bench.gpu.speculation import VerifyEveryDraft
 from tenon.core.request import Request
 from tenon.core.speculative.draft_length import DraftLengthPolicy
 from tenon.core.speculative.drafters import NgramDrafter
@@ -29,7 +30,8 @@ MOST_COST = 0.02
 NOISE_TOKENS, TURN_STEPS = 1024, 8
 GAINS_METHOD = (
     "Tokens/s, and in brackets tokens a step, in greedy replies to the same prompts. N-gram lookup copies from the "
-    "one best place in the request's own tokens. The two take turns on one model."
+    "one best place in the request's own tokens, up to 15 of them. The two take turns on one model. The last column "
+    "has tokens a step if every draft token is verified, as pays where memory and not arithmetic sets a step's time."
 )
 COST_METHOD = (
     f"The share of decode speed that is lost in replies of {NOISE_TOKENS:,} uniformly random tokens, after "
@@ -59,12 +61,12 @@ class Lookup:
 
 
 class LookupDrafter(Drafter):
-    """The baseline."""
+    """The baseline: the drafter that suffix decoding replaced."""
 
     name = "n-gram lookup"
+    max_drafts = 15
 
-    def __init__(self, max_drafts: int) -> None:
-        self.max_drafts = max_drafts
+    def __init__(self) -> None:
         self._lookups: dict[Request, Lookup] = defaultdict(Lookup)
 
     def propose(self, drafts: list[Draft]) -> list[Proposal | None]:
@@ -91,12 +93,13 @@ def speculator_of(llm: tenon.LLM) -> Speculator:
     return speculator
 
 
-def gains(llm: tenon.LLM, workload: str, options: argparse.Namespace) -> tuple[dict[str, str], float]:
-    """One workload's row, and how many times faster suffix decoding is."""
-    speculator = speculator_of(llm)
-    most, overlaps = speculator.drafter.max_drafts, runtime_of(llm).engine.backend.overlaps
-    drafters = {"n-gram lookup": LookupDrafter(most), "suffix decoding": NgramDrafter(most)}
-    policies = {name: DraftLengthPolicy(overlaps) for name in drafters}
+def rates(
+    llm: tenon.LLM, workload: str, policy: type[DraftLengthPolicy], options: argparse.Namespace
+) -> list[tuple[float, float]]:
+    """(tokens a second, tokens a step) with n-gram lookup, and with suffix decoding."""
+    speculator, backend = speculator_of(llm), runtime_of(llm).engine.backend
+    drafters = {"n-gram lookup": LookupDrafter(), "suffix decoding": NgramDrafter(backend.layout.max_drafts)}
+    policies = {name: policy(backend.overlaps) for name in drafters}
     replies: dict[str, list[tenon.Completion]] = {name: [] for name in drafters}
     seconds = dict.fromkeys(drafters, 0.0)
     for prompt in WORKLOADS[workload]:
@@ -107,13 +110,23 @@ def gains(llm: tenon.LLM, workload: str, options: argparse.Namespace) -> tuple[d
             seconds[name] += taken
     if ids_of(replies["n-gram lookup"]) != ids_of(replies["suffix decoding"]):
         sys.exit("A reply changed with its drafter.")
-    cells = {}
-    for name, own in replies.items():
-        tokens = sum(len(reply.token_ids) - 1 for reply in own)
-        steps = tokens - sum(reply.accepted_tokens for reply in own)
-        cells[name] = f"{tokens / seconds[name]:.1f} ({tokens / steps:.2f})"
-    gain = seconds["n-gram lookup"] / seconds["suffix decoding"]
-    return cells | {"gain": f"{gain:.2f}x"}, gain
+    tokens = sum(len(reply.token_ids) - 1 for reply in replies["n-gram lookup"])
+    steps = {name: tokens - sum(reply.accepted_tokens for reply in own) for name, own in replies.items()}
+    return [(tokens / seconds[name], tokens / steps[name]) for name in drafters]
+
+
+def gains(llm: tenon.LLM, workload: str, options: argparse.Namespace) -> tuple[dict[str, str], float]:
+    """One workload's row, and how many times faster suffix decoding is."""
+    lookup, suffix = rates(llm, workload, DraftLengthPolicy, options)
+    (_, before), (_, after) = rates(llm, workload, VerifyEveryDraft, options)
+    gain = suffix[0] / lookup[0]
+    cells = {
+        "n-gram lookup": f"{lookup[0]:.1f} ({lookup[1]:.2f})",
+        "suffix decoding": f"{suffix[0]:.1f} ({suffix[1]:.2f})",
+        "gain": f"{gain:.2f}x",
+        "with every draft verified": f"{before:.2f} to {after:.2f} ({after / before:.2f}x)",
+    }
+    return cells, gain
 
 
 def cost(llm: tenon.LLM, replies: int) -> float:

@@ -1,6 +1,6 @@
 """Times a step that drafts some tokens and checks them, beside a plain decode step of the same model.
 
-    python -m bench.gpu.speculation [shape:qwen3.8-27b] [--depths 128 8192] [--device cuda]
+    python -m bench.gpu.speculation [shape:qwen3.8-27b] [--depths 128 8192]
     python -m bench.gpu.speculation shape:qwen3-8b --draft shape:qwen3-8b-dflash --drafts 7
 
 Random weights say nothing about acceptance, so these are step costs, and the speed is for a simulated acceptance. The
@@ -9,6 +9,7 @@ is 1 if a dense model's drafting step costs over 1.35 plain ones with its MTP mo
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import time
@@ -22,14 +23,15 @@ from bench import recording
 from tenon.core.ir import ops
 from tenon.core.ir.graph import trace
 from tenon.core.speculative.draft_length import DraftLengthPolicy
-from tenon.core.speculative.speculator import Draft, Proposal, Speculator
+from tenon.core.speculative.queued import QueuedLengthPolicy, QueuingSpeculator
 from tenon.llm import runtime_of
 
 MOST_MTP_COST, MOST_COST, ACCEPTANCE = 1.35, 1.3, 0.75
 METHOD = (
     "A step that drafts tokens and verifies them, beside a plain decode step: 3 by the model's MTP module, unless a "
-    "drafter is named. Random weights say nothing about acceptance, so the last column is simulated: each draft token "
-    f"is right with a probability of {ACCEPTANCE}, if all before it are."
+    "drafter is named. A request with penalties or a grammar has its drafts pass through the host. Random weights say "
+    "nothing about acceptance, so the last column is simulated: each draft token is right with a probability of "
+    f"{ACCEPTANCE}, if all before it are."
 )
 WARM_UP_STEPS, STEPS, STEPS_TIMED_TOGETHER = 8, 64, 4
 REPLY_TOKENS = 8 * (WARM_UP_STEPS + STEPS + 2)
@@ -54,6 +56,14 @@ class VerifyEveryDraft(DraftLengthPolicy):
         return [len(chances) for chances in drafts]
 
 
+class QueueEveryDraft(QueuedLengthPolicy):
+    """The same for a lone request."""
+
+    def length(self, most: int) -> int:
+        super().length(most)
+        return most
+
+
 def step_seconds(llm: tenon.LLM, depth: int) -> tuple[float, int]:
     """The median step after a prompt of `depth` tokens, and how many draft tokens the timed steps verified."""
     runtime = runtime_of(llm)
@@ -74,25 +84,16 @@ def step_seconds(llm: tenon.LLM, depth: int) -> tuple[float, int]:
     return statistics.median(steps), engine.stats().drafted_tokens - drafted_before
 
 
-def drafting_seconds(llm: tenon.LLM, depth: int, drafts: int) -> tuple[float, float]:
-    """The median step with drafts, and the part of it that drafting takes."""
+def drafting_seconds(llm: tenon.LLM, depth: int, drafts: int, queued: bool) -> float:
+    """The median step with drafts, which are `queued` behind each step, or else pass through the host."""
     engine = runtime_of(llm).engine
-    [speculator] = (one for one in engine.extensions if isinstance(one, Speculator))
-    speculator.policy = VerifyEveryDraft(engine.backend.overlaps)
-    propose = speculator.drafter.propose
-    rounds: list[list[float]] = [[] for _ in range(drafts)]
-
-    def timed_propose(asked: list[Draft]) -> list[Proposal | None]:
-        started = time.perf_counter()
-        proposals = propose(asked)
-        rounds[len(asked[0].proposals)].append(time.perf_counter() - started)
-        return proposals
-
-    with mock.patch.object(speculator.drafter, "propose", timed_propose):
+    [speculator] = (one for one in engine.extensions if isinstance(one, QueuingSpeculator))
+    speculator.policy, speculator.lengths = VerifyEveryDraft(engine.backend.overlaps), QueueEveryDraft()
+    with contextlib.nullcontext() if queued else mock.patch.object(speculator, "is_lone", lambda requests: False):
         step, drafted = step_seconds(llm, depth)
     if drafted < 0.9 * drafts * STEPS:  # a snapshot cuts a few short
         sys.exit(f"Only {drafted} draft tokens were verified in {STEPS} steps, so their time means nothing.")
-    return step, sum(map(statistics.median, rounds))
+    return step
 
 
 def main() -> None:
@@ -102,10 +103,9 @@ def main() -> None:
     parser.add_argument("--drafts", type=int, default=3, help="tokens a step")
     parser.add_argument("--quant")
     parser.add_argument("--depths", type=int, nargs="+", default=[128, 8192])
-    parser.add_argument("--device", default="cuda")
     recording.add_flag(parser)
     options = parser.parse_args()
-    arguments = {"device": options.device, "quant": options.quant, "context": max(options.depths) + 2 * REPLY_TOKENS}
+    arguments = {"device": "cuda", "quant": options.quant, "context": max(options.depths) + 2 * REPLY_TOKENS}
     with tenon.LLM(options.model, draft=None, **arguments) as llm:
         plain = {depth: step_seconds(llm, depth)[0] for depth in options.depths}
         hardware = recording.hardware_of(runtime_of(llm).engine.backend.describe())
@@ -114,14 +114,14 @@ def main() -> None:
     costs = []
     with tenon.LLM(options.model, draft=options.draft, draft_tokens=options.drafts, **arguments) as llm:
         for depth in options.depths:
-            step, drafting = drafting_seconds(llm, depth, options.drafts)
+            step, through_host = (drafting_seconds(llm, depth, options.drafts, queued) for queued in (True, False))
             tokens = sum(ACCEPTANCE**count for count in range(1 + options.drafts))
             costs.append(step / plain[depth])
             figures = {
                 "plain step, ms": f"{1e3 * plain[depth]:.2f}",
                 "with drafts, ms": f"{1e3 * step:.2f}",
-                "of which drafting": f"{1e3 * drafting:.2f}",
                 "cost in plain steps": f"{costs[-1]:.2f}",
+                "through the host": f"{through_host / plain[depth]:.2f}",
                 "simulated tokens/s": f"{tokens / step:,.0f} ({tokens / costs[-1]:.2f}x)",
             }
             drafter = "" if options.draft == "mtp" else f", {options.drafts} by {options.draft.rpartition('-')[2]}"

@@ -30,6 +30,7 @@ from tenon.core.sampling import Sampler, Sampling
 from tenon.core.speculative import draft_length
 from tenon.core.speculative.draft_length import DraftLengthPolicy
 from tenon.core.speculative.drafters import ModelDrafter, NgramDrafter
+from tenon.core.speculative.queued import QueuedLengthPolicy
 from tenon.core.speculative.speculator import Draft, Speculator
 from tenon.util import suffixes
 
@@ -268,3 +269,22 @@ def test_a_drafter_that_was_given_up_on_is_taken_up_again():
     assert simulated(0.02, like_a_cpu, 0.1, policy=policy)[1] < 0.1
     simulated(0.9, like_a_cpu, 0.1, steps=6 * draft_length.PROBE_STEPS, policy=policy)
     assert simulated(0.9, like_a_cpu, 0.1, steps=200, policy=policy)[0] > 2
+
+
+def test_a_queued_drafts_length_follows_acceptance_and_cost():
+    policy, rng = QueuedLengthPolicy(), random.Random(0)
+
+    def speed(right, drafting, each):
+        """Over that of plain steps, once it has had time to adapt."""
+        steps = []
+        for _ in range(900):
+            length = policy.length(7)
+            accepted = len(list(itertools.takewhile(bool, (rng.random() < right for _ in range(length)))))
+            steps.append((1 + accepted, 1 + (drafting + each * length if length else 0)))
+            policy.learn(length, accepted, steps[-1][1] * rng.choice([0.97, 1, 1, 1.03] * 8 + [3]))
+        tokens, seconds = map(sum, zip(*steps[500:], strict=True))
+        return tokens / seconds
+
+    assert speed(0.75, 0.3, 0) > 2.5  # at best 2.77, with all seven
+    assert speed(0.02, 0.3, 0) > 0.97
+    assert speed(0.75, 0, 0.4) > 1.15  # at best 1.28, with two; all seven would give 0.95

@@ -31,6 +31,7 @@ from tenon.backends.cuda.offload.moving import copy_kernel, repack_kernel
 from tenon.backends.cuda.runtime import libraries, nvrtc
 from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
 from tenon.backends.cuda.runtime.device import Card, Type
+from tenon.backends.cuda.runtime.draft_queue import STAGE_DRAFT
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel, specialise
 from tenon.backends.cuda.runtime.weight_layouts import DENSE, QUANTISED
 from tenon.backends.quant_formats import QUANT_FORMATS, Codebook
@@ -151,6 +152,7 @@ def test_every_source_file(architecture):
             specialise("read_bandwidth", 256),
             copy_kernel(4096)[0],
             specialise("post_job", 32),
+            STAGE_DRAFT,
             await_kernel(2048, TensorRef(None, 0, Type.F16, 2048), None),
             ExpertCache(256, 160, 8, share=0.3).lookup_kernel(8, 32, 16, 16, 2064),
             specialise("pack_bf16", 256, task=1),

@@ -5,6 +5,7 @@ import itertools
 from internals import speculator_of
 
 from tenon.core.speculative.draft_length import DraftLengthPolicy
+from tenon.core.speculative.queued import QueuingSpeculator
 from tenon.core.speculative.speculator import Proposal
 
 
@@ -25,7 +26,10 @@ class Eager(DraftLengthPolicy):
 
 
 def always_draft(engine):
-    speculator_of(engine).policy = Eager(engine.backend.overlaps)
+    speculator = speculator_of(engine)
+    speculator.policy = Eager(engine.backend.overlaps)
+    if isinstance(speculator, QueuingSpeculator):
+        speculator.lengths.length = lambda most: most
 
 
 def script_drafts(engine, texts, vocab, rights=(99, 0, 1, 99, 2, 0, 0, 3), wrong_at=None):
@@ -55,5 +59,6 @@ def script_drafts(engine, texts, vocab, rights=(99, 0, 1, 99, 2, 0, 0, 3), wrong
         return proposals
 
     drafter.propose = scripted
+    speculator_of(engine).is_lone = lambda requests: False  # a queued draft never passes through the host
     always_draft(engine)
     return asked

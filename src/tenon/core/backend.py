@@ -15,6 +15,25 @@ from tenon.formats.weight import Weight
 PendingResults = Callable[[], list[ChunkResult]]  # waits for a launched step, and returns a result for each chunk
 
 
+class DraftQueue(ABC):
+    """Drafts for the lone chunk of the step that was launched last, without waiting for that step.
+
+    It names tokens that are still on the device by negative numbers, which that request's next chunks may hold.
+    """
+
+    @abstractmethod
+    def start(self, verified: int) -> int:
+        """Starts a draft after a step that verifies so many of the last. Names the last token that it will accept."""
+
+    @abstractmethod
+    def launch(self, chunk: Chunk, pass_name: str) -> list[int]:
+        """Queues a pass, which is moved back by the draft tokens that the step rejects. Names its samples."""
+
+    @abstractmethod
+    def read(self, pending: Sequence[int]) -> list[int]:
+        """A draft's first tokens, once the step that verifies them has ended."""
+
+
 class Backend(ABC):
     """Runs one model's steps. Every token id and page number that reaches it is in range."""
 
@@ -27,6 +46,7 @@ class Backend(ABC):
     layout = CacheLayout()  # by default, one block table holds every layer's keys and values
     usual_tokens: int | None = None  # by default the KV cache holds this many, or one context; None: all spare memory
     overlaps = False  # the next step may be launched before this one's results are read
+    draft_queue: DraftQueue | None = None  # once the KV cache is made
     packed_weights: Collection[Weight] = ()  # the bf16 weights that a decode step reads in 12 bits
     survives_fork = True  # a child process can go on using it
 

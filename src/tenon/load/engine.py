@@ -5,7 +5,6 @@ import dataclasses
 
 from tenon.backends import open_backend
 from tenon.backends.budget import MIN_TOKENS, Budget
-from tenon.backends.cuda.runtime import libraries
 from tenon.config import EngineConfig
 from tenon.core.backend import Backend
 from tenon.core.engine import Engine, Extension
@@ -16,10 +15,11 @@ from tenon.core.multimodal.encoder import EncoderRunner
 from tenon.core.pooling import WholeTexts
 from tenon.core.speculative.draft_length import DraftLengthPolicy
 from tenon.core.speculative.drafters import ModelDrafter, ModuleDrafter, NgramDrafter
+from tenon.core.speculative.queued import QueuingSpeculator
 from tenon.core.speculative.speculator import Drafter, Speculator
 from tenon.errors import TenonError
 from tenon.load.encoders import EncoderLoader, device_bytes
-from tenon.load.model import NGRAM_DRAFTS, Models
+from tenon.load.model import Models, ngram_drafts, runs_on_cpu
 from tenon.load.persistence import open_persistence
 from tenon.load.reading import LoadedModel
 from tenon.paging import growth
@@ -64,7 +64,10 @@ def build_engine(config: EngineConfig, models: Models) -> tuple[Engine, int]:
         extensions.append(WholeTexts())
     if models.target.modalities.processors:
         extensions.append(EncoderRunner())
-    if drafter:
+    if isinstance(drafter, ModuleDrafter) and backend.draft_queue:
+        policy = DraftLengthPolicy(backend.overlaps)
+        extensions.append(QueuingSpeculator(drafter, policy, model.vocab, context, backend.draft_queue))
+    elif drafter:
         extensions.append(Speculator(drafter, DraftLengthPolicy(backend.overlaps), model.vocab, context))
     if models.hooks.extension:  # after those, since it needs a batch's final tokens
         extensions.append(models.hooks.extension)
@@ -104,11 +107,10 @@ def _default_drafts(config: EngineConfig, target: LoadedModel) -> int:
 
     Random weights would never draft right, and recurrent state needs memory for each token that it can roll back.
     """
-    on_cpu = config.device == "cpu" or (config.device == "auto" and not libraries.driver())
-    if config.draft != "auto" or target.checkpoint is None or not on_cpu:
+    if config.draft != "auto" or target.checkpoint is None or not runs_on_cpu(config):
         return 0
     is_recurrent = any(isinstance(state, RecurrentState) for state in target.model.states)
-    return config.draft_tokens or (RECURRENT_DRAFTS if is_recurrent else NGRAM_DRAFTS)
+    return config.draft_tokens or (RECURRENT_DRAFTS if is_recurrent else ngram_drafts(config, target))
 
 
 def _open_target(config: EngineConfig, models: Models, budget: Budget, max_drafts: int) -> Backend:

@@ -23,9 +23,10 @@ from tenon.backends.cuda.lowering.target import Target
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.offload.placement import Placement, fit
 from tenon.backends.cuda.runtime import batch
-from tenon.backends.cuda.runtime.batch import Bucket
+from tenon.backends.cuda.runtime.batch import BatchSpec, Bucket
 from tenon.backends.cuda.runtime.buckets import Buckets
 from tenon.backends.cuda.runtime.device import Device, GraphBreak, Launch
+from tenon.backends.cuda.runtime.draft_queue import DeviceDraftQueue
 from tenon.backends.cuda.runtime.fp8_scaling import find_scalings
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
 from tenon.backends.cuda.runtime.kv_cache import KVCachePool
@@ -306,6 +307,16 @@ class CudaBackend(Backend):
         sleeps = self._streaming is not None  # the host's threads need the cores
         self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence(sleeps)) for _ in range(2)]
         self._nearly_done = self._tail_reached = device.fence(sleeps)
+        if self._model.draft_module and self.overlaps:
+            sampled = resident.sampler.sampled_tokens
+            self.draft_queue = DeviceDraftQueue(device, resident.step, sampled, context, self._prepare_draft)
+
+    def _prepare_draft(self, chunk: Chunk, pass_name: str) -> tuple[Bucket, BatchSpec, PiecewiseGraph]:
+        pass_index = self._pass_index[pass_name]
+        bucket = self._buckets(pass_index).of([chunk])
+        self._packing.prepare_step(self._is_small(bucket), is_decode=not bucket.has_long_chunks)
+        graph = self._graph(pass_index, bucket, self.choices, self._packing.is_packed)
+        return bucket, self._targets[pass_index].batch_spec, graph
 
     def launch(self, chunks: list[Chunk], pass_name: str = MAIN_PASS, choices: Choices | None = None) -> PendingResults:
         """Queues a step. The tuner gives other `choices` than the back end's own."""

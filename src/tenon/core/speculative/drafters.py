@@ -3,7 +3,7 @@
 import copy
 import math
 
-from tenon.core.backend import Backend
+from tenon.core.backend import Backend, DraftQueue
 from tenon.core.chunk import NO_TOKEN, Chunk, ChunkResult, unpack_logprob
 from tenon.core.ir.graph import MAIN_PASS, MAX_DRAFT_ROWS, DraftModule, DraftRun, Model
 from tenon.core.multimodal.inputs import attach_media
@@ -82,6 +82,15 @@ class ModuleDrafter(Drafter):
             for draft, result in zip(drafts, results, strict=True):
                 self._blocks[draft] = [_proposal_of(ChunkResult([sample])) for sample in result.samples]
         return [self._proposal(chunk, result) for chunk, result in zip(chunks, results, strict=True)]
+
+    def queue(self, draft: Draft, queue: DraftQueue) -> None:
+        """Queues all of a draft's passes. Its proposals only name their tokens."""
+        while len(draft.proposals) < draft.max_length:
+            for run in (runs := self._module.runs(draft.tokens)):
+                chunk = _chunk(draft, draft.request, run)
+                if run is runs[-1]:
+                    _add_sampler(chunk, draft, self._vocab, run.outputs)
+                draft.proposals += [Proposal(token, 0) for token in queue.launch(chunk, run.pass_name)]
 
     def _proposal(self, chunk: Chunk, result: ChunkResult) -> Proposal | None:
         proposal = _proposal_of(result)

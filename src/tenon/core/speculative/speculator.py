@@ -45,7 +45,7 @@ class Draft:
     @property
     def tokens(self) -> list[int]:
         """The request's newest token, then the proposals."""
-        return [self.request.tokens[self.chunk.start], *(proposal.token for proposal in self.proposals)]
+        return [self.chunk.tokens[0], *(proposal.token for proposal in self.proposals)]
 
     @property
     def forced(self) -> Proposal | None:
@@ -107,7 +107,7 @@ class Speculator(Extension):
     def before_launch(self, engine: Engine, batch: Batch) -> None:
         may_force = not engine.backend.overlaps and any(x.sampler and x.sampler.constraint for x in batch.requests)
         if (self._is_due or may_force) and (spare := self._spare_rows(engine.scheduler, batch)) > 0:
-            self._drafts = self._start_drafts(engine.scheduler, batch)
+            self._drafts = self._start_drafts(engine.scheduler, batch, only_forced=not self._is_due)
             self._add_drafts(batch, spare)
         self._launched_at = time.perf_counter()
 
@@ -152,13 +152,13 @@ class Speculator(Extension):
         left_free = max(int(rows * DRAFT_SHARE / (1 - DRAFT_SHARE)), self.drafter.max_drafts)
         return min(outputs, left_free, -rows % scheduler.step_tokens)
 
-    def _start_drafts(self, scheduler: Scheduler, batch: Batch) -> list[Draft]:
+    def _start_drafts(self, scheduler: Scheduler, batch: Batch, only_forced: bool = False) -> list[Draft]:
         """An empty draft, with pages reserved, for each request that can have one."""
         drafts, most = [], self.drafter.max_drafts
         for request, chunk in batch:
             if len(chunk.tokens) > 1 or not chunk.samplers:  # a prefill, or a request that samples by itself
                 continue
-            if not self._is_due and chunk.samplers[0].only_choice() is None:
+            if only_forced and chunk.samplers[0].only_choice() is None:
                 continue
             if chunk.start < request.prompt_tokens or chunk.end + most > self._context:
                 continue
@@ -196,14 +196,18 @@ class Speculator(Extension):
             return
         counts = policy.choose(rows, spare, own, seconds) if only_decodes else policy.choose_beside_prefill(spare, own)
         for draft, count in zip(self._drafts, counts, strict=True):
-            chunk = draft.chunk
-            chunk.tokens = draft.tokens[: 1 + count]
-            chunk.samplers = draft.samplers[: 1 + count]
-            chunk.num_outputs = 1 + count
-            chunk.num_drafts = count
-            attach_media(draft.request.media, chunk)
-            draft.request.drafted_tokens += count
-            self._drafted_tokens += count
+            self._lengthen(draft, count)
+
+    def _lengthen(self, draft: Draft, count: int) -> None:
+        """Puts a draft's first tokens in its chunk."""
+        chunk = draft.chunk
+        chunk.tokens = draft.tokens[: 1 + count]
+        chunk.samplers = draft.samplers[: 1 + count]
+        chunk.num_outputs = 1 + count
+        chunk.num_drafts = count
+        attach_media(draft.request.media, chunk)
+        draft.request.drafted_tokens += count
+        self._drafted_tokens += count
 
     def _extend(self, draft: Draft, proposal: Proposal) -> bool:
         """Adds a proposal if the model could go on from it, and says whether there is room for another."""

@@ -31,6 +31,7 @@ PARAMS = np.dtype(
 Params = NDArray[np.void]
 OUTPUT_BYTES = (1 + MAX_LOGPROBS) * TOKEN_LOGPROB.size
 WORKSPACE_BYTES = 24 * 1024 + 16
+DRAFT_PLACES = 32  # for a token and its drafts. `sampled_tokens` has a step's, and two more of draft_queue.py's.
 CHUNK_WARPS, THRESHOLD_WARPS = 8, 16
 ENOUGH_BLOCKS = 4096  # to keep a card busy. Beyond these, each takes more of its row.
 
@@ -60,7 +61,7 @@ class DeviceSampler:
         self._outputs = outputs
         self._chunk = 32 * ceil_div(vocab, 32 * 1024)  # of the vocabulary: whole warps, and at most 1,024 chunks
         self.logits = device.allocate(4 * outputs * padded(vocab))
-        self.sampled_tokens = device.allocate(4 * outputs)
+        self.sampled_tokens = device.allocate(4 * max(outputs, 3 * DRAFT_PLACES))
         self._scores = device.allocate(4 * outputs * padded(vocab))
         self._workspaces = device.allocate(outputs * WORKSPACE_BYTES)
         self._arrivals = device.allocate(4 * outputs)

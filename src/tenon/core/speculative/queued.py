@@ -1,0 +1,122 @@
+"""Drafts for a lone request that never wait for the host.
+
+Its next draft is queued right behind each step, before anyone knows how many draft tokens that step accepts. While the
+device drafts, the host reads the step's tokens and queues the next step, whose draft tokens are still pending. So the
+device is never idle. The price is that a draft's length is chosen before its tokens' confidences are known.
+"""
+
+import time
+from itertools import accumulate
+
+from tenon.core.backend import DraftQueue
+from tenon.core.batch import Batch
+from tenon.core.chunk import Chunk, ChunkResult
+from tenon.core.engine import Engine
+from tenon.core.request import Request
+from tenon.core.speculative.draft_length import PROBE_STEPS, AcceptanceRate, DraftLengthPolicy, Timings
+from tenon.core.speculative.drafters import ModuleDrafter
+from tenon.core.speculative.speculator import Draft, Speculator
+
+PLAIN_PROBE_STEPS = 256  # drafts that pay are left out this often, for the three steps that it takes to time one
+
+
+class QueuedLengthPolicy:
+    """Chooses the length of a queued draft for the most tokens a second."""
+
+    def __init__(self) -> None:
+        self._plain = Timings()
+        self._drafted = Timings()  # by draft tokens. A step's time includes its wait for them.
+        self._acceptance = AcceptanceRate(0.7)
+        self._step = self._last_draft = 0
+
+    def length(self, most: int) -> int:
+        """How many tokens to draft, if any. Now and then it tries what seems not to pay, drafts or none."""
+        plain_seconds, measured_at = self._plain.known.get(0, (0, -PLAIN_PROBE_STEPS))
+        if self._step - measured_at >= PLAIN_PROBE_STEPS:
+            return 0
+        seconds = self._drafted.estimate(self._step)[1 : 1 + most] or [plain_seconds]
+        tokens = accumulate(self._acceptance.value**count for count in range(1, 1 + most))
+        speed, length = max(((1 + x) / y, count) for count, (x, y) in enumerate(zip(tokens, seconds, strict=False), 1))
+        return length if speed * plain_seconds > 1 or self._step - self._last_draft >= PROBE_STEPS else 0
+
+    def learn(self, drafted: int, accepted: int, seconds: float) -> None:
+        (self._drafted if drafted else self._plain).add(drafted, seconds, self._step)
+        for index in range(min(accepted + 1, drafted)):
+            self._acceptance.add(index < accepted)
+        self._step += 1
+        if drafted:
+            self._last_draft = self._step
+
+
+class QueuingSpeculator(Speculator):
+    """Queues a lone request's drafts, unless its sampler must see them. Others it drafts for as any `Speculator`."""
+
+    drafter: ModuleDrafter
+
+    def __init__(
+        self, drafter: ModuleDrafter, policy: DraftLengthPolicy, vocab: int, context: int, queue: DraftQueue
+    ) -> None:
+        super().__init__(drafter, policy, vocab, context)
+        self.lengths = QueuedLengthPolicy()
+        self._queue = queue
+        self._queued: Draft | None = None  # behind the last step
+        self._lone: Batch | None = None  # the step under way, if it is a lone request's
+
+    def is_lone(self, requests: list[Request]) -> bool:
+        if len(requests) != 1 or not (sampler := (request := requests[0]).sampler):
+            return False
+        is_adjusted = sampler.follows_reply or sampler.needs_last_token or sampler.settings.logit_bias
+        return not (is_adjusted or request.media or (request.hooks and request.hooks.watchers))
+
+    def before_step(self, engine: Engine) -> bool:
+        if self.is_lone(engine.scheduler.running):
+            self._is_due, engine.scheduler.drafts = False, 0
+        else:
+            super().before_step(engine)
+        return self._is_due or self._queued is not None
+
+    def before_launch(self, engine: Engine, batch: Batch) -> None:
+        queued, self._queued = self._queued, None
+        self._lone = batch if self.is_lone(batch.requests) and not self._is_due else None
+        if not self._lone:
+            return super().before_launch(engine, batch)
+        if queued and queued.request is batch.requests[0]:
+            self._drafts = self._start_drafts(engine.scheduler, batch)
+            for draft in self._drafts:
+                draft.proposals = queued.proposals[: min(draft.max_length, queued.max_length)]
+                draft.samplers *= 1 + len(draft.proposals)
+                self._lengthen(draft, len(draft.proposals))
+        self._launched_at = time.perf_counter()
+
+    def after_launch(self, engine: Engine) -> None:
+        """Drafts as if the step will accept every draft token. The queue moves the draft back by those it rejects."""
+        if not self._lone or not self._lone.chunks[0].samplers:
+            return
+        [(request, chunk)], most = self._lone, self.drafter.max_drafts
+        room = min(request.max_length - chunk.committed_end - 2, most)
+        if room <= 0 or chunk.end + 1 + most > self._context or not (length := self.lengths.length(room)):
+            return
+        if engine.scheduler.reserve(request, chunk.num_drafts + 1 + most):
+            newest = request.tables.chunk([self._queue.start(chunk.num_drafts)], chunk.end, 1)
+            self._queued = Draft(request, newest, length, [chunk.samplers[0]])
+            self.drafter.queue(self._queued, self._queue)
+
+    def after_results(self, engine: Engine, batch: Batch, results: list[ChunkResult]) -> None:
+        if not self._lone:
+            return super().after_results(engine, batch, results)
+        accepted_before = self._accepted_tokens
+        for draft in self._drafts:
+            draft.chunk.tokens[1:] = self._queue.read(draft.chunk.tokens[1:])
+            self._verify(engine, draft, results[0])
+        self._drafts = []
+        if self._launched_at is not None and len(batch) == 1 and _decodes(chunk := batch.chunks[0]):
+            seconds = time.perf_counter() - self._launched_at
+            self.lengths.learn(chunk.num_drafts, self._accepted_tokens - accepted_before, seconds)
+
+    def reset(self) -> None:
+        super().reset()
+        self._queued = self._lone = None
+
+
+def _decodes(chunk: Chunk) -> bool:
+    return len(chunk.samplers) == len(chunk.tokens)
