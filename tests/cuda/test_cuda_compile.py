@@ -53,6 +53,8 @@ CARDS = {
 GENERATIONS = "sm_86", "sm_90", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_100", "sm_120"))
 # The files that test_cuda_fp8_matmul.py, test_cuda_adapters.py and test_cuda_grid_formats.py compile.
 ELSEWHERE = {path.stem for path in SOURCES.glob("*.cu") if re.search("fp8|lora|pack_grid", path.stem)}
+LOOKUP_STRIDES = {"stride": 32, "ids_stride": 16, "routing_stride": 16, "input": 0, "input_stride": 2064}
+LOOKUP_STRIDES |= {"sent_width": 2064, "sent_stride": 2064, "sent_ids_at": 2048}
 
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CUDA back end is for Linux")
@@ -154,7 +156,7 @@ def test_every_source_file(architecture):
             specialise("post_job", 32),
             STAGE_DRAFT,
             await_kernel(2048, TensorRef(None, 0, Type.F16, 2048), None),
-            ExpertCache(256, 160, 8, share=0.3).lookup_kernel(8, 32, 16, 16, 2064),
+            ExpertCache(256, 160, 8, share=0.3).lookup_kernel(8, **LOOKUP_STRIDES),
             specialise("pack_bf16", 256, task=1),
             *kernels_of_fused_step(architecture, "qwen3.5-35b-a3b"),
             specialise("moe_count", 512, experts=128, top_k=8, ids_stride=16),

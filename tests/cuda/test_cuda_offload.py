@@ -26,7 +26,7 @@ from tenon.backends.cpu import compiler, packing
 from tenon.backends.cpu import target as cpu_targets
 from tenon.backends.cuda import backend, planning
 from tenon.backends.cuda.lowering.tiling import Tuning
-from tenon.backends.cuda.offload import host, moving, placement, streaming
+from tenon.backends.cuda.offload import host, moving, placement, streaming, tables
 from tenon.backends.cuda.runtime.device import Launch, Type
 from tenon.backends.cuda.runtime.driver import Gpu
 from tenon.backends.cuda.runtime.kv_cache import KVCachePool
@@ -163,6 +163,20 @@ def test_a_dense_model_samples_in_ragged_batches(platform, memory, offload, tiny
     assert made[0].summary == "21 of the layers' 21 dense matrices"
 
 
+@pytest.mark.parametrize(("platform", "memory"), cases("pinned", "pageable", quick=()))
+def test_the_embeddings_leave_first_if_they_can_be_pinned(platform, memory, offload, tiny_folder, monkeypatch, caplog):
+    offload("all")
+    monkeypatch.setattr(tables, "LEAST_BYTES", 0)
+    monkeypatch.setattr(Budget, "kv_cache_bytes", lambda *_: 1 << 40)
+    if memory == "pageable":
+        refuse_to_pin(monkeypatch, 1)
+    folder, prompts = tiny_folder("llama-odd"), [tiny.ids(40)]
+    with open_llm(platform, folder) as llm:
+        replies = llm.generate(prompts, 3, seed=1, **OPTIONS)
+    assert_follows_reference(folder, prompts, replies)
+    assert ("keeps the embeddings" in caplog.text) == (memory == "pinned")
+
+
 @pytest.mark.parametrize(("platform", "name"), cases("deepseek-v4", "inkling", quick=[]))
 def test_a_checkpoints_own_drafter_is_placed_like_its_model(platform, name, offload, tmp_path, steady, monkeypatch):  # noqa: F811
     made = offload("half")
@@ -177,7 +191,7 @@ def open_shape(monkeypatch):
 
     class Counter(Emulator):
         held_bytes = property(lambda self: sum(self.loaded_sizes))
-        run = upload = free = lambda *_: None
+        run = upload = download = free = lambda *_: None
 
         def allocate(self, size):
             self.loaded_sizes.append(size)

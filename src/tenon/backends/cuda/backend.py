@@ -21,11 +21,12 @@ from tenon.backends.cuda.lowering.fp8_tiling import TILED_STEPS, fp8_part_tiles,
 from tenon.backends.cuda.lowering.resident import Resident
 from tenon.backends.cuda.lowering.target import Target
 from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.offload import tables
 from tenon.backends.cuda.offload.placement import Placement, fit
 from tenon.backends.cuda.runtime import batch
 from tenon.backends.cuda.runtime.batch import BatchSpec, Bucket
 from tenon.backends.cuda.runtime.buckets import Buckets
-from tenon.backends.cuda.runtime.device import Device, GraphBreak, Launch
+from tenon.backends.cuda.runtime.device import Device, GraphBreak, Launch, Type
 from tenon.backends.cuda.runtime.draft_queue import DeviceDraftQueue
 from tenon.backends.cuda.runtime.fp8_scaling import find_scalings
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
@@ -34,7 +35,7 @@ from tenon.backends.cuda.runtime.packed_bf16 import PackedMatrices, header_bytes
 from tenon.backends.cuda.runtime.piecewise_graph import MappedBuffer, PiecewiseGraph
 from tenon.backends.cuda.runtime.sampler import DeviceSampler
 from tenon.backends.cuda.runtime.weight_layouts import padded
-from tenon.backends.cuda.runtime.weights import stack_bytes, upload_matrices
+from tenon.backends.cuda.runtime.weights import Stack, stack_bytes, upload_matrices
 from tenon.backends.cuda.step_sizes import MAX_PREFILL_STEP_TOKENS, MEMORY_SHARE
 from tenon.backends.cuda.trimming import trim
 from tenon.backends.tuned import wisdom
@@ -184,7 +185,7 @@ class CudaBackend(Backend):
         resident = self._resident
         whole = self._targets
         types = matrix_types([target.program for target in whole], whole[0].half)
-        placement = self._place(plans) if plans else None
+        placement = self._place(plans, types, threads) if plans else None
         if placement:
             from tenon.backends.cuda.offload.host import Host
             from tenon.backends.cuda.offload.streaming import Streaming
@@ -193,7 +194,9 @@ class CudaBackend(Backend):
             self._targets = host.targets_like(whole)
             types = matrix_types([target.program for target in self._targets], whole[0].half)
             resident.upload_small_weights(device, [target.program for target in self._targets])
-        resident.matrices = upload_matrices(device, types, threads)
+        resident.matrices |= upload_matrices(
+            device, {x: types[x] for x in types if x not in resident.matrices}, threads
+        )
         resident.scalings = find_scalings(device, resident.matrices, fp8_part_tiles(self._targets))
         packable = [] if placement else planning.packable_matrices(whole)
         if sum(map(header_bytes, packable)) > HEADERS_SHARE * self._budget.spare_bytes(device):
@@ -202,13 +205,13 @@ class CudaBackend(Backend):
         self.packed_weights = {weight for stack in self._packing.headers for weight in stack}
         self._map_buffers()
         if placement:
-            self._streaming = Streaming(device, host, whole, resident)
+            self._streaming = Streaming(device, host, whole, resident.matrices)
 
     def _map_buffers(self) -> None:
         sizes = planning.mapped_buffer_sizes(self._targets, self._largest)
         self._resident.mapped_buffers = {name: MappedBuffer(self._device, size) for name, size in sizes.items()}
 
-    def _place(self, plans: list[Plan]) -> Placement | None:
+    def _place(self, plans: list[Plan], types: dict[Stack, Type], threads: int) -> Placement | None:
         """Trims what it takes for the matrices to fit. If that is not enough, says which of them are offloaded."""
         matrices = sum(map(stack_bytes, planning.stacks_of(self._targets)))
         mapped = MappedBuffer(self._device, 1)
@@ -229,7 +232,11 @@ class CudaBackend(Backend):
 
         self._budget, self.step_tokens = trim(self._budget, self.step_tokens, self._least_step_tokens, fits)
         self._largest = replace(self._largest, rows=self.step_tokens)
-        return fit(plans, self._targets, room(self._budget, self.step_tokens), self._kv_cache_bytes(self._budget))
+        spare = room(self._budget, self.step_tokens)
+        if not fits(self._budget, self.step_tokens) and not self._device.card.unified_memory:
+            self._resident.matrices = tables.move_to_host(self._device, self._targets, types, spare, threads)
+        moved = sum(map(stack_bytes, self._resident.matrices))
+        return fit(plans, self._targets, spare, self._kv_cache_bytes(self._budget), moved)
 
     def _kv_cache_bytes(self, budget: Budget) -> int:
         return budget.kv_cache_bytes(self.layout, self.page_bytes, self._model.context)
@@ -445,7 +452,6 @@ class CudaBackend(Backend):
         """The CUDA graph of a pass and a bucket, captured when it is first needed."""
         if (key := (pass_index, bucket, choices, packed)) not in self._graphs:
             assert bucket.rows <= self._most_rows(pass_index)
-            target = self._targets[pass_index]
             lowering = self._lowering(pass_index, bucket, choices, packed)
             if lowering.arena_bytes > self._arena_bytes:  # a smaller step's buffers can happen to pack worse
                 self._discard_graphs(keep=0)
@@ -454,7 +460,7 @@ class CudaBackend(Backend):
                 self._arena_bytes = lowering.arena_bytes
                 self._device.free(smaller)
             self._discard_graphs(keep=MAX_GRAPHS * len(self._passes) - 1)
-            launches = lowering.launches(self._arena)
+            launches, target = lowering.launches(self._arena), lowering.target
             if target.batch_spec.gives_logits and not bucket.outputs:  # so more of its prompt will follow
                 launches.insert(int((1 - TAIL_SHARE) * len(launches)), Launch(GraphBreak(self._mark_tail), (1, 1), ()))
             self._graphs[key] = PiecewiseGraph(self._device, launches, target.tuning.pdl)

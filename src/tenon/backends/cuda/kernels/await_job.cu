@@ -3,7 +3,7 @@
 
 struct Args {
     void* output;
-    const volatile Mailbox* mailbox;
+    const Mailbox* mailbox;
     const volatile float* results;
     const void* own;  // or null
     i64 rows;
@@ -12,10 +12,7 @@ struct Args {
 KERNEL(1) {
     let_next_kernel_start();
     wait_for_inputs();
-    if (threadIdx.x == 0) {
-        while (*reinterpret_cast<const volatile i64*>(args.mailbox) > 0) {}  // both fields in one trip over the bus
-        __threadfence_system();
-    }
+    while (threadIdx.x == 0 && is_busy(args.mailbox)) {}
     __syncthreads();
     const int column = blockIdx.x * THREADS + threadIdx.x;
     for (i64 row = blockIdx.y; row < args.rows && column < WIDTH; row += gridDim.y) {

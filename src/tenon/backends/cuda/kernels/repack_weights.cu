@@ -62,10 +62,11 @@ INLINE void repack(const Args& args) {
     }
 }
 
-// If FOLLOWS_POST, only others like it come between post_job.cu and it. They all work at once, and keep the bus busy.
+// The matrices of an expert are fetched at once, to keep the bus busy. If it is not the LEADER, only others like it come
+// between that and this kernel. The leader lets them start only when the moves are written.
 KERNEL(1) {
+    if (LEADER) wait_for_inputs();
     let_next_kernel_start();
-    if (!FOLLOWS_POST) wait_for_inputs();
     repack(args);
-    if (FOLLOWS_POST) wait_for_inputs();
+    if (!LEADER) wait_for_inputs();
 }

@@ -11,8 +11,8 @@ import numpy as np
 
 from tenon.backends.cpu.packing import Matrix
 from tenon.backends.cuda.lowering.emitter import Emitter, StatefulOp, TensorRef
-from tenon.backends.cuda.offload.mailbox import Mailbox
-from tenon.backends.cuda.offload.moving import ENTRY_BYTES, MOVE_BYTES, copy_kernel, repack_kernel
+from tenon.backends.cuda.offload.mailbox import Mailbox, job_number
+from tenon.backends.cuda.offload.moving import MOVE_BYTES, copy_kernel, repack_kernel
 from tenon.backends.cuda.runtime.device import Card, Device
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
 from tenon.backends.cuda.runtime.weight_layouts import padded
@@ -55,7 +55,7 @@ class ExpertCache:
         self.entries = device.allocate(entries.nbytes)
         device.upload(self.entries, entries)
 
-    def lookup_kernel(self, top_k: int, stride: int, ids_stride: int, routing_stride: int, host_stride: int) -> Kernel:
+    def lookup_kernel(self, top_k: int, **strides: int) -> Kernel:
         return specialise(
             "moe_lookup",
             max(1 << (self.experts - 1).bit_length(), 32),
@@ -65,23 +65,18 @@ class ExpertCache:
             recent_steps=RECENT_STEPS,
             recent_uses=RECENT_USES,
             max_age=MAX_AGE,
-            stride=stride,
             weights_at=padded(top_k),
-            ids_stride=ids_stride,
-            routing_stride=routing_stride,
-            host_stride=host_stride,
+            **strides,
         )
 
-    def fetch(self, emit: Emitter, moves: TensorRef, count: int, entries: TensorRef) -> None:
-        """Emits the launches that bring experts into their slots, and that put the new `entries` in force."""
-        for stack, address in emit.resident.matrices.items():
-            for index, slots in enumerate(stack):
-                if matrix := self.parts.get(slots):
-                    kernel, blocks = repack_kernel(matrix, emit.half(stack), follows_post=True)
-                    source = self.pinned[matrix.weights[0]] - self.fixed * matrix.size // (self.experts - self.fixed)
-                    emit.call(kernel, (blocks, count), (address + stack_bytes(stack[:index]), source, moves, 0))
-        kernel, blocks = copy_kernel(ENTRY_BYTES * self.experts)
-        emit.call(kernel, (blocks, 1), (self.entries, entries, 0))
+    def fetch(self, emit: Emitter, moves: TensorRef, count: int) -> None:
+        """Emits the launches that bring experts into their slots."""
+        own = [(stack, index) for stack in emit.resident.matrices for index, x in enumerate(stack) if x in self.parts]
+        for stack, index in own:
+            matrix, address = self.parts[stack[index]], emit.resident.matrices[stack] + stack_bytes(stack[:index])
+            kernel, blocks = repack_kernel(matrix, emit.half(stack), leader=(stack, index) == own[0])
+            source = self.pinned[matrix.weights[0]] - self.fixed * matrix.size // (self.experts - self.fixed)
+            emit.call(kernel, (blocks, count), (address, source, moves, 0))
         for slots, table in self.tables.items():
             kernel, blocks = copy_kernel(4 * table.columns)
             emit.call(kernel, (blocks, count), (emit.tensor((slots,)), emit.tensor((table,)), moves))
@@ -89,10 +84,10 @@ class ExpertCache:
 
 @dataclass(frozen=True)
 class LookUpExperts(SelfLowering):
-    """Divides a step's experts between the GPU and the host, and then posts the host's job.
+    """Divides a step's experts between the GPU and the host, and posts the host's job.
 
-    It takes a `SendToHost`'s output, in which the ids start at `ids_column`, the ids, and the routing weights. It gives
-    the GPU's slots, and from the next whole tile on their routing weights.
+    It takes the job's inputs, in which the ids start at `ids_column`, the ids, and the routing weights. It gives the
+    GPU's slots, and from the next whole tile on their routing weights.
     """
 
     cache: ExpertCache
@@ -113,18 +108,27 @@ class _LookUp(StatefulOp):
     routing_weights: Value
 
     def reads(self) -> Sequence[Value]:
-        return [self.ids, self.routing_weights]
+        return [self.sent, self.ids, self.routing_weights]
 
     def lower(self, emit: Emitter) -> None:
-        cache, mapped = self.op.cache, emit.resident.mapped_buffers["sent"]
+        op, cache = self.op, self.op.cache
         rows, top_k = emit.rows(self.output), self.ids.width
-        routed, ids, routing_weights = map(emit.tensor, (self.output, self.ids, self.routing_weights))
+        routed, sent, ids, routing_weights = map(emit.tensor, (self.output, *self.reads()))
         fetches = min(max(int((rows * top_k + 1) * cache.share), 1), MAX_FETCHES) if cache.share else 0
-        kernel = cache.lookup_kernel(top_k, routed.stride, ids.stride, routing_weights.stride, padded(self.sent.width))
-        moves, entries = emit.scratch(MOVE_BYTES * MAX_FETCHES), emit.scratch(ENTRY_BYTES * cache.experts)
-        outputs = routed, moves, entries, mapped.address + 4 * self.op.ids_column
-        inputs = cache.entries, ids, routing_weights, emit.real_rows(self.ids), rows, fetches, round(100 * cache.share)
-        emit.call(kernel, (1, 1), (*outputs, *inputs))
-        self.op.mailbox.post(emit, self.op.subgraph, self.ids)
+        kernel = cache.lookup_kernel(
+            top_k,
+            stride=routed.stride,
+            ids_stride=ids.stride,
+            routing_stride=routing_weights.stride,
+            input=sent.type,
+            input_stride=sent.stride,
+            sent_width=self.sent.width,
+            sent_stride=padded(self.sent.width),
+            sent_ids_at=op.ids_column,
+        )
+        moves = emit.scratch(MOVE_BYTES * MAX_FETCHES)
+        outputs = routed, moves, cache.entries, op.mailbox.sent.address, op.mailbox.address
+        counts = rows, fetches, round(100 * cache.share), job_number(op.subgraph, 1)
+        emit.call(kernel, (1, 1), (*outputs, sent, ids, routing_weights, emit.real_rows(self.ids), *counts))
         if fetches:
-            cache.fetch(emit, moves, fetches, entries)
+            cache.fetch(emit, moves, fetches)

@@ -119,8 +119,11 @@ class Host(CpuBackend):
             for index, weight in enumerate(matrix.weights)
         }
 
-    def serve(self, device: Device, sent: MappedBuffer, received: MappedBuffer) -> None:
+    def serve(self, device: Device) -> None:
         """Starts to answer the mailbox, with a job ready for each subgraph and number of rows."""
+        self.mailbox.sent = sent = MappedBuffer(device, self.most_rows * padded(max(self._input_widths)))
+        widest = max(program.result.width for program in self.programs)
+        self.mailbox.received = MappedBuffer(device, self.most_rows * padded(widest))
 
         def step(rows: int, width: int) -> list[Chunk]:
             inputs = [TokenInput(InputKind.EMBEDS, 0, sent.rows(rows, padded(width)))]
@@ -135,7 +138,7 @@ class Host(CpuBackend):
                 message = self._messages[rows, self._input_widths[index]]
                 work = table.address, table.length, message.address, self._address(tensor)
                 jobs[job_number(index, rows)] = Job(*work, rows, width, tensor.stride, padded(width))
-        self.mailbox.open(device, self._pool, self.target, jobs, received.address)
+        self.mailbox.open(device, self._pool, self.target, jobs)
 
 
 def _slice_experts(weight: Weight, kept: range) -> Weight:

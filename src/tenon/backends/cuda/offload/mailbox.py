@@ -20,6 +20,7 @@ from tenon.backends.cpu.thread_pool import ThreadPool
 from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Emitter, StatefulOp, TensorRef
 from tenon.backends.cuda.runtime.device import Device, Type
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
+from tenon.backends.cuda.runtime.piecewise_graph import MappedBuffer
 from tenon.backends.cuda.runtime.weight_layouts import padded
 from tenon.backends.cuda.stateful.host_calls import SelfLowering, copy_to, tensor_in
 from tenon.core.ir.graph import Value
@@ -49,17 +50,18 @@ def job_number(subgraph: int, rows: int) -> int:
 
 
 class Mailbox:
-    """kernels/mailbox.cuh, and the thread that answers it."""
+    """kernels/mailbox.cuh, the rows that go each way, and the thread that answers."""
 
     address = 0
+    sent: MappedBuffer
+    received: MappedBuffer
 
-    def open(self, device: Device, pool: ThreadPool, target: Target, jobs: dict[int, Job], results: int) -> None:
-        """`results` is the address of the pinned rows to which each job's results are copied."""
+    def open(self, device: Device, pool: ThreadPool, target: Target, jobs: dict[int, Job]) -> None:
         self._fields = device.allocate_host(8).view(np.int32)
         self._fields[:] = 0
         self._jobs = np.zeros((max(jobs) + 1, len(Job._fields)), np.int64)
         self._jobs[list(jobs)] = list(jobs.values())
-        arguments = self._fields.ctypes.data, self._jobs.ctypes.data, results, *pool.native_entry()
+        arguments = self._fields.ctypes.data, self._jobs.ctypes.data, self.received.address, *pool.native_entry()
         serve = compiler.load([SERVER], target)[SERVER].serve
         self._thread = threading.Thread(target=serve, args=[*map(ctypes.c_void_p, arguments)], daemon=True)
         self._process = os.getpid()
@@ -74,10 +76,6 @@ class Mailbox:
             self._thread.join()
             self.address = 0
             atexit.unregister(self.close)
-
-    def post(self, emit: Emitter, subgraph: int, sent: Value) -> None:
-        arguments = self.address, emit.real_rows(sent), job_number(subgraph, 1)
-        emit.call(specialise("post_job", 32), (1, 1), arguments)
 
 
 def await_kernel(width: int, output: TensorRef, own: TensorRef | None) -> Kernel:
@@ -95,10 +93,10 @@ def await_kernel(width: int, output: TensorRef, own: TensorRef | None) -> Kernel
 
 @dataclass(frozen=True)
 class SendToHost(SelfLowering):
-    """Writes its input to the host's memory, and posts a subgraph's job, unless a later op is to."""
+    """Writes its input to the host's memory, and posts a subgraph's job."""
 
     mailbox: Mailbox
-    subgraph: int | None
+    subgraph: int
 
     def fuse(self, output: Value, inputs: Sequence[Value]) -> StatefulOp:
         return _Send(output, self, inputs[0])
@@ -106,7 +104,7 @@ class SendToHost(SelfLowering):
 
 @dataclass(frozen=True)
 class ReceiveFromHost(SelfLowering):
-    """What the host makes of the first input, a `SendToHost`'s, plus the second if there is one."""
+    """What the host makes of the job that the op of the first input has posted, plus the second if there is one."""
 
     mailbox: Mailbox
 
@@ -118,22 +116,20 @@ class ReceiveFromHost(SelfLowering):
 class _Send(StatefulOp):
     op: SendToHost
     source: Value
-    mapped_buffer = "sent"
 
     def reads(self) -> Sequence[Value]:
         return [self.source]
 
     def lower(self, emit: Emitter) -> None:
-        copy_to(emit, tensor_in(emit.resident.mapped_buffers["sent"], self.source.width), self.source)
-        if self.op.subgraph is not None:
-            self.op.mailbox.post(emit, self.op.subgraph, self.source)
+        copy_to(emit, tensor_in(self.op.mailbox.sent, self.source.width), self.source)
+        arguments = self.op.mailbox.address, emit.real_rows(self.source), job_number(self.op.subgraph, 1)
+        emit.call(specialise("post_job", 32), (1, 1), arguments)
 
 
 @dataclass(eq=False)
 class _Receive(StatefulOp):
     mailbox: Mailbox
     own: Sequence[Value]  # the GPU's part of the sum, if it has one
-    mapped_buffer = "received"
 
     def reads(self) -> Sequence[Value]:
         return self.own
@@ -142,5 +138,5 @@ class _Receive(StatefulOp):
         output, rows, width = emit.tensor(self.output), emit.rows(self.output), self.output.width
         own = emit.tensor(self.own[0]) if self.own else None
         kernel = await_kernel(width, output, own)
-        arguments = output, self.mailbox.address, emit.resident.mapped_buffers["received"].address, own or 0, rows
+        arguments = output, self.mailbox.address, self.mailbox.received.address, own or 0, rows
         emit.call(kernel, (ceil_div(width, ROW_THREADS), min(rows, WAITING_ROWS)), arguments)

@@ -12,7 +12,7 @@ from tenon.formats.quant import blocks
 from tenon.util.maths import ceil_div
 
 BLOCK_ROWS = host_layouts.ROW_MULTIPLE
-MOVE_BYTES, ENTRY_BYTES = 8, 16  # as in kernels/expert_moves.cuh
+MOVE_BYTES = 8  # as in kernels/expert_moves.cuh
 
 
 def copy_kernel(expert_bytes: int) -> tuple[Kernel, int]:
@@ -22,7 +22,7 @@ def copy_kernel(expert_bytes: int) -> tuple[Kernel, int]:
     return kernel, ceil_div(expert_bytes, 4 * words * ROW_THREADS)
 
 
-def repack_kernel(matrix: Matrix, half: Type, follows_post: bool = False) -> tuple[Kernel, int]:
+def repack_kernel(matrix: Matrix, half: Type, leader: bool = True) -> tuple[Kernel, int]:
     """The kernel that brings a matrix of one weight from the CPU's layout into the GPU's, and its blocks an expert."""
     [weight] = matrix.weights
     layout = matrix.layout
@@ -39,7 +39,7 @@ def repack_kernel(matrix: Matrix, half: Type, follows_post: bool = False) -> tup
         ROW_THREADS,
         BLOCK_ROWS * layout.row_bytes(strip),
         **layout_of(weight.format).constants(columns),
-        follows_post=follows_post,
+        leader=leader,
         half=half,
         height=height,
         tiles=tiles_for(height),

@@ -35,9 +35,12 @@ class Placement:
     cached: float = 0  # the share of the GPU's experts that the host has too, so that others can take their slots
 
 
-def fit(plans: Sequence[Plan], targets: Sequence[Target], spare: int, kv_cache: int) -> Placement | None:
-    """The placement with which the matrices and `kv_cache` bytes fit in `spare` bytes. None if nothing is offloaded."""
-    stacks = planning.stacks_of(targets)
+def fit(plans: Sequence[Plan], targets: Sequence[Target], spare: int, kv_cache: int, tables: int) -> Placement | None:
+    """The placement with which the matrices and `kv_cache` bytes fit in `spare` bytes. None if nothing is offloaded.
+
+    `tables` bytes of them are in the host's memory already.
+    """
+    stacks, spare = planning.stacks_of(targets), spare + tables
     if (whole := sum(map(stack_bytes, stacks))) + kv_cache <= spare:
         return None
     if targets[0].card.unified_memory:  # the host's memory is the same memory
@@ -63,8 +66,8 @@ def fit(plans: Sequence[Plan], targets: Sequence[Target], spare: int, kv_cache: 
             "Leave deterministic out, use a smaller format (such as quant='q4_k'), or use device='cpu'."
         )
     notice(
-        f"The model's matrices take {size_text(whole)}, and the GPU has room for {size_text(placement.gpu_bytes)}. "
-        f"The host's memory keeps {placement.summary}."
+        f"The model's matrices take {size_text(whole - tables)}, and the GPU has room for "
+        f"{size_text(placement.gpu_bytes - tables)}. The host's memory keeps {placement.summary}."
     )
     return replace(placement, cached=_cached_share(plans, placement))
 

@@ -19,7 +19,7 @@ from tenon.backends.cuda.offload.moving import BLOCK_ROWS, MOVE_BYTES, copy_kern
 from tenon.backends.cuda.runtime.batch import Bucket
 from tenon.backends.cuda.runtime.device import Device, GraphBreak, Type
 from tenon.backends.cuda.runtime.kernel import specialise
-from tenon.backends.cuda.runtime.weights import stack_bytes
+from tenon.backends.cuda.runtime.weights import Stack, stack_bytes
 from tenon.formats.weight import Weight
 from tenon.util.log import notice, size_text
 from tenon.util.maths import ceil_div
@@ -31,8 +31,7 @@ STAGING_BYTES = 32 << 20  # of the GPU's memory, through which weights that are 
 class Streaming:
     """Where the parts of each weight are, and the room in which they come together."""
 
-    def __init__(self, device: Device, host: Host, targets: list[Target], resident: Resident) -> None:
-        matrices = resident.matrices
+    def __init__(self, device: Device, host: Host, targets: list[Target], matrices: dict[Stack, int]) -> None:
         self.device = device
         self.host = host
         self.targets = targets
@@ -52,7 +51,7 @@ class Streaming:
         addresses = {weight: self.pinned + offset for weight, offset in self.offsets.items()}
         for cache in dict.fromkeys(host.caches.values()):
             cache.start(device, addresses, bus_share(device.card, host.threads) if self.pinned else 0)
-        host.serve(device, resident.mapped_buffers["sent"], resident.mapped_buffers["received"])
+        host.serve(device)
 
     def lowering(self, pass_index: int, resident: Resident, bucket: Bucket, choices: Choices) -> TunedLowering:
         return _Lowering(self, pass_index, resident, bucket, choices)

@@ -170,15 +170,15 @@ def delegate(plan: Plan, subgraphs: Mapping[Subgraph, Split], slice_experts: Sli
 def _send(subgraph: Subgraph, split: Split, values: dict[Value, Value], slice_experts: SliceExperts) -> list[Value]:
     """Traces the hand-over, and the GPU's part. Returns the inputs of the `ReceiveFromHost`."""
     inputs = _joined([values[x] for x in subgraph.inputs])
-    sent = ops.emit(SendToHost(split.mailbox, None if split.cache else split.number), inputs, width=inputs.width)
     if not split.cache or not subgraph.ids:
+        sent = ops.emit(SendToHost(split.mailbox, split.number), inputs, width=inputs.width)
         return [sent, *(subgraph.call(values, range(split.kept), slice_experts) if split.kept else [])]
     ids, weights, top_k = subgraph.ids, subgraph.routing_weights, subgraph.ids.width
     ids_column = sum(x.width for x in subgraph.inputs[: subgraph.inputs.index(ids)])
     look_up = LookUpExperts(split.cache, ids_column, split.mailbox, split.number)
-    routed = ops.emit(look_up, sent, values[ids], values[weights], width=padded(top_k) + top_k)
+    routed = ops.emit(look_up, inputs, values[ids], values[weights], width=padded(top_k) + top_k)
     own = {ids: ops.columns(routed, 0, top_k), weights: ops.columns(routed, padded(top_k), routed.width)}
-    return [sent, *subgraph.call_routed(values | own, range(split.kept), slice_experts)]
+    return [routed, *subgraph.call_routed(values | own, range(split.kept), slice_experts)]
 
 
 def _joined(parts: list[Value]) -> Value:
