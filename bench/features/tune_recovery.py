@@ -113,10 +113,10 @@ def main() -> None:
         poor = load()
         tried, seconds = tune(config, options.budget, options.older_card)
         recovered = load()
-        prompt = 2048 if options.device == "cuda" else 256
+        prompt, depth = (2048, 256) if options.device == "cuda" else (256, 64)
         workloads = {
             "decode": {"prompt": 1, "gen": 64, "depth": 512, "batch": 1},
-            "16 sequences": {"prompt": 1, "gen": 16, "depth": 256, "batch": 16},
+            "16 sequences": {"prompt": 1, "gen": 16, "depth": depth, "batch": 16},
             "prefill": {"prompt": prompt, "gen": 1, "depth": 0, "batch": 1},
         }
         figures = {x: "{:.0%} to {:.0%}".format(*shares(shipped, [poor, recovered], **y)) for x, y in workloads.items()}

@@ -78,6 +78,9 @@ class Pretended:
     def build(self, selection, bucket, thorough):
         pass
 
+    def share_weights(self, ab_pair):
+        return placement_of(ab_pair[0]) == placement_of(ab_pair[1])
+
     def load(self, ab_pair):
         pass
 

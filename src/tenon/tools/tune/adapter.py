@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tenon.backends.tuned.keys import Choice, KernelKey, Selection
+from tenon.backends.tuned.keys import Choice, KernelKey, Parameters, Selection
 from tenon.core.backend import Backend, PendingResults
 from tenon.core.chunk import Chunk
 from tenon.tools.tune.ratio import Pair
@@ -36,6 +36,10 @@ class BackendAdapter(ABC):
     hardware: str
     selection: Selection  # that the back end was opened with
     weights: KernelKey  # what is chosen once, at loading
+
+    def at_loading(self, placement: Parameters) -> Parameters:
+        """The part of a placement that needs a copy of the model of its own."""
+        return placement
 
     @abstractmethod
     def reopened(self, selection: Selection) -> "BackendAdapter":

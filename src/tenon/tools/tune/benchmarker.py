@@ -9,7 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tenon.backends.tuned.keys import BUCKETS, EVERY_STEP, Choice, ChoiceKey, KernelKey, Selection, placement_of
+from tenon.backends.tuned.keys import (
+    BUCKETS,
+    EVERY_STEP,
+    Choice,
+    ChoiceKey,
+    KernelKey,
+    Parameters,
+    Selection,
+    placement_of,
+)
 from tenon.config import EngineConfig
 from tenon.core.backend import Backend
 from tenon.core.chunk import Chunk, Rows
@@ -53,9 +62,8 @@ class Benchmarker:
         self._first_adapter = adapter
         try:
             self.workloads = workloads(adapter.backend)
-            self._adapters = [
-                (placement_of(adapter.selection), adapter, Steps(adapter.backend, self._model, self.workloads, seed))
-            ]
+            steps = Steps(adapter.backend, self._model, self.workloads, seed)
+            self._adapters = [(self._at_loading(adapter.selection), adapter, steps)]
         except BaseException:
             adapter.backend.close()
             raise
@@ -124,6 +132,9 @@ class Benchmarker:
         adapter, steps = self._adapter(ab_pair[0])
         return _round(lambda: adapter.kernel_pairs(ab_pair, kernel_key, steps.timed(self._workload(bucket)), self._rng))
 
+    def share_weights(self, ab_pair: tuple[Selection, Selection]) -> bool:
+        return self._at_loading(ab_pair[0]) == self._at_loading(ab_pair[1])
+
     def load(self, ab_pair: tuple[Selection, Selection]) -> None:
         """Loads both sides' weights ahead of `step_pairs`, whose time is limited."""
         for variant in ab_pair:
@@ -179,13 +190,16 @@ class Benchmarker:
             rows += [result.rows for result in adapter.runner(selection, chunks)() if result.rows is not None]
         return Logits(np.array(positions), np.concatenate(rows))
 
+    def _at_loading(self, selection: Selection) -> Parameters:
+        return self._first_adapter.at_loading(placement_of(selection))
+
     def _adapter(self, selection: Selection, keep: Sequence[Selection] = ()) -> tuple[BackendAdapter, Steps]:
         """The adapter for a selection's placement. Each is a copy of the weights, so unwanted ones are closed first."""
-        wanted = placement_of(selection)
+        wanted = self._at_loading(selection)
         for placement, adapter, steps in self._adapters:
             if placement == wanted:
                 return adapter, steps
-        for unwanted in [x for x in self._adapters[1:] if x[0] not in map(placement_of, keep)]:
+        for unwanted in [x for x in self._adapters[1:] if x[0] not in map(self._at_loading, keep)]:
             self._adapters.remove(unwanted)
             unwanted[1].backend.close()
         adapter = self._first_adapter.reopened({(self._first_adapter.weights, EVERY_STEP): Choice(wanted)})

@@ -89,7 +89,7 @@ class CpuAdapter(BackendAdapter):
         """Times two kernels in turns from layer to layer, as their bits are the same. One step gives many pairs."""
         libraries = [self._libraries(variant, chunks) for variant in ab_pair]
         indices = [index for index, phase in enumerate(self._phases) if self._kernel_keys[phase.source] == kernel_key]
-        steps = 1 + len(indices) % 2
+        steps = 2 if len(indices) == 1 else 1
         turns = (turn for _ in range(steps * len(indices) // 2) for turn in rng.sample((0, 1), 2))
         times: tuple[list[float], list[float]] = [], []
         for _ in range(steps):

@@ -16,7 +16,7 @@ from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
 from tenon.backends.cuda.runtime.device import Device, Gemm, Launch, Type
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel
 from tenon.backends.cuda.stateful.attention import Attention
-from tenon.backends.tuned.keys import EVERY_STEP, Choice, KernelKey, Selection, bucket_of, placement_of
+from tenon.backends.tuned.keys import EVERY_STEP, Choice, KernelKey, Parameters, Selection, bucket_of, placement_of
 from tenon.core.backend import PendingResults
 from tenon.core.chunk import Chunk
 from tenon.core.ir.graph import Model
@@ -31,6 +31,8 @@ LEAST_SHARE = 0.02  # of a step; a smaller one is mostly the profile's noise
 PEAK_RUNS = 4
 PEAK_REPEATS = 10
 TENSOR = "16-bit"
+# The parameters that planning.py reads. Lowering alone reads the others.
+AT_LOADING = {"split_pages", "prefill_warps", "flash_mma_row_tiles", "packed_rows", "least_packed_bytes"}
 
 CONTRACT = """\
 A kernel is CUDA C++17 for NVRTC, with no system headers. Its grid, its threads, its shared memory and the fields of its
@@ -62,6 +64,9 @@ class CudaAdapter(BackendAdapter):
         self._known: list[Choices] = []
         self._shares: dict[str, list[dict[KernelKey, float]]] = {}  # of each profile so far
 
+    def at_loading(self, placement: Parameters) -> Parameters:
+        return {name: value for name, value in placement.items() if name in AT_LOADING}
+
     def reopened(self, selection: Selection) -> BackendAdapter:
         old, device = self.backend, self._open_device()
         settings = {"fp8_activations": old.fp8_activations, "compiles_ahead": False}
@@ -70,10 +75,10 @@ class CudaAdapter(BackendAdapter):
 
     def outline(self, selection: Selection, chunks: list[Chunk], kernel_key: KernelKey | None = None) -> Outline:
         """Lowering is slow, and later layers repeat the first. So for a kernel of the layers it stops early."""
-        placement = {**self.weights.defaults, **placement_of(selection)}
         is_in_layers = kernel_key == self.weights or kernel_key in self._repeated
-        whole = selection | {(self.weights, EVERY_STEP): Choice(placement)}
-        lowering = self.backend.lowering(chunks, Choices(whole, fused_ops=self._first_layers if is_in_layers else None))
+        lowering = self.backend.lowering(
+            chunks, self._choices(selection, fused_ops=self._first_layers if is_in_layers else None)
+        )
         launches = lowering.launches(0)
         tuning, card = lowering.target.tuning, lowering.target.card
         packed = planning.packable_matrices([replace(x, tuning=tuning) for x in self.backend.targets])
@@ -85,7 +90,12 @@ class CudaAdapter(BackendAdapter):
         self.backend.device.load([x for outline in outlines for x in outline if isinstance(x, Kernel)])
 
     def runner(self, selection: Selection, chunks: list[Chunk]) -> PendingResults:
-        return self._runner(Choices(selection), chunks)
+        return self._runner(self._choices(selection), chunks)
+
+    def _choices(self, selection: Selection, launches: int | None = None, fused_ops: int | None = None) -> Choices:
+        """They name every parameter of the graph, as the back end's own may not be the defaults."""
+        placement = Choice({**self.weights.defaults, **placement_of(selection)})
+        return Choices(selection | {(self.weights, EVERY_STEP): placement}, launches, fused_ops)
 
     def _runner(self, wanted: Choices, chunks: list[Chunk]) -> PendingResults:
         """The back end knows its graphs by the identity of their choices."""
@@ -100,7 +110,7 @@ class CudaAdapter(BackendAdapter):
 
         Of fused ops that are alike, only the second is timed: that keeps the graphs short, and so their noise small.
         """
-        lowering = self.backend.lowering(chunks, Choices(selection, launches=sys.maxsize))
+        lowering = self.backend.lowering(chunks, self._choices(selection, sys.maxsize))
         fused_ops = {fused: calls for fused, calls in lowering.calls_of.items() if calls}
         alike: dict[KernelKey, list[range]] = {}
         for fused, calls in fused_ops.items():
@@ -110,7 +120,7 @@ class CudaAdapter(BackendAdapter):
         stops = {max(stop, 1) for calls in timed.values() for stop in (calls.start, calls.stop)}  # a graph has a launch
         whole = self.runner(selection, chunks)
         needed = {stop: 1 + sum(calls.stop < stop for calls in lowering.calls_of.values()) for stop in stops}
-        parts = {stop: self._runner(Choices(selection, stop, needed[stop]), chunks) for stop in stops}
+        parts = {stop: self._runner(self._choices(selection, stop, needed[stop]), chunks) for stop in stops}
         least = dict.fromkeys(stops, math.inf)
         end = time.monotonic() + SPAN_SECONDS
         while math.inf in least.values() or time.monotonic() < end:

@@ -45,6 +45,9 @@ class Evaluator:
     def profile(self, selection: Selection) -> dict[str, Profile]:
         return {one.workload.bucket: one for [one] in self.worker.call(None, Benchmarker.profiles, [selection])}
 
+    def share_weights(self, ab_pair: AbPair) -> bool:
+        return self.worker.call(None, Benchmarker.share_weights, ab_pair)
+
     def prepare(self, baseline: Selection, candidates: list[tuple[ChoiceKey, Choice]]) -> list[bool]:
         try:
             return self.worker.call(self._build_seconds, Benchmarker.prepare, baseline, candidates)

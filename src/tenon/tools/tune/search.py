@@ -70,7 +70,8 @@ class Search:
         ]
         wisdom.drop_unusable(survey.hardware, kernel_keys)
         self._place_weights(evaluator.clock() + PLACING * self._budget)
-        profiles = evaluator.profile(self.selection) if self.findings.adopted else evaluator.profiles
+        is_reloaded = not evaluator.share_weights((survey.selection, self.selection))
+        profiles = evaluator.profile(self.selection) if is_reloaded else evaluator.profiles
         shares = {(x, bucket): share for bucket, profile in profiles.items() for x, share in profile.shares().items()}
         for key in sorted(shares, key=lambda key: -shares[key]):
             if shares[key] >= MIN_SHARE and key[0].space and not self._choice(key).files:
@@ -242,13 +243,14 @@ class Search:
             until = self._evaluator.clock() + seconds
             return self._evaluator.ab_time_steps((self.selection, candidate), bucket, until, bar, hasty=bar > 1)
 
+        bar = KERNEL_BAR if self._evaluator.share_weights((self.selection, candidate)) else PLACEMENT_BAR
         ratios = {}
         for bucket in BUCKETS:
             self._evaluator.build(candidate, bucket)
-            ratios[bucket] = ab_time(bucket, PLACEMENT_BAR)
+            ratios[bucket] = ab_time(bucket, bar)
             if ratios[bucket].median < PLACEMENT_LOSS:
                 return None
-        if not any(ratio.is_above(PLACEMENT_BAR) for ratio in ratios.values()):
+        if not any(ratio.is_above(bar) for ratio in ratios.values()):
             return None
         unsure = [bucket for bucket in BUCKETS if not ratios[bucket].is_above(PLACEMENT_LOSS)]
         if not all(ab_time(bucket, PLACEMENT_LOSS).is_above(PLACEMENT_LOSS) for bucket in unsure):
