@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from itertools import takewhile
+from itertools import product, takewhile
 from operator import eq
 
 import tenon
@@ -94,16 +94,17 @@ def speculator_of(llm: tenon.LLM) -> Speculator:
 
 
 def rates(
-    llm: tenon.LLM, workload: str, policy: type[DraftLengthPolicy], options: argparse.Namespace
+    llm: tenon.LLM, workload: str, policy: type[DraftLengthPolicy], rounds: int, options: argparse.Namespace
 ) -> list[tuple[float, float]]:
-    """(tokens a second, tokens a step) with n-gram lookup, and with suffix decoding."""
+    """(tokens a second, tokens a step) with n-gram lookup, and with suffix decoding. Each round has new drafters."""
     speculator, backend = speculator_of(llm), runtime_of(llm).engine.backend
-    drafters = {"n-gram lookup": LookupDrafter(), "suffix decoding": NgramDrafter(backend.layout.max_drafts)}
-    policies = {name: policy(backend.overlaps) for name in drafters}
-    replies: dict[str, list[tenon.Completion]] = {name: [] for name in drafters}
-    seconds = dict.fromkeys(drafters, 0.0)
-    for prompt in WORKLOADS[workload]:
-        for name, drafter in drafters.items():
+    names = "n-gram lookup", "suffix decoding"
+    policies = {name: policy(backend.overlaps) for name in names}
+    replies: dict[str, list[tenon.Completion]] = {name: [] for name in names}
+    seconds = dict.fromkeys(names, 0.0)
+    for _ in range(rounds):
+        drafters = LookupDrafter(), NgramDrafter(backend.layout.max_drafts)
+        for prompt, (name, drafter) in product(WORKLOADS[workload], zip(names, drafters, strict=True)):
             speculator.drafter, speculator.policy = drafter, policies[name]
             own, taken = timed(llm, [prompt] if isinstance(prompt, str) else prompt, options)
             replies[name] += own
@@ -112,13 +113,13 @@ def rates(
         sys.exit("A reply changed with its drafter.")
     tokens = sum(len(reply.token_ids) - 1 for reply in replies["n-gram lookup"])
     steps = {name: tokens - sum(reply.accepted_tokens for reply in own) for name, own in replies.items()}
-    return [(tokens / seconds[name], tokens / steps[name]) for name in drafters]
+    return [(tokens / seconds[name], tokens / steps[name]) for name in names]
 
 
 def gains(llm: tenon.LLM, workload: str, options: argparse.Namespace) -> tuple[dict[str, str], float]:
     """One workload's row, and how many times faster suffix decoding is."""
-    lookup, suffix = rates(llm, workload, DraftLengthPolicy, options)
-    (_, before), (_, after) = rates(llm, workload, VerifyEveryDraft, options)
+    lookup, suffix = rates(llm, workload, DraftLengthPolicy, options.rounds, options)
+    (_, before), (_, after) = rates(llm, workload, VerifyEveryDraft, 1, options)
     gain = suffix[0] / lookup[0]
     cells = {
         "n-gram lookup": f"{lookup[0]:.1f} ({lookup[1]:.2f})",
@@ -160,6 +161,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--quant")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, editing and the tool loop")
+    parser.add_argument("--rounds", type=int, default=8, help="through each workload, for the gains")
     parser.add_argument("--replies", type=int, default=5, help="for the cost, which is their median")
     parser.set_defaults(max_tokens=128, temperature=0)
     recording.add_flag(parser)
