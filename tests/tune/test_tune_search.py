@@ -267,6 +267,14 @@ def test_a_placement_must_lose_in_no_bucket(in_prefill, expected):
     assert kept() == expected
 
 
+def test_a_placement_that_is_faster_but_wrong_is_not_kept():
+    def speed(kernel_key, bucket, parameters):
+        return 1.5 if kernel_key is WEIGHTS and not parameters["HUGE"] else 1
+
+    findings = search(Pretended(speed, examined=lambda parameters, thorough: "HUGE" not in parameters))
+    assert findings.failures["wrong"] == 1 and not kept()
+
+
 def test_a_placement_is_not_adopted_on_a_lucky_median():
     worker = Pretended(lambda *_: 1)
 

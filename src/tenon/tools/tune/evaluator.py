@@ -1,5 +1,6 @@
 """The tests that every candidate goes through, whether a search or an editor made it."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Concatenate
@@ -31,6 +32,16 @@ class Wrong(Failure):
         self.accuracy = accuracy
 
 
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except TenonError as error:
+        raise Failure(BUILD, str(error)) from None
+
+
 class Evaluator:
     """Checks and times candidates in a worker. It first loads the model, and profiles it as it is."""
 
@@ -60,13 +71,13 @@ class Evaluator:
         except Failure:
             return
 
+    def load(self, ab_pair: AbPair) -> None:
+        with _building():
+            self.worker.call(None, Benchmarker.load, ab_pair)
+
     def build(self, selection: Selection, bucket: str, thorough: bool | None = None) -> None:
-        try:
+        with _building():
             self.worker.call(self._build_seconds, Benchmarker.build, selection, bucket, thorough)
-        except Failure:
-            raise
-        except TenonError as error:
-            raise Failure(BUILD, str(error)) from None
 
     def examine(self, selection: Selection, bucket: str, thorough: bool = False) -> Accuracy:
         """Raises a Failure unless the selection builds, runs and is right."""
@@ -104,7 +115,7 @@ class Evaluator:
         def measure() -> list[Pair]:
             return self._run(bucket, Benchmarker.step_pairs, ab_pair, bucket)
 
-        self.worker.call(None, Benchmarker.load, ab_pair)
+        self.load(ab_pair)
         return self._ab_time(measure, bar, STEP_CONFIDENCE, MAX_STEP_PAIRS, until, hasty)
 
     def turns(self, buckets: list[str], end: float) -> Iterator[tuple[str, float]]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from tenon.backends.tuned import wisdom
 from tenon.backends.tuned.keys import BUCKETS, EVERY_STEP, Choice, ChoiceKey, KernelKey, Selection
 from tenon.tools.tune import candidates
-from tenon.tools.tune.evaluator import FEWEST_PAIRS, KERNEL_BAR, Evaluator
+from tenon.tools.tune.evaluator import FEWEST_PAIRS, KERNEL_BAR, AbPair, Evaluator
 from tenon.tools.tune.ratio import Ratio
 from tenon.tools.tune.worker import Failure
 from tenon.util import machine
@@ -53,7 +53,7 @@ class Search:
         self._end = evaluator.clock() + budget
         self.selection = dict(evaluator.survey.selection)
         self.findings = Findings()
-        self._pending: dict[str, Selection] = {bucket: {} for bucket in BUCKETS}
+        self._pending: dict[str, Selection] = {bucket: {} for bucket in (*BUCKETS, EVERY_STEP)}
         self._promise = dict.fromkeys(BUCKETS, 0.0)  # the share of a step that they should save
         self._asked = dict.fromkeys(BUCKETS, 0.0)  # the promise at the last timing of whole steps
         self._seen: dict[ChoiceKey, list[Choice]] = {}
@@ -89,7 +89,7 @@ class Search:
         clock = self._evaluator.clock
         settled_at = clock()
         while clock() < self._last_start():
-            turns = self._next_turns()
+            turns, suspects = self._next_turns(), len(self._suspects)
             for key, choices in self._prepared(turns).items():
                 self._race(key, choices)
             if not turns or clock() > settled_at + BETWEEN_SETTLINGS * self._budget:
@@ -99,7 +99,7 @@ class Search:
                 for bucket in due:
                     seconds = max(STEP_TIMING * self._budget, self._timing_seconds(bucket))
                     self._settle(bucket, min(clock() + seconds, self._end))
-            if not turns and not self._next_turns():  # a failed check makes new work
+            if not turns and suspects == len(self._suspects):  # a failed check makes new work
                 self.findings.exhausted = True
                 return
 
@@ -114,6 +114,7 @@ class Search:
             if count < self._batch_size:
                 turns[key] = races[key]
                 count += len(races[key])
+                self._races[key] += 1
         return turns
 
     def _scout(self, key: ChoiceKey) -> ChoiceKey:
@@ -150,7 +151,6 @@ class Search:
         (kernel_key, bucket), evaluator, share = key, self._evaluator, self._shares[key]
         baseline, start = self._trial(bucket), self._choice(key)
         self._combinations.pop(key, None)
-        self._races[key] += len(choices) > len(BUCKETS)
         gains: list[tuple[float, Choice]] = []
         for choice in choices:
             if evaluator.clock() >= self._last_start():
@@ -228,37 +228,41 @@ class Search:
             before = self._choice(key)
             self._count(key, choice := choices.pop(0))
             with self._trying(describe(key[0], choice)):
-                if ratios := self._placement_wins(self.selection | {key: choice}):
+                if ratios := self._placement_wins((self._trial(EVERY_STEP), self.selection | {key: choice})):
                     self._seen[key].append(before)
-                    self._adopt({key: choice})
+                    self._pending[EVERY_STEP][key] = choice
                     gains = ", ".join(f"{bucket} {ratio.median:.3f}x" for bucket, ratio in ratios.items())
-                    self._tell(f"{describe(key[0], choice)}: {gains}, adopted")
+                    self._tell(f"{describe(key[0], choice)}: {gains}")
                     choices = prepared([candidates.combined(key, before, [x, choice]) for x in choices])
+        if winner := self._pending[EVERY_STEP]:
+            with self._trying(title := describe(key[0], winner[key])):
+                evaluator.compile([(self.selection | winner, bucket) for bucket in BUCKETS], thorough=True)
+                for bucket in BUCKETS:
+                    evaluator.examine(self.selection | winner, bucket, thorough=True)
+                self._adopt(winner)
+                self._tell(f"{title}: adopted")
+            self._pending[EVERY_STEP] = {}
 
-    def _placement_wins(self, candidate: Selection) -> dict[str, Ratio] | None:
+    def _placement_wins(self, ab_pair: AbPair) -> dict[str, Ratio] | None:
         """One placement serves every bucket, so it must surely win in one, and surely lose little in the others."""
 
         def ab_time(bucket: str, bar: float) -> Ratio:
             seconds = max(KERNEL_TIMING * self._budget, self._timing_seconds(bucket))
             until = self._evaluator.clock() + seconds
-            return self._evaluator.ab_time_steps((self.selection, candidate), bucket, until, bar, hasty=bar > 1)
+            return self._evaluator.ab_time_steps(ab_pair, bucket, until, bar, hasty=bar > 1)
 
-        bar = KERNEL_BAR if self._evaluator.share_weights((self.selection, candidate)) else PLACEMENT_BAR
+        bar = KERNEL_BAR if self._evaluator.share_weights(ab_pair) else PLACEMENT_BAR
+        self._evaluator.load(ab_pair)
         ratios = {}
         for bucket in BUCKETS:
-            self._evaluator.build(candidate, bucket)
+            self._evaluator.build(ab_pair[1], bucket)
             ratios[bucket] = ab_time(bucket, bar)
             if ratios[bucket].median < PLACEMENT_LOSS:
                 return None
         if not any(ratio.is_above(bar) for ratio in ratios.values()):
             return None
         unsure = [bucket for bucket in BUCKETS if not ratios[bucket].is_above(PLACEMENT_LOSS)]
-        if not all(ab_time(bucket, PLACEMENT_LOSS).is_above(PLACEMENT_LOSS) for bucket in unsure):
-            return None
-        self._evaluator.compile([(candidate, bucket) for bucket in BUCKETS], thorough=True)
-        for bucket in BUCKETS:
-            self._evaluator.examine(candidate, bucket, thorough=True)
-        return ratios
+        return ratios if all(ab_time(bucket, PLACEMENT_LOSS).is_above(PLACEMENT_LOSS) for bucket in unsure) else None
 
     def _last_start(self) -> float:
         needed = sum(map(self._timing_seconds, self._worth_waiting()))
