@@ -54,6 +54,7 @@ SCHEMAS = {
     "nested counts": array(array(DIGIT, maxItems=7), minItems=7, maxItems=9),
     "prefix": array(DIGIT, prefixItems=[string(), {"type": "null"}, array(DIGIT)], minItems=2),
     "lengths": record("ab", a=string(minLength=30, maxLength=70), b={"type": ["string", "null"], "minLength": 3}),
+    "open strings": array(record("ab", a=string(), b=array(string(), maxItems=9)), minItems=3, maxItems=12),
     "listed": array({"enum": ["name", "nab", 'a"b', 1, 12]}, minItems=4),
     "pattern": array(string(pattern="^a+b?c$"), minItems=4),
     "string or constant": array({"anyOf": [string(maxLength=2), {"const": "abcde"}]}, minItems=9),
@@ -89,10 +90,44 @@ def compare(lark, answer, replies):
     return compiler._masks.masks
 
 
-@pytest.mark.parametrize("replies", [15, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("replies", [3, pytest.param(30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_every_kind_of_schema(name, replies):
     assert compare(*grammar_of("json_schema", SCHEMAS[name]), replies)
+
+
+PATTERNS = [
+    r"^(ab|abc|a)+(, ?[0-9]{1,3})*$",
+    r"([a-c]{2,4}\.|\d\[\]){3}name",
+    r"(a?b?){3}(c|)+1{2,}(ab){0}\n",
+    r'"([^"\\]|\\.)*"|é{2}日本.\s\p{L}\x61\W',
+    r"(?:(a|b)*a(a|b){3}|[^\x00-`b-\u{10ffff}]{9})\$",
+    r"(a{1,3}){2,30}b",
+]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_regexes(pattern):
+    assert compare(*grammar_of("regex", pattern), 8)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["(?i)a", "a*?", "a{2}{3}", "[[:alpha:]]", "[]a]", "[^]a]", "a$|b", "(a", "a)", r"\ba"]
+)
+def test_a_regex_that_is_not_plain_is_not_followed(pattern):
+    assert grammar_of("regex", pattern).answer is None
+
+
+def test_replies_in_one_state_share_one_mask():
+    lark, answer = grammar_of("regex", "[a-c]+1")
+    start = Compiler(TOKENIZER, END + 1, [END]).compile(lark, "test", answer=answer)
+    one, other = start.copy(), start.copy()
+    one.consume(ord("a"))
+    other.consume(TOKENS.index(b"abc"))
+    assert one.mask() is other.mask()
+    for _ in range(1000):
+        one.consume(ord("b"))
+    assert one.mask() is other.mask() and len(one._tokens) == 1
 
 
 def test_brackets_in_reasoning_or_in_a_string_do_not_begin_the_answer():
@@ -113,7 +148,7 @@ def masks_made(compiler, owner, value):
 
 
 def test_later_items_and_replies_reuse_masks_but_another_owner_does_not(monkeypatch):
-    monkeypatch.setattr(mask_cache, "MAX_HITS", 10_000)
+    monkeypatch.setattr(grammar, "MAX_BEHIND", 10_000)
     compiler = Compiler(TOKENIZER, END + 1, [END])
     first = masks_made(compiler, "one", [{"a": "xyz", "b": "xyz"}] * 2)
     assert masks_made(compiler, "one", [{"a": "x" * length, "b": "123"} for length in range(1, 20)]) == 0

@@ -49,6 +49,7 @@ def sampling(platform, logits):
             graph.replay()
             for one, token in zip(samplers, pending, strict=True) if pending else ():
                 one.observe(token)
+                one.update_mask()
             sampler.launch_deferred(1)
             device.download(chosen, sampler.sampled_tokens)
             results = sampler.results(1)
@@ -95,9 +96,10 @@ def test_every_setting(platform, vocab):
 
 @everywhere
 def test_overlapped_steps_follow_their_replies(platform, monkeypatch):
-    """Tables change and fill their memory, while some outputs are deferred and some are not."""
+    """Tables and masks change and fill their memory, while some outputs are deferred and some are not."""
     monkeypatch.setattr("tenon.core.sampling.MAX_RECENT", 2)
     monkeypatch.setattr(sampling_data, "TABLE_BYTES", 64)
+    monkeypatch.setattr(sampling_data, "MASK_BYTES", 2000)
     monkeypatch.setattr("tenon.backends.cuda.runtime.sampler.STEP_BYTES", 64)
     monkeypatch.setattr("tenon.backends.cuda.runtime.sampler.ENOUGH_BLOCKS", 10)  # so that each takes several spans
     random = np.random.default_rng(0)
@@ -106,7 +108,7 @@ def test_overlapped_steps_follow_their_replies(platform, monkeypatch):
     best = np.argsort(-logits).tolist()
     samplers = [
         Sampler(Sampling(temperature=0, presence_penalty=2, logit_bias=bias), [], 5003),
-        Sampler(Sampling(top_k=3), [], 5003),
+        Sampler(Sampling(top_k=3), [], 5003, Rising(5003)),
         Sampler(Sampling(top_k=9, repetition_penalty=1.2, frequency_penalty=0.3), best[2][1:1022:2], 5003),
         Sampler(Sampling(top_k=9, logit_bias=bias), [], 5003),
         Sampler(Sampling(temperature=0), [], 5003, end_ids=best[4][:600], min_tokens=5),

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from tenon.chat.messages import plain_data
 from tenon.chat.structured.gbnf import to_lark
 from tenon.chat.structured.json_rules import answer_grammar
+from tenon.chat.structured.regex_cursor import Automaton, automaton_of, regex_lark
 from tenon.chat.structured.rules import cause_of
 from tenon.chat.structured.unique import CAPTURE, Repeat, Watch
 from tenon.chat.structured.values import Value, Values
@@ -37,9 +38,10 @@ from tenon.util.recent import Recent
 LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # an item for each optional key
 MAX_RULES = 200_000  # and groups in brackets
 MIN_PARALLEL = 4  # fewer masks take less time than waking the threads does
-QUICK_MASK_SECONDS, WAKING_SECONDS = 8e-6, 50e-6  # so do any number of masks that are as quick as a repeated one
+QUICK_MASK_SECONDS, WAKING_SECONDS = 8e-6, 300e-6  # so do any number of masks that are as quick as a repeated one
 MAX_THREADS = 12
-PROMPTS_PER_LEXER = 8  # they share its compiling and the states that it finds, but take turns to make their masks
+MAX_BEHIND = 128  # tokens: llguidance's lexer spends fuel on each, and gets more only when it makes a mask
+PROMPTS_PER_LEXER = 16  # they share its compiling and the states that it finds, but take turns to make their masks
 _OPEN_TEXT = 1000  # a string in which more tokens than this are allowed counts as free text
 _REMEMBERED_TEXTS, _REMEMBERED_LENGTH = 4096, 256  # of those that grammars force, such as keys
 _STACK_PER_RULE = 4096  # bytes: llguidance compiles a rule by recursion into those that it uses
@@ -50,10 +52,10 @@ _setting_stack_size = ForkSafeLock()
 
 class Grammar(NamedTuple):
     lark: str
-    value: Value | None = None  # what it allows, if it is a schema's
+    answer: Value | Automaton | None = None  # what it allows, in a form whose states can be told apart
 
 
-_schema_grammars = Recent[Grammar](_KEPT_GRAMMARS)
+_grammars = Recent[Grammar](_KEPT_GRAMMARS)
 
 
 def grammar_of(kind: str, given: object, owner: str = "") -> Grammar:
@@ -71,18 +73,21 @@ def grammar_of(kind: str, given: object, owner: str = "") -> Grammar:
             key = repr(schema)
         except ValueError:  # a number has too many digits to print
             return make()
-        return _schema_grammars.get((owner, key), make) if len(key) <= _KEPT_LENGTH else make()
+        return _grammars.get((owner, kind, key), make) if len(key) <= _KEPT_LENGTH else make()
     check_text(given, kind)
     text = cast(str, given)
     if kind == "regex":
-        return Grammar(f"start: /{llguidance.regex_to_lark(text, 'dw')}/" if text else 'start: ""')
+        if len(text) > _KEPT_LENGTH:
+            return Grammar(regex_lark(text))
+        return _grammars.get((owner, kind, text), lambda: Grammar(regex_lark(text), automaton_of(text)))
     return Grammar(to_lark(text))
 
 
 class Matcher:
     """Follows one reply through its grammar: a `Constraint` for its sampler.
 
-    Its copies share its lexer. A mask is made when one is next asked for, of this or any other matcher.
+    Its copies share its lexer. A mask is made when one is next asked for, of this or any other matcher. While it can
+    reuse masks, llguidance is left behind.
     """
 
     def __init__(
@@ -92,10 +97,12 @@ class Matcher:
         self._compile: Callable[[], llguidance.LLMatcher] | None = compile  # None once it has compiled for itself
         self._batcher = batcher
         self._reuse = reuse
-        self._tokens: list[int] = []
+        self._tokens: list[int] = []  # but for some that changed nothing
+        self._consumed = 0  # how many of those `_inner` has
         self._mask: NDArray[np.uint32] | None = None  # None until it is computed
 
     def copy(self) -> "Matcher":
+        self._catch_up()
         twin = copy.copy(self)
         twin._inner, twin._tokens = self._inner.deep_copy(), self._tokens.copy()
         twin._reuse = self._reuse.copy() if self._reuse else None
@@ -103,11 +110,23 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         """An error lasts, and `mask` reports it."""
-        self._mask = self._reuse.mask_after(token, self._inner) if self._reuse else None
+        self._batcher.waiting.pop(self, None)
+        self._mask = None
+        if reuse := self._reuse:
+            is_loop = reuse.read(token, self._inner)
+            if len(self._tokens) - self._consumed < MAX_BEHIND:
+                self._mask = reuse.find()
+            if is_loop and self._mask is not None:
+                return
         self._tokens.append(token)
-        self._inner.consume_token(token)
         if self._mask is None:
+            self._catch_up()
             self._batcher.waiting[self] = None
+
+    def _catch_up(self) -> None:
+        if behind := self._tokens[self._consumed :]:
+            self._consumed = len(self._tokens)
+            self._inner.consume_tokens(behind)
 
     def mask(self) -> NDArray[np.uint32]:
         if self._mask is None:
@@ -123,10 +142,8 @@ class Matcher:
     def _recovers(self) -> bool:
         """Tries again with a lexer of its own, since another reply may have taken the shared one past its limits."""
         if self._compile and self._tokens:
-            inner = self._compile()
-            for token in self._tokens:
-                inner.consume_token(token)
-            self._inner, self._compile, self._mask = inner, None, None
+            self._inner, self._consumed, self._compile, self._mask = self._compile(), 0, None, None
+            self._catch_up()
             self._batcher.compute(self)
         return not self._inner.is_error()
 
@@ -146,6 +163,15 @@ class _MaskBatcher:
         matchers = [matcher]
         if matcher in self.waiting:
             matchers, self.waiting = list(self.waiting), {}
+        one_of_each_state = {(one._reuse and one._reuse.state) or one: one for one in matchers}
+        self._make(list(one_of_each_state.values()))
+        for one in matchers:
+            if one._mask is None and one._reuse:
+                one._mask = one._reuse.find()
+        if rest := [one for one in matchers if one._mask is None]:
+            self._make(rest)
+
+    def _make(self, matchers: list[Matcher]) -> None:
         masks = np.empty((len(matchers), self._words), np.uint32)
         address, size = masks.ctypes.data, 4 * self._words
         with interrupts_held():  # llguidance calls `_Vocabulary`, and would take Ctrl-C there for a grammar's fault
@@ -158,9 +184,7 @@ class _MaskBatcher:
                     break
                 one._inner.unsafe_compute_mask_ptr(address + row * size, size)
             for one, mask in zip(matchers, masks, strict=True):
-                one._mask = mask
-                if one._reuse:
-                    one._reuse.keep(mask, one._inner)
+                one._mask = one._reuse.keep(mask, one._inner) if one._reuse else mask
 
     def after_fork(self) -> None:
         """Sets aside the executor, whose threads a child process does not have. Freeing it would take their locks."""
@@ -192,6 +216,7 @@ class _UniqueMatcher(Matcher):
         for byte in text:  # to see which bracket the grammar marks
             self._advance(self._vocabulary.of_byte[byte], bytes([byte]))
             if byte in b"[{":
+                self._catch_up()
                 new = self._inner.get_captures()[self._captures :]
                 self._captures += len(new)
                 item_rules = {name.removeprefix(CAPTURE) for name, _ in new if name.startswith(CAPTURE)}
@@ -247,7 +272,7 @@ class Compiler:
         self._compiled = Recent[list[Matcher]](_KEPT_GRAMMARS)  # one matcher, for each prompt that may still share it
         watch_forks(self)
 
-    def compile(self, lark: str, subject: str, owner: str = "", answer: Value | None = None) -> Matcher:
+    def compile(self, lark: str, subject: str, owner: str = "", answer: Value | Automaton | None = None) -> Matcher:
         """A matcher at the start of a Lark grammar. Compiling does not hold the GIL. An error names `subject`.
 
         `answer` lets masks be reused, if the grammar is as `MaskReuse` needs it.

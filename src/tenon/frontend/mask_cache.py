@@ -1,21 +1,21 @@
-"""Keeps the masks of JSON answers by their grammar's state, which other items and other replies come to again."""
+"""Keeps masks by their grammar's state, which a reply comes to again and again, and other replies too."""
 
 import copy
 import hashlib
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon.chat.structured.cursor import Cursor, Key, Reach
+from tenon.chat.structured.cursor import Cursor, Reach
+from tenon.chat.structured.regex_cursor import Automaton, RegexCursor
 from tenon.chat.structured.values import Scalar, Value
 
 MAX_BYTES = 32 << 20  # of masks
 MAX_MASKS = 8192
-MAX_HITS = 128  # in a row. llguidance's lexer spends fuel on each token, and gets more only when it makes a mask.
 _NOT_JSON = b"\r"  # free text may hold it, but no answer
 
 
@@ -26,55 +26,65 @@ class MaskCache:
         self.texts = [b"" if token in specials else text for token, text in enumerate(tokens)]
         self.of_byte = of_byte
         self.reach = Reach(max(map(len, tokens)), max(text.count(b",") for text in tokens))
+        counts = Counter(text for text in tokens if len(text) == 1)
+        self.spelt_one_way = {b"", *(text for text, count in counts.items() if count == 1)}
         self.masks: OrderedDict[Hashable, NDArray[np.uint32]] = OrderedDict()
 
-    def keep(self, key: Hashable, mask: NDArray[np.uint32]) -> None:
-        self.masks[key] = mask.copy()
+    def keep(self, key: Hashable, mask: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        kept = self.masks[key] = mask.copy()
         if len(self.masks) > min(MAX_BYTES // mask.nbytes, MAX_MASKS):
             self.masks.popitem(last=False)
+        return kept
 
 
 class MaskReuse:
     """Follows one reply, to find its masks in the cache. Those of one `owner` serve no other, who could time them.
 
-    Before the `answer`, the grammar may allow opening brackets only in free text, such as reasoning.
+    An `Automaton` must be the whole grammar. Before a JSON `answer`, the grammar may allow opening brackets only in
+    free text, such as reasoning.
     """
 
-    def __init__(self, cache: MaskCache, owner: str, lark: str, answer: Value) -> None:
+    def __init__(self, cache: MaskCache, owner: str, lark: str, answer: Value | Automaton) -> None:
+        self.state: Hashable = None  # None if it has no name
         self._cache = cache
         self._grammar = hashlib.sha256(ascii((owner, lark)).encode()).digest()
-        self._answer = answer if not any(isinstance(one, Scalar) for one in answer.options) else None  # until it begins
-        self._cursor: Cursor | None = None
-        self._key: Key | None = None
         self._token = 0  # the last
-        self._hits = 0
+        self._cursor: Cursor | RegexCursor | None = None
+        self._awaited: Value | None = None  # an answer that will begin with a bracket
+        if isinstance(answer, Automaton):
+            self._cursor = RegexCursor(answer)
+        elif not any(isinstance(one, Scalar) for one in answer.options):
+            self._awaited = answer
 
     def copy(self) -> "MaskReuse":
         twin = copy.copy(self)
         twin._cursor = copy.copy(self._cursor)
         return twin
 
-    def mask_after(self, token: int, matcher: llguidance.LLMatcher) -> NDArray[np.uint32] | None:
-        """Takes a token that `matcher` is about to consume, and returns the next mask if that is known."""
-        text, masks = self._cache.texts[token], self._cache.masks
-        if self._cursor:
-            self._cursor.read(text)
-        elif self._answer:
-            self._look_for(self._answer, text, matcher)
-        key = self._key = self._cursor.key() if self._cursor else None
-        self._token = token
-        self._hits += 1
-        if key is None or self._hits > MAX_HITS:
-            return None
-        mask = masks.get((self._grammar, key))
-        return masks.get((self._grammar, key, token)) if mask is None else mask
+    def read(self, token: int, matcher: llguidance.LLMatcher) -> bool:
+        """Takes the next token, and says whether the grammar is certainly where it was, so that `matcher` may skip it.
 
-    def keep(self, mask: NDArray[np.uint32], matcher: llguidance.LLMatcher) -> None:
-        """Takes the mask that `matcher` has just made."""
-        self._hits = 0
-        if self._key and not matcher.is_error():
-            is_forced = matcher.compute_ff_bytes()  # forced text is tokenised together with the last token
-            self._cache.keep((self._grammar, self._key, self._token) if is_forced else (self._grammar, self._key), mask)
+        Until a state has had a name, `matcher` must have consumed all the tokens before.
+        """
+        is_loop = False
+        if self._cursor:
+            is_loop = self._cursor.read(self._cache.texts[token])
+        elif self._awaited:
+            self._look_for(self._awaited, self._cache.texts[token], matcher)
+        key = self._cursor.key() if self._cursor else None
+        self.state, self._token = None if key is None else (self._grammar, key), token
+        return is_loop
+
+    def find(self) -> NDArray[np.uint32] | None:
+        mask = self._cache.masks.get(self.state)
+        return self._cache.masks.get((self.state, self._token)) if mask is None else mask
+
+    def keep(self, mask: NDArray[np.uint32], matcher: llguidance.LLMatcher) -> NDArray[np.uint32]:
+        """Takes the mask that `matcher` has just made, and returns it as `find` will."""
+        if self.state is None or matcher.is_error():
+            return mask
+        is_certain = matcher.compute_ff_bytes() in self._cache.spelt_one_way  # forced text is spelt with the last token
+        return self._cache.keep(self.state if is_certain else (self.state, self._token), mask)
 
     def _look_for(self, answer: Value, text: bytes, matcher: llguidance.LLMatcher) -> None:
         """Starts the cursor, if `text` holds the answer's first bracket."""
@@ -82,7 +92,7 @@ class MaskReuse:
         for bracket in re.finditer(rb"[\[{]", text):
             trial = text[: bracket.end()] + _NOT_JSON
             if not of_byte.keys() >= {*trial}:
-                self._answer = None
+                self._awaited = None
                 return
             if matcher.validate_tokens([of_byte[byte] for byte in trial]) < len(trial):
                 self._cursor = Cursor(answer, self._cache.reach)

@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tenon.chat.structured.classes import schema_of
 from tenon.chat.structured.values import Value
@@ -20,6 +20,9 @@ from tenon.load.reading import LoadedModel
 from tenon.util.checks import require, require_flag
 from tenon.util.sequences import is_list
 
+if TYPE_CHECKING:
+    from tenon.chat.structured.regex_cursor import Automaton
+
 SAMPLING = frozenset(field.name for field in dataclasses.fields(Sampling)) - {"logit_bias"}
 IMPLY_SAMPLING = frozenset({"top_k", "top_p", "min_p", "seed"})  # these would do nothing in a greedy reply
 STRUCTURES = "json_schema", "regex", "grammar"
@@ -33,7 +36,7 @@ class Structure:
 
     option: str  # the one of STRUCTURES that asked for it
     lark: str
-    value: Value | None  # what a schema allows
+    answer: "Value | Automaton | None"  # what it allows, in a form whose states can be told apart
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tenon.chat.dialects.tools import call_check
+from tenon.chat.structured.values import Value
 from tenon.chat.template import ChatTemplate
 from tenon.chat.thinking import wants_thinking
 from tenon.core.detokenizer import Detokenizer
@@ -98,7 +99,10 @@ class ReplyFormats:
 
     def _compile(self, lark: str, params: RequestParams, has_other_brackets: bool) -> "Matcher":
         subject = params.structure.option if params.structure else "The grammar of the tools"
-        answer = params.structure.value if params.structure and not has_other_brackets else None
+        answer = params.structure.answer if params.structure else None
+        is_whole = params.structure is not None and lark == params.structure.lark
+        if not is_whole and (has_other_brackets or not isinstance(answer, Value)):
+            answer = None  # its beginning cannot be told
         matcher = self.grammar_compiler().compile(lark, subject, params.cache_salt, answer)
         if params.ignore_eos:
             raise TenonError("A structured reply ends where its grammar ends. Leave ignore_eos out.")

@@ -6,6 +6,7 @@ token's reach of their bounds. Where the rules may remember more, as between two
 """
 
 import codecs
+import functools
 import math
 import re
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _PIECES = re.compile(r'[ \t\n]+|[^ \t\n"\\\[\]{},:]+|.')
 _PLAIN_KEYWORDS = {"type", "minLength", "maxLength"}
 _MAX_OUTLINE, _MAX_SCALAR = 2048, 64  # characters: longer ones seldom come again
 _FINISHED, _PLAIN = "$", "~"  # stand for a scalar
+_ANY_LENGTH = 0, math.inf
 _FAR = -1  # stands for a count
 
 
@@ -63,11 +65,11 @@ class Cursor:
             count = _FAR
         return self._outline, self._scalar, count, self._is_empty
 
-    def read(self, data: bytes) -> None:
-        data = self._partial + data
-        text, used = codecs.utf_8_decode(data, "replace")
-        self._partial = data[used:]
-        for piece in _PIECES.findall(text):
+    def read(self, data: bytes) -> bool:
+        """Returns whether that changed nothing, as whole characters do in a string of any length."""
+        is_open = self._bounds == _ANY_LENGTH and not (self._partial or self._escaped)
+        pieces, self._partial = _split(self._partial + data)
+        for piece in pieces:
             if self._in_string:
                 self._read_string(piece)
             elif piece[0] in " \t\n":
@@ -77,6 +79,7 @@ class Cursor:
             else:
                 self._count, self._is_empty = 0, piece in "[{"
                 self._read_syntax(piece)
+        return is_open and not (self._partial or self._escaped or '"' in pieces)
 
     def _read_syntax(self, piece: str) -> None:
         if piece in "[{":
@@ -144,6 +147,13 @@ class Cursor:
             self._outline = level.outline
             value = array.prefix[index] if index < len(array.prefix) else array.rest
             self._extend(f"[{_item_name(array, index, self._reach.commas)}", value)
+
+
+@functools.lru_cache(4096)
+def _split(data: bytes) -> tuple[list[str], bytes]:
+    """Runs of white space, marks and runs of other characters; and the start of a character."""
+    text, used = codecs.utf_8_decode(data, "replace")
+    return _PIECES.findall(text), data[used:]
 
 
 def _item_name(array: Array, index: int, reach: int) -> str:

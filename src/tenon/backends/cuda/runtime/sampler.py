@@ -6,6 +6,7 @@ while the device runs the model, and then queues the same kernels once more, for
 """
 
 import itertools
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +14,9 @@ from numpy.typing import NDArray
 from tenon.backends.cuda.runtime.batch import bucket_size
 from tenon.backends.cuda.runtime.device import CudaGraph, Device, Launch
 from tenon.backends.cuda.runtime.kernel import specialise
-from tenon.backends.cuda.runtime.sampling_data import STEP_BYTES, DeviceBuffer, Staging, Tables
+from tenon.backends.cuda.runtime.sampling_data import STEP_BYTES, DeviceBuffer, Masks, Staging, Tables
 from tenon.backends.cuda.runtime.weight_layouts import padded
-from tenon.core.chunk import NO_TOKEN, TOKEN_LOGPROB, Chunk, Sample
+from tenon.core.chunk import TOKEN_LOGPROB, Chunk, Sample
 from tenon.core.sampling import MAX_LOGPROBS, SETTINGS, TOKEN_BYTES, Sampler, Sampling
 from tenon.util.maths import ceil_div
 
@@ -47,8 +48,7 @@ class _Slot:
         self.blank_params["row"] = np.arange(outputs)
         self.blank_params["output"] = self.results.ctypes.data + OUTPUT_BYTES * np.arange(outputs)
         self.staging = Staging(device)
-        self.outputs = 0
-        self.logprobs: list[tuple[int, int]] = []  # (row, how many of the best)
+        self.logprobs: list[int | None] = []  # for each output, how many of the best
         self.deferred: tuple[Params, list[Sampler]] | None = None
 
 
@@ -67,7 +67,8 @@ class DeviceSampler:
         self._arrivals = device.allocate(4 * outputs)
         self._slots = [_Slot(device, outputs) for _ in range(2)]
         self._tables = Tables(device, vocab, self._chunk * CHUNK_WARPS)
-        self._step_data = DeviceBuffer(device, STEP_BYTES)  # recent tokens and masks
+        self._masks = Masks(device)
+        self._recents = DeviceBuffer(device, STEP_BYTES)
         self._deferred_graphs: dict[int, CudaGraph] = {}
         self._deferred_params = device.allocate(bucket_size(outputs) * PARAMS.itemsize)
 
@@ -121,8 +122,7 @@ class DeviceSampler:
                 samplers += [_UNUSED] * count
                 positions += [0] * count
                 pendings += [0] * count
-        own.outputs = len(samplers)
-        own.logprobs = [(row, n) for row, one in enumerate(samplers) if (n := one.settings.logprobs) is not None]
+        own.logprobs = [one.settings.logprobs for one in samplers]
         params = own.blank_params[: len(samplers)].copy()
         params["settings"] = np.frombuffer(b"".join([one.packed for one in samplers]), PARAMS["settings"])
         params["position"] = positions
@@ -162,13 +162,15 @@ class DeviceSampler:
     def results(self, slot: int) -> list[Sample]:
         """For each output of a step that has ended, its token, and its logprobs if they were asked for."""
         own = self._slots[slot]
-        tokens = own.results.view(np.int32).reshape(-1, OUTPUT_BYTES // 4)[: own.outputs, 0].tolist()
-        logprobs: list[bytes | None] = [None] * len(tokens)
-        written = own.results[: own.outputs * OUTPUT_BYTES].tobytes() if own.logprobs else b""
-        for row, count in own.logprobs:
-            if tokens[row] != NO_TOKEN:
-                logprobs[row] = written[row * OUTPUT_BYTES : row * OUTPUT_BYTES + (1 + count) * TOKEN_LOGPROB.size]
-        return list(zip(tokens, logprobs, strict=True))
+        counts = own.logprobs
+
+        def column(dtype: str) -> list[Any]:
+            """The start of each output."""
+            return list(np.ndarray(len(counts), dtype, own.results.data, strides=OUTPUT_BYTES).tolist())
+
+        packed = {count: column(f"V{(1 + count) * TOKEN_LOGPROB.size}") for count in set(counts) if count is not None}
+        rows = enumerate(zip(column("<i4"), counts, strict=True))
+        return [(token, None if count is None else packed[count][row]) for row, (token, count) in rows]
 
     def _adjust(self, params: Params, samplers: list[Sampler], staging: Staging) -> None:
         """Fills in what adjusts each sampler's logits, and uploads that."""
@@ -177,14 +179,12 @@ class DeviceSampler:
             self._tables.keep(set(itertools.chain(*tables.values())), staging)
             for name, own in tables.items():
                 params[name] = [*map(self._tables.addresses.__getitem__, own)]
-        recents = [one.recent for one in samplers]
-        masks = {row: one.allowed for row, one in enumerate(samplers) if one.allowed is not None}
-        if not (masks or any(recents)):
-            return
-        sizes = np.array([*map(len, recents), *(mask.nbytes for mask in masks.values())])
-        ends = sizes.cumsum()
-        self._step_data.require(int(ends[-1]))
-        staging.upload(self._step_data.address, b"".join(recents), list(masks.values()))
-        addresses = self._step_data.address + ends - sizes
-        params["recent"], params["recent_size"] = addresses[: len(recents)], sizes[: len(recents)] // TOKEN_BYTES
-        params["allowed"][list(masks)] = addresses[len(recents) :]
+        masks = [one.allowed for one in samplers]
+        if any(mask is not None for mask in masks):
+            params["allowed"] = self._masks.addresses(masks, staging)
+        if any(recents := [one.recent for one in samplers]):
+            sizes, joined = np.array([*map(len, recents)]), b"".join(recents)
+            self._recents.require(len(joined))
+            staging.upload(self._recents.address, joined)
+            params["recent"] = self._recents.address + sizes.cumsum() - sizes
+            params["recent_size"] = sizes // TOKEN_BYTES

@@ -10,6 +10,7 @@ from tenon.core.sampling import ENTRY
 from tenon.util.maths import ceil_div
 
 TABLE_BYTES = STEP_BYTES = 1 << 19  # of the device's memory at first
+MASK_BYTES = 8 << 20  # the first mask makes room for twice so many
 
 
 class DeviceBuffer:
@@ -79,3 +80,29 @@ class Tables:
     def _indexed(self, table: bytes) -> bytes:
         """A `Table` of kernels/sampling.cuh."""
         return np.frombuffer(table, ENTRY)["token"].searchsorted(self._span_starts).astype(np.int64).tobytes() + table
+
+
+class Masks:
+    """Keeps masks on the device, as `Tables` does tables. One that comes again is the same array, unchanged."""
+
+    def __init__(self, device: Device) -> None:
+        self._buffer = DeviceBuffer(device, 4)
+        self._kept: list[NDArray[np.uint32]] = []  # so that no other array gets one's id
+        self._addresses: dict[int, int] = {}  # by id
+        self._used = 0
+
+    def addresses(self, masks: list[NDArray[np.uint32] | None], staging: Staging) -> list[int]:
+        """Where each mask is, or 0 for None. Uploads the new ones."""
+        new = {id(mask): mask for mask in masks if mask is not None and id(mask) not in self._addresses}
+        if self._used + sum(mask.nbytes for mask in new.values()) > self._buffer.size:
+            self._kept, self._addresses, self._used = [], {}, 0
+            new = {id(mask): mask for mask in masks if mask is not None}
+            self._buffer.require(max(sum(mask.nbytes for mask in new.values()), MASK_BYTES))
+        if new:
+            staging.upload(self._buffer.address + self._used, b"", list(new.values()))
+        for key, mask in new.items():
+            address = self._buffer.address + self._used
+            self._kept.append(mask)
+            self._used += mask.nbytes
+            self._addresses[key] = address
+        return [self._addresses.get(id(mask), 0) for mask in masks]
