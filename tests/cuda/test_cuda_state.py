@@ -66,7 +66,7 @@ def test_compressors(platform, sizes):
         np.testing.assert_allclose(got, expected, atol=F32)
 
 
-def delta_net(key_heads, heads, key_dim, value_dim, tiled, decays=1, corrects=True, gain=1):
+def delta_net(key_heads, heads, key_dim, value_dim, tiled, decays=1, corrects=True, gain=1, normed=False):
     """Some heads forget nothing, and some everything. `gain` multiplies beta."""
     state, keys = RecurrentState(heads, key_dim, value_dim, decays, corrects), key_heads * key_dim
     tables = [
@@ -74,6 +74,7 @@ def delta_net(key_heads, heads, key_dim, value_dim, tiled, decays=1, corrects=Tr
         for seed, width in enumerate([keys, keys, heads * value_dim, heads * decays, heads])
     ]
     norms = [Weight.of("norm", random_vector(key_dim, seed).values() / key_dim**0.5) for seed in range(2)]
+    head_norm = random_vector(value_dim, 5)
     rates, bias = Weight.of("rates", np.geomspace(1e-3, 100, heads * decays)), random_vector(heads * decays, 3)
 
     def forward(tokens):
@@ -84,15 +85,17 @@ def delta_net(key_heads, heads, key_dim, value_dim, tiled, decays=1, corrects=Tr
         y = ops.delta_rule(q, k, v, decay, beta, state, tiled)
         if not corrects:  # Mamba-2's skip and gate
             y = ops.rowwise(lambda v, y, skip: (y + gain * skip * v) * sigmoid(v), v, y, random_vector(heads, 4))
+        if normed:  # Qwen3.5's norm and gate
+            y = ops.rowwise(lambda v, y: y * sigmoid(v), v, ops.rms_norm(y, head_norm, 0.3))
         return ops.select_outputs(y)
 
     return model_of(forward, [state], heads * value_dim)
 
 
 NETS = {
-    "odd": (2, 4, 12, 20, True),
+    "odd": (2, 4, 12, 20, True, 1, True, 1, True),
     "whole": (1, 5, 32, 32, False),
-    "qwen3.5": (1, 3, 128, 128, False),
+    "qwen3.5": (1, 3, 128, 128, False, 1, True, 1, True),
     "odd mamba": (1, 10, 20, 24, False, 1, False),
     "nemotron": (2, 16, 128, 64, False, 1, False),
     "odd channels": (1, 2, 36, 20, False, 36),

@@ -2,7 +2,7 @@
 //
 // Before the inputs are ready, the matrix is fetched into registers, and the tokens in its log are replayed. The drafts
 // go to the log (see `RecurrentState`). For a chunk that delta_scan.cu will take, that replay is all.
-// Each result goes through `formula`, such as Mamba-2's skip and gate.
+// Each result goes through `formula`, such as a gate, and before that through its head's norm if RESULTS_NORMED.
 #include "delta.cuh"
 #include "operands.cuh"
 
@@ -11,12 +11,14 @@ struct Args {
     const Run* runs;
     StateParts state;
     Inputs inputs;
+    const float* norm;  // if RESULTS_NORMED
     Operands operands;
 };
 
 struct alignas(16) TokenUpdate {
     float heads[2][PADDED_KEYS], values[16 * STRIPS], decays[DECAYS == 1 ? 1 : PADDED_KEYS], beta;
     OperandValues<1> operands[OPERANDS ? VALUE_DIM : 1];
+    float results[RESULTS_NORMED ? VALUE_DIM : 1];
 };
 
 struct Log {
@@ -118,9 +120,27 @@ INLINE void apply_update(Strip& strip, const TokenUpdate& update) {
     }
 }
 
+INLINE void store_result(const Args& args, const TokenUpdate& update, i64 row, int value, float result) {
+    float in[1 + OPERANDS] = {result};
+    UNROLL for (int i = 0; i < OPERANDS; i++) in[1 + i] = update.operands[value].of[i].at[0];
+    store_value(Type(OUTPUT), args.output, row * STRIDE + blockIdx.x * VALUE_DIM + value, formula(in));
+}
+
+// By one warp.
+INLINE void store_normed(const Args& args, const TokenUpdate& update, i64 row, const float* gains) {
+    float squares = 0;
+    UNROLL for (int first = 0; first < VALUE_DIM; first += 32)
+        if (const int i = first + lane_index(); i < VALUE_DIM) squares += update.results[i] * update.results[i];
+    const float factor = rsqrtf(reduce_lanes(squares, Sum()) * (1.0f / VALUE_DIM) + RESULTS_EPS);
+    UNROLL for (int first = 0; first < VALUE_DIM; first += 32)
+        if (const int i = first + lane_index(); i < VALUE_DIM)
+            store_result(args, update, row, i, update.results[i] * factor * gains[i]);
+}
+
 KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
     let_next_kernel_start();
     __shared__ TokenUpdate updates[BATCH];
+    __shared__ float gains[RESULTS_NORMED ? VALUE_DIM : 1];
     const Run run = args.runs[blockIdx.y];
     if (blockIdx.y == 0) warm_weights(args.inputs, blockIdx.x);
     if (blockIdx.y == 0 && threadIdx.x * 8 < VALUE_DIM)
@@ -138,6 +158,7 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
     const int applied = DRAFTS && run.start ? smaller(larger(log.applied, oldest), run.start) : run.start;
     const int stop = run.stepwise ? run.end : run.start, certain = run.stepwise ? run.certain : run.start;
     if (!run.stepwise && applied < stop) strip.load(matrix, warp);
+    if (RESULTS_NORMED && threadIdx.x < VALUE_DIM) gains[threadIdx.x] = args.norm[threadIdx.x];
 
     ROLLED for (int first = applied, count; first < stop; first += count) {
         const bool is_logged = DRAFTS && first < run.start;
@@ -153,7 +174,7 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
         }
         __syncthreads();
         ROLLED for (int position = first; position < first + count; position++) {
-            const TokenUpdate& update = updates[position - first];
+            TokenUpdate& update = updates[position - first];
             apply_update(strip, update);
             if (position + 1 == certain) strip.store(matrix, warp);
             if (const int checkpoint = args.state.checkpoint_at(run, position + 1))
@@ -163,13 +184,17 @@ KERNEL(KEY_DIM * VALUE_DIM <= 128 * 128 && KEY_DIM <= 128 ? 2 : 1) {
             const auto results = look_up(strip, update.heads[QUERY]);
             const int half = lane_index() % 4, value = Strip::value_of(warp, half);
             if (half < 2 && value < VALUE_DIM) {
-                float in[1 + OPERANDS] = {half ? results.at[1] : results.at[0]};
-                UNROLL for (int i = 0; i < OPERANDS; i++) in[1 + i] = update.operands[value].of[i].at[0];
-                const i64 index = run.row_of(position) * STRIDE + head * VALUE_DIM + value;
-                store_value(Type(OUTPUT), args.output, index, formula(in));
+                const float result = half ? results.at[1] : results.at[0];
+                if (RESULTS_NORMED) update.results[value] = result;
+                else store_result(args, update, run.row_of(position), value, result);
             }
         }
         __syncthreads();
+        if (RESULTS_NORMED && !is_logged) {
+            ROLLED for (int i = warp; i < count; i += WARPS)
+                store_normed(args, updates[i], run.row_of(first + i), gains);
+            if (first + count < stop) __syncthreads();
+        }
     }
     if (stop == run.start) wait_for_inputs();
     if (DRAFTS) __syncthreads();  // all have read it, even if there was nothing to do

@@ -7,7 +7,7 @@ delta_scan.cu, for which delta_solve.cu or delta_solve_channels.cu prepares them
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tenon.backends.cuda.fusion.program import Fuser, Operand, norm_weights
+from tenon.backends.cuda.fusion.program import Fuser, norm_weights
 from tenon.backends.cuda.fusion.row_ops import IDENTITY
 from tenon.backends.cuda.lowering.emitter import Argument, StatefulOp
 from tenon.backends.cuda.lowering.row_emitter import RowEmitter
@@ -17,7 +17,6 @@ from tenon.backends.cuda.runtime.kernel import Constant, Kernel, function, speci
 from tenon.backends.cuda.runtime.weights import Stack
 from tenon.backends.cuda.stateful.epilogue import Epilogue
 from tenon.core.ir import ops
-from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import Node, Value
 from tenon.core.kv_cache.spec import RecurrentState
 from tenon.errors import TenonError
@@ -27,6 +26,7 @@ MAX_DIM, MAX_DIM_WITH_CHANNEL_DECAYS, MAX_VECTORS = 256, 128, 3
 SOLVE_WARPS, SOLVE_MEMBERS, MAX_SCANNERS, MAX_STAGES = 4, 8, 4, 4
 # The sizes of a `Square` in kernels/delta_solve.cuh, and of a strip's values in delta_scan.cu.
 SQUARE_BYTES, STRIP_VALUES_BYTES = 4 * RUN_TOKENS * (RUN_TOKENS + 4), 4 * RUN_TOKENS * 16
+NO_EPILOGUE = Epilogue([], None, IDENTITY, [])
 
 
 @dataclass(eq=False)
@@ -47,14 +47,14 @@ class DeltaRule(StatefulOp):
 
     def lower(self, emit: RowEmitter) -> None:
         if self.epilogue and emit.sections.chunked_run_count:  # only delta_step.cu can do it
-            self._emit_rule(emit, self.result, IDENTITY, [])
-            emit.finish_with_row_ops(self, [self.epilogue.node])
-        elif self.epilogue:
-            self._emit_rule(emit, self.output, self.epilogue.formula, self.epilogue.operands)
+            type = emit.tensor(self.inputs[2]).type if self.op.state.corrects else Type.F32  # see `recurrent_values`
+            emit.bind(self.result, emit.buffer(emit.rows(self.result), self.result.width, type))
+            self._emit_rule(emit, self.result, NO_EPILOGUE)
+            emit.finish_with_row_ops(self, self.epilogue.nodes)
         else:
-            self._emit_rule(emit, self.output, IDENTITY, [])
+            self._emit_rule(emit, self.output, self.epilogue or NO_EPILOGUE)
 
-    def _emit_rule(self, emit: RowEmitter, into: Value, formula: Formula, operands: list[Operand]) -> None:
+    def _emit_rule(self, emit: RowEmitter, into: Value, epilogue: Epilogue) -> None:
         state = self.op.state
         pool = emit.resident.pool
         at = emit.sections
@@ -89,9 +89,12 @@ class DeltaRule(StatefulOp):
             inputs += [emit.tensor((vector,)) for vector in gate.vectors] + [0] * (MAX_VECTORS - len(gate.vectors))
         runs, leading_runs = emit.section(at.runs), emit.section(at.leading_runs)
         parts = pool.state_parts(state, emit.section(at.block_tables))
-        more, operand_constants = emit.operands(operands, into.width)
-        step = specialise("delta_step", 32 * strips, 0, formula, code, **constants, **operand_constants)
-        emit.call(step, (state.parts, at.leading_run_count), [output, leading_runs, *parts, *inputs, *more])
+        more, operand_constants = emit.operands(epilogue.operands, into.width)
+        last = epilogue.norm
+        own = operand_constants | {"results_normed": last is not None, "results_eps": float(last.eps if last else 0)}
+        step = specialise("delta_step", 32 * strips, 0, epilogue.formula, code, **constants, **own)
+        arguments = [output, leading_runs, *parts, *inputs, emit.norm(last), *more]
+        emit.call(step, (state.parts, at.leading_run_count), arguments)
         if not (count := at.chunked_run_count):
             return
         heads_bytes, weights_bytes = _run_bytes(state)
@@ -140,7 +143,7 @@ def fuse(fuser: Fuser, node: Node, op: ops.DeltaRule, epilogue: Epilogue | None 
     (queries, query_norm), (keys, key_norm) = (fuser.absorb_norm(x, op.state.key_dim) for x in node.inputs[:2])
     (decay, decay_gate), (beta, beta_gate) = (_absorb_gate(fuser, x) for x in node.inputs[3:])
     inputs = queries, keys, node.inputs[2], decay, beta
-    output = epilogue.node.output if epilogue else node.output
+    output = epilogue.nodes[-1].output if epilogue else node.output
     return DeltaRule(output, inputs, (query_norm, key_norm), (decay_gate, beta_gate), op, node.output, epilogue)
 
 

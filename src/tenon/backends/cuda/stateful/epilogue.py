@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tenon.backends.cuda.fusion.patterns import substitute
-from tenon.backends.cuda.fusion.program import Fuser, Operand
+from tenon.backends.cuda.fusion.program import Fuser, Operand, norm_weights
 from tenon.backends.cuda.runtime.weights import Stack
 from tenon.core.ir import ops
 from tenon.core.ir.formula import Formula
@@ -14,9 +14,10 @@ MAX_OPERANDS = 3
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What `node` computes: formula(the result of the op before it, operands)."""
+    """What `nodes` compute: formula(norm(the result of the op before them), operands)."""
 
-    node: Node
+    nodes: list[Node]
+    norm: ops.RmsNorm | None  # of each head of a delta rule
     formula: Formula
     operands: list[Operand]
 
@@ -24,7 +25,7 @@ class Epilogue:
         return [x for x in self.operands if isinstance(x, Value)]
 
     def vectors(self) -> list[Stack]:
-        return [x for x in self.operands if not isinstance(x, Value)]
+        return [*norm_weights(self.norm), *(x for x in self.operands if not isinstance(x, Value))]
 
 
 def absorb_before(fuser: Fuser, node: Node, kinds: type | tuple[type, ...]) -> tuple[Node, Epilogue] | None:
@@ -34,13 +35,26 @@ def absorb_before(fuser: Fuser, node: Node, kinds: type | tuple[type, ...]) -> t
     """
     if not isinstance(node.op, ops.Rowwise):
         return None
-    first = next((x for x in node.inputs if isinstance(fuser.private(x), kinds)), None)
-    if not first or first.width != node.output.width or fuser.nodes[fuser.nodes.index(node) - 1].output is not first:
+    at = fuser.nodes.index(node) - 1
+    if at < 0 or (first := fuser.nodes[at].output) not in node.inputs or first.width != node.output.width:
+        return None
+    norm = _norm_of_heads(fuser, first)
+    result = fuser.nodes[at].inputs[0] if norm else first
+    if not isinstance(fuser.private(result), kinds) or (norm and fuser.nodes[at - 1].output is not result):
         return None
     inputs: list[Operand] = [*node.inputs, *((vector,) for vector in node.op.vectors)]
     operands = [x for x in inputs if x is not first]
     if len(operands) > MAX_OPERANDS:
         return None
     fuser.absorb(first)
+    fuser.absorb(result)
     formula = substitute(node.op.formula, [Formula("input", number=[first, *operands].index(x)) for x in inputs])
-    return fuser.maker[first], Epilogue(node, formula, operands)
+    return fuser.maker[result], Epilogue([fuser.maker[first], node] if norm else [node], norm, formula, operands)
+
+
+def _norm_of_heads(fuser: Fuser, value: Value) -> ops.RmsNorm | None:
+    """The norm that makes `value`, if it is of each head of a delta rule's result."""
+    if not isinstance(norm := fuser.private(value), ops.RmsNorm):
+        return None
+    rule = fuser.private(fuser.maker[value].inputs[0])
+    return norm if isinstance(rule, ops.DeltaRule) and norm.weight.columns == rule.state.value_dim else None
