@@ -96,6 +96,6 @@ def test_adapters_add_two_kernels_to_each_matmul():
     backend = adapted_shape("qwen3-0.6b", None, 1)
     kernels = [x.work for x in backend._lowering(1, Bucket(1, 1, False), backend.choices).launches(0)]
     names = [kernel.name for kernel in kernels]
-    matmul = ["lora_down", "lora_up", "matmul"]
+    matmul = ["lora_down", "lora_up", "gemv_registers"]
     assert names[names.index("lora_down") :][:14] == [*matmul, "attention_decode", *matmul * 3, "matmul"]
     assert_they_fit([kernel for kernel in kernels if "lora" in kernel.name][:2], "sm_90")

@@ -133,7 +133,7 @@ def assert_they_fit(kernels, architecture):
         assert "Performance Loss" not in log, log  # the assembler says that if it has to serialise WGMMAs
         assert static + kernel.shared_bytes <= CARDS[architecture].block_shared_bytes, kernel.source
         assert registers * kernel.threads <= 1 << 16
-        if kernel.name in ("moe_gemv", "moe_grouped_gemm", "moe_wgmma") or (
+        if kernel.name in ("gemv_registers", "moe_gemv", "moe_grouped_gemm", "moe_wgmma") or (
             kernel.name == "matmul" and re.search(r"int TOKENS = (1|8);", kernel.source)
         ):
             assert " 0 bytes spill stores" in log, kernel.source
@@ -356,7 +356,9 @@ def test_constants_that_are_not_finite():
     x = Formula("input", number=0)
     formula = where(x, clip(x, float("inf")), float("nan")) + 1e39
     sizes = {"width": 64, "taps": 2, "ring": 1, "n": 1, "batch": 1, "input_stride": 64, "stride": 64}
-    assert_they_fit([specialise("short_conv", 64, 0, formula, **sizes, input=Type.F32, output=Type.F32)], "sm_90")
+    operands = {"operands": 0, "operand_types": (), "operand_strides": (), "operand_repeats": (), "any_repeats": False}
+    kernel = specialise("short_conv", 64, 0, formula, **sizes, **operands, input=Type.F32, output=Type.F32)
+    assert_they_fit([kernel], "sm_90")
 
 
 def test_a_card_that_nvrtc_does_not_know():

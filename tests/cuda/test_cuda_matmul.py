@@ -103,6 +103,16 @@ def test_sizes_that_fill_no_tile(platform, shape):
             assert error(logits(cuda, range(count)), logits(reference, range(count))) < F16
 
 
+@pytest.mark.parametrize(("platform", "shape"), cases("72x1096", "1024x3072", quick=(), gpu_only=["1024x3072"]))
+def test_one_token_through_matrices_in_registers(platform, shape):
+    width, inner = map(int, shape.split("x"))
+    model = mlp(matrix("bf16", 8, width), "bf16", inner)
+    with both_backends(platform, *model, card=replace(HOPPER, processors=50)) as (cuda, reference):
+        launches = cuda.lowering([Chunk([7], 0, [0], 1, ())], cuda.choices).launches(0)
+        assert [x.work.name for x in launches].count("gemv_registers") == 2
+        assert error(logits(cuda, [7]), logits(reference, [7])) < BF16
+
+
 @pytest.mark.parametrize(("platform", "format"), cases("bf16", "q4_k", "q6_k", quick=[]))
 def test_the_tilings_of_a_large_model(platform, format):
     model = mlp(matrix(format, 300, 4096), format, inner=12288)

@@ -24,6 +24,7 @@ template <int BYTES, int PITCH = 512> void stream_runs(void* to, const void* fro
     for (int run = 0; run * 512 + lane * 16 < BYTES; run++)
         copy_async(static_cast<u8*>(to) + run * 512, static_cast<const u8*>(from) + run * PITCH);
 }
+inline void stream_words(u32 (&words)[4], const void* from) { __builtin_memcpy(words, from, sizeof words); }
 template <class T> const T* opaque_global(const T* at) { return at; }
 inline u8* opaque_shared(u8* at) { return at; }
 inline void prefetch(const void*) {}
@@ -64,6 +65,7 @@ inline void fence_async_proxy() {}
 template <int COUNT> void keep_registers() {}
 template <int COUNT> void take_registers() {}
 inline void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) { emulator::copy_bulk(to, from, bytes, signal); }
+inline void stream_bulk(void* to, const void* from, u32 bytes, u64* signal) { copy_bulk(to, from, bytes, signal); }
 inline void wait_for_signal(u64* signal, u32 parity) { emulator::wait_for_signal(signal, parity); }
 inline u8* aligned_shared_memory() { return emulator::shared + 1024; }
 

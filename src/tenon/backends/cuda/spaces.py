@@ -31,8 +31,11 @@ SPACES: dict[str, Space] = {
         "quantised_ring_bytes": Parameter(RING_BYTES, FEW_ROWS),
         "exclusive_sm_weights": Parameter(EXCLUSIVE_SM_WEIGHTS, FEW_ROWS),
         **_listed("exclusive_sm_share", DECODE),
-        "packed_ring_bytes": Parameter((64 << 10, 96 << 10, 150 << 10, 200 << 10), (DECODE,)),
+        "packed_ring_bytes": Parameter((64 << 10, 96 << 10, 150 << 10, 200 << 10), FEW_ROWS),
+        "gemv_registers": Parameter((0, 128, 200), (DECODE,)),
         "small_matrix_bytes": Parameter((0, 3_500_000, 16_000_000), (DECODE,)),
+        "bulk_tokens": Parameter((0, 1, 8, 16), FEW_ROWS),
+        "bulk_steps": Parameter((1, 2, 4), (DECODE,)),
         "roomy_bits": Parameter((0, 6, 8), (DECODE,)),
         "mma_dense_tokens": Parameter((16, 32), (BATCH,)),
         "mma_quantised_tokens": Parameter((8, 32, 64), (BATCH,), partner="wgmma_after_quantised_tokens"),
@@ -92,7 +95,15 @@ UNTUNED = {
     "none of the steps that the tuner times can show it": ("large_batch_decode_warps",),
 }
 # The parameters that mean nothing for the other kind of weights.
-DENSE_ONLY = {"dense_ring_bytes", "packed_ring_bytes", "mma_dense_tokens", "wgmma_dense_tokens"}
+DENSE_ONLY = {
+    "dense_ring_bytes",
+    "gemv_registers",
+    "bulk_tokens",
+    "bulk_steps",
+    "packed_ring_bytes",
+    "mma_dense_tokens",
+    "wgmma_dense_tokens",
+}
 QUANTISED_ONLY = {
     "quantised_ring_bytes",
     "roomy_bits",
@@ -104,7 +115,7 @@ QUANTISED_ONLY = {
 }
 # A kind's own kernels, which an editor may change.
 FILES = {
-    "matmul": ("matmul.cu", "matmul_wgmma.cu"),
+    "matmul": ("matmul.cu", "gemv_registers.cu", "matmul_wgmma.cu"),
     "experts": ("moe_gemv.cu", "moe_grouped_gemm.cu", "moe_wgmma.cu"),
     "attention": (
         "attention_decode.cu",

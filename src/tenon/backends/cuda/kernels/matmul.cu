@@ -4,7 +4,8 @@
 // units of a row in turn, and their sums are added in warp order. So the order of every sum depends on WARPS alone, and
 // not on the batch, unless one token takes the faster path of gemv.cuh (GEMV).
 // Each warp streams its units through a ring buffer of its own in shared memory, which it fills before the input is
-// ready.
+// ready. If BULK, the block has one ring, whose stages hold STAGE_STEPS units for each warp.
+#include "bulk_ring.cuh"
 #include "gemv.cuh"
 #include "grid_layout.cuh"
 #include "norm.cuh"
@@ -23,21 +24,24 @@ struct Args {
 
 constexpr bool SINGLE = TOKENS == 1;  // then the block keeps the input in shared memory, and can normalise it itself
 constexpr bool USES_GEMV_UNIT = GEMV && !PACKED;  // for 16-bit weights, both paths have the same sums
-constexpr int TOKEN_TILES = ceil_div(TOKENS, 8), STEPS = ceil_div(UNITS, WARPS);
+constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 // A warp works on ROW_TILES tiles in one pass. A row block is finished together: ROW_BLOCK_TILES tiles of each part.
 constexpr int ROW_BLOCK_TILES = larger(ROW_TILES / PARTS, 1), ROW_BLOCK_PASSES = ROW_BLOCK_TILES * PARTS / ROW_TILES;
 constexpr int ROW_BLOCKS = ceil_div(PART_TILES, ROW_BLOCK_TILES), MAX_PASSES = MAX_ROW_BLOCKS * ROW_BLOCK_PASSES;
 constexpr int FETCHED_BYTES = PACKED ? PACKED_UNIT_BYTES : UNIT_BYTES;
-constexpr int STAGE_BYTES = ROW_TILES * FETCHED_BYTES, RING_BYTES = WARPS * STAGES * STAGE_BYTES;
+constexpr int STAGE_BYTES = ROW_TILES * FETCHED_BYTES, RING_BYTES = WARPS * STAGES * STAGE_STEPS * STAGE_BYTES;
+constexpr int STAGE_UNITS = WARPS * STAGE_STEPS, PASS_STAGES = ceil_div(UNITS, STAGE_UNITS);
 constexpr int TILE_SUMS = 16 * TOKENS, SUMS_BYTES = MAX_ROW_BLOCKS * ROW_BLOCK_TILES * PARTS * WARPS * TILE_SUMS * 4;
 constexpr bool SUMS_REUSE_RING = !SINGLE && MAX_PASSES == 1;
 constexpr int SUMS_AT = SUMS_REUSE_RING ? 0 : RING_BYTES, INPUT_AT = larger(RING_BYTES, SUMS_AT + SUMS_BYTES);
 static_assert(SHARED_BYTES >= INPUT_AT + (SINGLE ? 2 * PADDED_COLUMNS : 0));
 static_assert(SINGLE || (!NORMED && !GEMV && INPUT == HALF));
-static_assert(!PACKED || (DENSE && HALF == BF16));
+static_assert((!PACKED || (DENSE && HALF == BF16)) && (BULK ? PACKED : STAGE_STEPS == 1));
 
 constexpr int EACH = SINGLE ? 1 : 4;  // neighbouring outputs that a thread finishes together
-constexpr int AHEAD = smaller(CHUNKS, larger(8 / TOKEN_TILES, 1));  // chunks of the input that wait in registers
+// So many chunks of the input wait in registers. If it is HELD, those are all that the warp needs.
+constexpr int AHEAD = HELD ? ceil_div(UNITS, WARPS) * CHUNKS : smaller(CHUNKS, larger(8 / TOKEN_TILES, 1));
+constexpr int UNROLLED_STAGES = HELD ? PASS_STAGES : 1;
 
 // Where a warp leaves its sums for one tile, [token, row]. The exclusive-or spreads a warp's stores over the banks.
 INLINE float* sums_at(int tile, int warp, int token, int row) {
@@ -62,31 +66,47 @@ INLINE Octet load_input(const Args& args, int token_tile, int unit, int chunk) {
     return COLUMNS % 8 ? keep_first(octet, COLUMNS - column) : octet;
 }
 
-INLINE Fragment fragment_of(const u8* unit, int chunk, int lane) {
-    if constexpr (!PACKED) return fetched_fragment(unit, chunk, lane);
-    const auto octets = fetched_packed(unit, chunk, lane);
+using Bulk = BulkRing<STAGES, ROW_TILES, STAGE_UNITS>;
+
+// Of one of a pass's tiles, in the warp's own `stage`, or in this `unit` of the block's.
+INLINE Fragment fragment_of(const u8* stage, const Bulk& bulk, int tile, int unit, int chunk, int lane) {
+    const u8* const own = stage + tile * FETCHED_BYTES;
+    if constexpr (!PACKED) return fetched_fragment(own, chunk, lane);
+    const auto octets = BULK ? bulk.octets(tile, unit, chunk, lane) : fetched_packed(own, chunk, lane);
     return {octets.at[0], octets.at[1]};
 }
 
 KERNEL(BLOCKS_AT_ONCE) {
     let_next_kernel_start();
     const int lane = pinned(lane_index()) % 32, warp = uniform_warp_index();
-    const int first_row_block = blockIdx.x * ROW_BLOCKS / gridDim.x;
-    const int row_blocks = (blockIdx.x + 1) * ROW_BLOCKS / gridDim.x - first_row_block;
+    // The last blocks start last, where the kernel before was slowest, so they are the ones with less to do.
+    const int least = ROW_BLOCKS / gridDim.x, with_more = ROW_BLOCKS - least * gridDim.x;
+    const int first_row_block = blockIdx.x * least + smaller(blockIdx.x, with_more);
+    const int row_blocks = least + (blockIdx.x < with_more);
     const int first_tile = first_row_block * ROW_BLOCK_TILES, passes = row_blocks * ROW_BLOCK_PASSES;
     u8* const ring = shared_memory() + warp * STAGES * STAGE_BYTES;
+    Bulk bulk;
 
-    // Fetches a step of a pass, or of a later one if it has too few. The block's tiles alternate between the parts.
+    // Fetches a stage of a pass, or of a later one if it has too few. The block's tiles alternate between the parts.
     const u8* const source = opaque_global(lane_source(args.matrix, 0, warp, lane));
-    const auto fetch = [&](u8* stage, u32 pass, u32 step) {
-        pass += step / STEPS, step %= STEPS;
-        if (pass < passes && (UNITS % WARPS == 0 || step * WARPS + warp < UNITS))
+    const auto fetch = [&](u8* stage, int slot, u32 pass, u32 index) {
+        pass += index / PASS_STAGES, index %= PASS_STAGES;
+        const auto tile_of = [&](int i) -> u32 {
+            const u32 own = pass * ROW_TILES + i, in_part = first_tile + own / PARTS;
+            return own % PARTS * PART_TILES +
+                   (PART_TILES % ROW_BLOCK_TILES ? smaller(in_part, PART_TILES - 1) : in_part);
+        };
+        if constexpr (BULK) {
+            const u32 first = index * STAGE_UNITS;
+            const u32 count = UNITS % STAGE_UNITS ? smaller(STAGE_UNITS, UNITS - first) : STAGE_UNITS;
+            if (pass < passes) Bulk::fetch<UNITS>(slot, args.matrix, args.headers, tile_of, first, count, warp);
+            return;
+        }
+        if (pass < passes && (UNITS % WARPS == 0 || index * WARPS + warp < UNITS))
             UNROLL for (int i = 0; i < ROW_TILES; i++) {
-                const u32 own = pass * ROW_TILES + i, in_part = first_tile + own / PARTS;
-                const u32 tile = own % PARTS * PART_TILES +
-                                 (PART_TILES % ROW_BLOCK_TILES ? smaller(in_part, PART_TILES - 1) : in_part);
-                const u8* const from = source + u64(tile) * TILE_STEP + step * (WARPS * UNIT_STEP);
-                const UnitHeader* const header = args.headers + (tile * UNITS + step * WARPS + warp);
+                const u32 tile = tile_of(i);
+                const u8* const from = source + u64(tile) * TILE_STEP + index * (WARPS * UNIT_STEP);
+                const UnitHeader* const header = args.headers + (tile * UNITS + index * WARPS + warp);
                 if constexpr (PACKED) fetch_packed<2 * PADDED_COLUMNS>(stage + i * FETCHED_BYTES, from, header, lane);
                 else fetch_from(stage + i * FETCHED_BYTES, from, lane);
             }
@@ -95,7 +115,8 @@ KERNEL(BLOCKS_AT_ONCE) {
     const GridShare grid;
     RowInRegisters norm;
     if constexpr (NORMED) norm = load_row(F32, args.norm);
-    UNROLL for (int step = 0; step < STAGES; step++) fetch(ring + step * STAGE_BYTES, 0, step);
+    if constexpr (BULK) Bulk::prepare();
+    UNROLL for (int slot = 0; slot < STAGES; slot++) fetch(ring + slot * STAGE_BYTES, slot, 0, slot);
     stage_grid(grid);
     wait_for_inputs();
 
@@ -114,40 +135,45 @@ KERNEL(BLOCKS_AT_ONCE) {
         stage_input(args, norm);
     } else {
         UNROLL for (int chunk = 0; chunk < AHEAD; chunk++)
-            UNROLL for (int j = 0; j < TOKEN_TILES; j++) inputs[chunk][j] = load_input(args, j, warp, chunk);
+            UNROLL for (int j = 0; j < TOKEN_TILES; j++)
+                inputs[chunk][j] = load_input(args, j, chunk / CHUNKS * WARPS + warp, chunk % CHUNKS);
     }
 
     u8* stage = ring;
     ROLLED for (int pass = 0; pass < passes; pass++) {
         float sums[ROW_TILES][TOKEN_TILES][4] = {};
-        ROLLED for (int step = 0; step < STEPS; step++) {
-            const int unit = step * WARPS + warp, next_unit = unit + WARPS < UNITS ? unit + WARPS : warp;
-            wait_for_copies<STAGES - 1>();
-            __syncwarp();
-            if (UNITS % WARPS == 0 || unit < UNITS) {
+        _Pragma("unroll UNROLLED_STAGES") for (int index = 0; index < PASS_STAGES; index++) {
+            if constexpr (BULK) bulk.wait();
+            else wait_for_copies<STAGES - 1>(), __syncwarp();
+            UNROLL for (int step = 0; step < STAGE_STEPS; step++) {
+                const int in_stage = step * WARPS + warp, unit = index * STAGE_UNITS + in_stage;
+                const int next_unit = unit + WARPS < UNITS ? unit + WARPS : warp;
+                if (UNITS % STAGE_UNITS && unit >= UNITS) break;
                 if (USES_GEMV_UNIT)
                     gemv_unit(sums[0][0], stage, shared_memory() + INPUT_AT + unit * 2 * UNIT_COLUMNS, lane);
                 UNROLL for (int chunk = 0; chunk < CHUNKS && !USES_GEMV_UNIT; chunk++) {
                     Fragment weights[ROW_TILES];
                     UNROLL for (int i = 0; i < ROW_TILES; i++)
-                        weights[i] = fragment_of(stage + i * FETCHED_BYTES, chunk, lane);
+                        weights[i] = fragment_of(stage, bulk, i, in_stage, chunk, lane);
                     UNROLL for (int j = 0; j < TOKEN_TILES; j++) {
-                        Octet& input = inputs[chunk % AHEAD][j];
+                        Octet& input = inputs[((HELD ? index * STAGE_STEPS + step : 0) * CHUNKS + chunk) % AHEAD][j];
                         if (SINGLE)
                             input = load_as<Octet>(shared_memory() + INPUT_AT + (unit * CHUNKS + chunk) * 64 +
                                                    lane % 4 * 16);
                         UNROLL for (int i = 0; i < ROW_TILES; i++)
                             multiply_octets<Type(HALF)>(sums[i][j], weights[i].upper, weights[i].lower, input);
-                        if (!SINGLE)
+                        if (!SINGLE && !HELD)
                             input = load_input(args, j, chunk + AHEAD < CHUNKS ? unit : next_unit,
                                                (chunk + AHEAD) % CHUNKS);
                     }
                 }
             }
-            __syncwarp();
-            if (MAX_PASSES * STEPS > STAGES) fetch(stage, pass, step + STAGES);
+            if (BULK) __syncthreads();
+            else __syncwarp();
+            if (MAX_PASSES * PASS_STAGES > STAGES) fetch(stage, bulk.slot, pass, index + STAGES);
             else commit_copies();
             stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+            bulk.advance();
         }
         if (USES_GEMV_UNIT) gemv_finish(sums[0][0]);
         if (SUMS_REUSE_RING) __syncthreads();

@@ -84,6 +84,12 @@ template <int BYTES, int PITCH = 512, int RUN = 0> INLINE void stream_runs(void*
     if constexpr (RUN * 512 + 512 < BYTES) stream_runs<BYTES, PITCH, RUN + 1>(to, from, lane);
 }
 
+// Loads 16 bytes that are read once, to registers.
+INLINE void stream_words(u32 (&words)[4], const void* from) {
+    asm volatile("{" EVICT_FIRST "ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], policy;}"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from) : "memory");
+}
+
 // These hide how an address came about. Copies then add constants to it, rather than each wait to work out its own.
 template <class T> INLINE const T* opaque_global(const T* at) {
     asm volatile("" : "+l"(at));
@@ -162,6 +168,14 @@ INLINE void signal_after_copies(u64* signal) {
 INLINE void copy_bulk(void* to, const void* from, u32 bytes, u64* signal) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
                  "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+}
+
+// The same for data that is read once.
+INLINE void stream_bulk(void* to, const void* from, u32 bytes, u64* signal) {
+    asm volatile("{" EVICT_FIRST "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], policy;}"
                  ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
 }
 

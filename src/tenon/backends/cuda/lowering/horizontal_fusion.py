@@ -24,8 +24,8 @@ from tenon.util.maths import round_up
 Call = tuple[Work, tuple[int, int], Sequence[Argument]]
 
 # These kernels write only buffers that no earlier call names, and all their threads wait for their inputs once.
-PARTS = {"matmul", "matmul_f32", "moe_gemv", "moe_sort", "moe_grouped_gemm", "fused_row_ops", "elementwise"}
-READERS = {"matmul", "matmul_f32", "moe_gemv"}  # can take a prologue's results from shared memory
+READERS = {"matmul", "gemv_registers", "matmul_f32", "moe_gemv"}  # can take a prologue's results from shared memory
+PARTS = READERS | {"moe_sort", "moe_grouped_gemm", "fused_row_ops", "elementwise"}
 INPUT_ARGUMENT = 2  # of moe_gemv.cu
 MAX_PARTS, MAX_THREADS, MAX_ARGUMENTS = 4, 1024, 64
 REGISTERS = 1 << 16  # of a multiprocessor

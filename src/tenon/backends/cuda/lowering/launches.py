@@ -23,6 +23,7 @@ from tenon.backends.cuda.lowering.bf16x3 import lower_bf16x3, takes_bf16x3
 from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Argument, StatefulOp, TensorRef, norm_constants
 from tenon.backends.cuda.lowering.fp8_matmul import lower_cublas_fp8_matmul, lower_fp8_matmul
 from tenon.backends.cuda.lowering.fp8_tiling import takes_cublas_fp8
+from tenon.backends.cuda.lowering.gemv_registers import fits_registers, lower_gemv_registers
 from tenon.backends.cuda.lowering.horizontal_fusion import fuse_horizontally
 from tenon.backends.cuda.lowering.lora import lower_lora
 from tenon.backends.cuda.lowering.moe import MoeLowering
@@ -31,6 +32,7 @@ from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 from tenon.backends.cuda.lowering.target import Target
 from tenon.backends.cuda.lowering.tiling import (
     LONG_INPUT_COLUMNS,
+    for_packable,
     matmul_warps,
     tile_f32_matmul,
     tile_matmul,
@@ -146,6 +148,8 @@ class Lowering(RowEmitter):
                 lower_cublas_fp8_matmul(self, fused)
             case Matmul() if self._uses_wgmma(fused):
                 self._wgmma_matmul(fused)
+            case Matmul() if not self._has_experts and fits_registers(self, fused):  # too many to share a launch
+                lower_gemv_registers(self, fused)
             case Matmul() if self._uses_mma(fused):
                 self._mma_matmul(fused)
             case Matmul():
@@ -190,6 +194,9 @@ class Lowering(RowEmitter):
         tuning = target.tuning
         if tuning.fused_launch_rows and self._has_experts and stack_bytes(fused.weights) < tuning.small_matrix_bytes:
             tuning = replace(tuning, single_warps=tuning.batch_warps)
+        is_bf16 = layout.dense and self.half(fused.weights) == Type.BF16
+        if is_bf16 and stack_bytes(fused.weights) >= tuning.least_packed_bytes:
+            tuning = for_packable(target.card, tuning, fused.parts, part_tiles, tokens)
         tiling = tile_matmul(target.card, tuning, layout, columns, fused.parts, part_tiles, tokens, bool(headers))
         if target.tuning.deterministic and fused.norm and rows > 1:
             source = self._pack_activations(fused, tiling.warps, 0)
@@ -214,6 +221,9 @@ class Lowering(RowEmitter):
             stride=output.stride,
             row_tiles=tiling.row_tiles,
             stages=tiling.stages,
+            stage_steps=tiling.stage_steps,
+            bulk=tiling.bulk,
+            held=tiling.held,
             max_row_blocks=tiling.max_row_blocks,
             gemv=tiling.gemv,
             blocks_at_once=tiling.blocks_at_once,

@@ -22,6 +22,8 @@ LONG_INPUT_COLUMNS = 24 << 10  # a longer token needs all of a block's registers
 ANY = 1 << 30  # number of tokens
 SUMS_BYTES = 16 << 10  # a block takes more row blocks only while their sums fit in this
 BATCH_SUMS_BYTES = 24 << 10  # or for eight tokens on Hopper, where two such blocks still share a multiprocessor
+BULK_SUMS_BYTES = 96 << 10  # or for several tokens through packed weights, whose block has a multiprocessor to itself
+HELD_REGISTERS = 64  # a thread of such a block keeps its part of the input if that takes no more
 # Room for the shared memory that kernels declare themselves.
 MATMUL_STATIC_BYTES, ATTENTION_STATIC_BYTES = 1 << 10, 20 << 10
 
@@ -40,6 +42,7 @@ class Tuning:
     staged_row_bytes: int = 72 << 10  # and row-wise ops start by copying so much of what they read to shared memory
     packed_rows: int = 16  # a step of up to this many rows can read bf16 matrices in 12 bits
     least_packed_bytes: int = 30 << 20  # a smaller matrix loses more by the unpacking than it saves in reading
+    gemv_registers: int = 200  # one token's bf16 matrix waits in registers, if a thread needs no more than these
     # A matmul of up to these many tokens is matmul.cu. Above, it goes to cuBLAS, with any matrix dequantised first.
     mma_dense_tokens: int = 32
     mma_quantised_tokens: int = 64
@@ -53,7 +56,9 @@ class Tuning:
     single_warps: int = 16
     batch_warps: int = 8
     dense_ring_bytes: int = 96 << 10  # of weights on their way to a block
-    packed_ring_bytes: int = 150 << 10  # for one token, if the block has a multiprocessor to itself
+    packed_ring_bytes: int = 200 << 10  # if bulk copies fill it, and the block has a multiprocessor to itself
+    bulk_tokens: int = 16  # on Hopper, those fetch packed weights for up to so many tokens
+    bulk_steps: int = 2  # for one token, they bring each warp this many units at a time
     quantised_ring_bytes: int = 64 << 10
     exclusive_sm_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
     exclusive_sm_share: float = 0.5  # as does, on Hopper, any of one token's if they need over this share of them
@@ -120,6 +125,9 @@ class MatmulTiling:
     warps: int
     row_tiles: int
     stages: int
+    stage_steps: int
+    bulk: bool
+    held: bool
     max_row_blocks: int
     gemv: bool
     blocks_at_once: int
@@ -195,6 +203,21 @@ def matmul_warps(card: Card, tuning: Tuning, layout: WeightLayout, columns: int,
     return min(warps, 4) if is_cramped and (tokens > 1 or tuning.deterministic) else warps
 
 
+def for_packable(card: Card, tuning: Tuning, parts: int, part_tiles: int, tokens: int) -> Tuning:
+    """The tuning for a matrix that may be packed. It holds for both forms, since the warps fix the order of the sums.
+
+    Bulk copies need as many warps for eight tokens as for one, to hide the latency of the input.
+    """
+    is_wide = tokens == 8 and _suits_bulk_copies(card, tuning, parts, part_tiles, tokens, tuning.single_warps)
+    return replace(tuning, batch_warps=tuning.single_warps) if is_wide and not tuning.deterministic else tuning
+
+
+def _suits_bulk_copies(card: Card, tuning: Tuning, parts: int, part_tiles: int, tokens: int, warps: int) -> bool:
+    """Several tokens gain only if the blocks make one wave, for which their sums must fit."""
+    sums_bytes = parts * ceil_div(part_tiles, card.processors) * warps * TILE_ROWS * tokens * 4
+    return card.has_warpgroups and tokens <= tuning.bulk_tokens and (tokens == 1 or sums_bytes <= BULK_SUMS_BYTES)
+
+
 def tile_matmul(
     card: Card,
     tuning: Tuning,
@@ -218,9 +241,11 @@ def tile_matmul(
     gemv = tokens == 1 and not like_a_batch
     input_bytes = 2 * units * layout.unit_columns if tokens == 1 else 0
     tile_sums_bytes = warps * TILE_ROWS * tokens * 4
+    bulk = packed and _suits_bulk_copies(card, tuning, parts, part_tiles, tokens, warps)
+    held = bulk and tokens > 1 and ceil_div(units, warps) * tokens <= HELD_REGISTERS
 
     # Each block reads all the input, so with many tokens a warp uses it on several tiles, if that leaves enough blocks.
-    row_tiles = {1: 1, 8: 2}.get(tokens, 4)
+    row_tiles = 1 if held else {1: 1, 8: 2}.get(tokens, 4)
     while row_tiles > 1 and (
         parts * part_tiles < 0.9 * row_tiles * card.processors
         or row_tiles * max(tile_sums_bytes, 2 * warps * layout.unit_bytes) > limit
@@ -233,6 +258,8 @@ def tile_matmul(
 
     # For few tokens the blocks fill the card evenly, and each goes through several row blocks.
     most_sums_bytes = BATCH_SUMS_BYTES if tokens == 8 and card.has_warpgroups else SUMS_BYTES
+    if bulk and tokens > 1:
+        most_sums_bytes = BULK_SUMS_BYTES
     most_row_blocks = max(most_sums_bytes // row_block_sums_bytes, 1)
     waves = ceil_div(row_blocks, card.processors * most_row_blocks)
     if waves > 3:  # a multiprocessor runs two or three of a head's blocks at once, and should do so to the end
@@ -243,10 +270,11 @@ def tile_matmul(
     sums_bytes = max_row_blocks * row_block_sums_bytes
     sums_reuse_ring = tokens > 1 and max_row_blocks * row_block_passes == 1
     beside_ring = input_bytes + (0 if sums_reuse_ring else sums_bytes)
-    stage_bytes = warps * row_tiles * (PACKED_UNIT_BYTES if packed else layout.unit_bytes)
-    steps = max_row_blocks * row_block_passes * ceil_div(units, warps)
+    stage_steps = min(tuning.bulk_steps, ceil_div(units, warps)) if bulk and tokens == 1 and waves == 1 else 1
+    stage_bytes = warps * stage_steps * row_tiles * (PACKED_UNIT_BYTES if packed else layout.unit_bytes)
+    steps = max_row_blocks * row_block_passes * ceil_div(units, warps * stage_steps)
     ring_bytes = tuning.dense_ring_bytes if layout.dense else tuning.quantised_ring_bytes
-    if packed and tokens == 1 and waves == 1:
+    if bulk and waves == 1:
         ring_bytes = tuning.packed_ring_bytes
     elif layout.grid_bytes and tokens == 1:  # decoding sets the pace, and a longer ring only holds the input up
         ring_bytes = ring_bytes * 3 // 4
@@ -267,6 +295,9 @@ def tile_matmul(
         warps=warps,
         row_tiles=row_tiles,
         stages=stages,
+        stage_steps=stage_steps,
+        bulk=bulk,
+        held=held,
         max_row_blocks=max_row_blocks,
         gemv=gemv,
         blocks_at_once=at_once,
