@@ -317,8 +317,7 @@ def test_ctrl_c_is_not_swallowed_by_llguidance(llm, monkeypatch):
 
 def test_masks_made_together_are_those_made_alone(llm, monkeypatch):
     """All but the first are made on several cores. The one whose grammar leads nowhere fails alone."""
-    monkeypatch.setattr(grammar, "QUICK_MASK_SECONDS", -2)
-    monkeypatch.setattr(grammar, "WAKING_SECONDS", 1)
+    monkeypatch.setattr(grammar, "_pays_for_threads", lambda *_: True)
     forms = [{"json_schema": SCHEMA}, {"regex": "[a-z]{3}: [0-9]+"}, {"json_schema": {"uniqueItems": True}}] * 2
     options = [{"temperature": 1, "max_tokens": 12, "seed": seed} | form for seed, form in enumerate(forms)]
     doomed = prepared(llm, [7], regex="[0-9]{9}", max_tokens=9)

@@ -37,8 +37,9 @@ from tenon.util.recent import Recent
 
 LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # an item for each optional key
 MAX_RULES = 200_000  # and groups in brackets
-MIN_PARALLEL = 4  # fewer masks take less time than waking the threads does
-QUICK_MASK_SECONDS, WAKING_SECONDS = 8e-6, 300e-6  # so do any number of masks that are as quick as a repeated one
+MIN_PARALLEL, PARALLEL_SECONDS = 4, 1.5e-3  # fewer masks, or less work, do not pay for waking the threads
+QUICK_MASK_SECONDS = 12e-6  # nor do any number of masks that are as quick as a repeated one
+TRIAL_SECONDS = 300e-6  # on one core, by which the rest is judged
 MAX_THREADS = 12
 MAX_BEHIND = 128  # tokens: llguidance's lexer spends fuel on each, and gets more only when it makes a mask
 PROMPTS_PER_LEXER = 16  # they share its compiling and the states that it finds, but take turns to make their masks
@@ -175,9 +176,9 @@ class _MaskBatcher:
         masks = np.empty((len(matchers), self._words), np.uint32)
         address, size = masks.ctypes.data, 4 * self._words
         with interrupts_held():  # llguidance calls `_Vocabulary`, and would take Ctrl-C there for a grammar's fault
-            due = time.perf_counter() + WAKING_SECONDS
+            started = time.perf_counter()
             for row, one in enumerate(matchers):
-                if time.perf_counter() > due + row * QUICK_MASK_SECONDS and len(matchers) - row >= MIN_PARALLEL:
+                if row and _pays_for_threads(time.perf_counter() - started, row, len(matchers) - row):
                     self._executor = self._executor or llguidance.LLExecutor(min(machine.cores(), MAX_THREADS))
                     rest = [(matchers[index]._inner, index) for index in range(row, len(matchers))]
                     self._executor.unsafe_compute_mask_ptr(rest, address, size, len(matchers))
@@ -190,6 +191,12 @@ class _MaskBatcher:
         """Sets aside the executor, whose threads a child process does not have. Freeing it would take their locks."""
         self._orphans.append(self._executor)
         self._executor = None
+
+
+def _pays_for_threads(seconds: float, made: int, left: int) -> bool:
+    each = seconds / made
+    is_slow = seconds > TRIAL_SECONDS and each > QUICK_MASK_SECONDS
+    return is_slow and left >= MIN_PARALLEL and each * left > PARALLEL_SECONDS
 
 
 class _UniqueMatcher(Matcher):
