@@ -29,7 +29,7 @@ from tenon.llm import runtime_of
 MOST_MTP_COST, MOST_COST, ACCEPTANCE = 1.35, 1.3, 0.75
 METHOD = (
     "A step that drafts tokens and verifies them, beside a plain decode step: 3 by the model's MTP module, unless a "
-    "drafter is named. A request with penalties or a grammar has its drafts pass through the host. Random weights say "
+    "drafter is named. A request with a grammar or an image has its drafts pass through the host. Random weights say "
     "nothing about acceptance, so the last column is simulated: each draft token is right with a probability of "
     f"{ACCEPTANCE}, if all before it are."
 )

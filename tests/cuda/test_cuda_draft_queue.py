@@ -55,6 +55,19 @@ def test_queued_drafts_are_those_that_pass_through_the_host(platform, name, tmp_
     assert reply.logprobs == expected.logprobs and drafts == expected_drafts
 
 
+@pytest.mark.parametrize(("platform", "name"), [EMULATED, *cases("dflash", "qwen3.5", quick=[])])
+def test_penalties_count_the_draft_tokens_that_the_host_has_not_seen(platform, name, tmp_path):
+    """The bias leaves four tokens, so that every draft repeats some. On a card, the recent ones fill their table."""
+    options = OPTIONS | {"logit_bias": dict.fromkeys(range(5, 9), 1000), "temperature": 1}
+    options |= {"frequency_penalty": 1, "presence_penalty": 1, "max_tokens": 20 if platform == "emulator" else 300}
+    with open_llm(platform, deterministic=True, **arguments_of(name, tmp_path)) as llm:
+        always_draft(llm._runtime.engine)
+        reply = llm.generate(tiny.ids(25), **options)
+        speculator_of(llm._runtime.engine).lengths.length = lambda most: 0
+        plain = llm.generate(tiny.ids(25), **options)
+    assert reply.accepted_tokens and not plain.drafted_tokens and reply.logprobs == plain.logprobs
+
+
 @pytest.mark.parametrize(("platform", "name"), cases("dflash", "dense dspark", "qwen3.5", quick=[]))
 def test_lengths_may_change_and_other_requests_come_and_go(platform, name, tmp_path):
     """Without batch invariance drafts have kernels of their own. The hybrid passes a snapshot."""

@@ -13,6 +13,7 @@ from test_separate_drafters import published
 import tenon
 from tenon.backends.cpu.backend import CpuBackend
 from tenon.core.backend import DraftQueue
+from tenon.core.sampling import Sampler
 
 OPTIONS = {"temperature": 4, "top_k": 0, "top_p": 1, "seed": 1, "ignore_eos": True, "logprobs": 1}
 
@@ -26,6 +27,10 @@ class PlainQueue(DraftQueue):
 
     def _step(self, chunks, pass_name):
         chunks = [dataclasses.replace(chunk, tokens=self.read(chunk.tokens)) for chunk in chunks]
+        if pass_name == "main" and chunks[0].num_drafts and len(set(chunks[0].samplers)) == 1:
+            chunks[0].samplers = [
+                *itertools.accumulate(chunks[0].tokens[1:], Sampler.after, initial=chunks[0].samplers[0])
+            ]
         results = self._launch(chunks, pass_name)()
         self._inputs, self._samples = chunks[0].tokens, [token for token, _ in results[0].samples]
         return lambda: results
@@ -51,11 +56,11 @@ class PlainQueue(DraftQueue):
 @pytest.mark.parametrize("kind", [drafters.DSpark, drafters.Eagle3])
 def test_replies_keep_their_bits_as_requests_come_and_go_and_fill_the_context(kind, tmp_path, monkeypatch):
     def replies(llm):
-        stream = llm.stream(tiny.ids(20), max_tokens=76, **OPTIONS)
+        stream = llm.stream(tiny.ids(20), max_tokens=76, presence_penalty=1, **OPTIONS)
         pieces = list(itertools.islice(stream, 4))
         beside = llm.generate(tiny.ids(9, seed=1), 4, **OPTIONS)
         lone = [*pieces, *stream][-1].completion
-        return [lone, beside, llm.generate(tiny.ids(5), 12, presence_penalty=1, **OPTIONS)]
+        return [lone, beside, llm.generate(tiny.ids(5), 12, min_tokens=12, **OPTIONS)]
 
     arguments = published(kind, tmp_path)[1] | {"device": "cpu", "context": 96, "draft_quant": None}
     with tenon.LLM(**arguments | {"draft": None}) as llm:

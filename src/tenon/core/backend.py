@@ -18,7 +18,8 @@ PendingResults = Callable[[], list[ChunkResult]]  # waits for a launched step, a
 class DraftQueue(ABC):
     """Drafts for the lone chunk of the step that was launched last, without waiting for that step.
 
-    It names tokens that are still on the device by negative numbers, which that request's next chunks may hold.
+    It names tokens that are still on the device by negative numbers, which that request's next chunks may hold. Each of
+    such a chunk's samplers counts the draft tokens up to its own row in its penalties.
     """
 
     @abstractmethod

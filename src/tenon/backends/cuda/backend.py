@@ -315,8 +315,7 @@ class CudaBackend(Backend):
         self._slots = [(device.allocate_host(step_bytes).view(np.int32), device.fence(sleeps)) for _ in range(2)]
         self._nearly_done = self._tail_reached = device.fence(sleeps)
         if self._model.draft_module and self.overlaps:
-            sampled = resident.sampler.sampled_tokens
-            self.draft_queue = DeviceDraftQueue(device, resident.step, sampled, context, self._prepare_draft)
+            self.draft_queue = DeviceDraftQueue(device, resident.step, resident.sampler, context, self._prepare_draft)
 
     def _prepare_draft(self, chunk: Chunk, pass_name: str) -> tuple[Bucket, BatchSpec, PiecewiseGraph]:
         pass_index = self._pass_index[pass_name]

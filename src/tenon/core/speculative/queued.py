@@ -65,8 +65,8 @@ class QueuingSpeculator(Speculator):
     def is_lone(self, requests: list[Request]) -> bool:
         if len(requests) != 1 or not (sampler := (request := requests[0]).sampler):
             return False
-        is_adjusted = sampler.follows_reply or sampler.needs_last_token or sampler.settings.logit_bias
-        return not (is_adjusted or request.media or (request.hooks and request.hooks.watchers))
+        is_watched = request.hooks and request.hooks.watchers
+        return not (sampler.must_observe or sampler.needs_last_token or request.media or is_watched)
 
     def before_step(self, engine: Engine) -> bool:
         if self.is_lone(engine.scheduler.running):

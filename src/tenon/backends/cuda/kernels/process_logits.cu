@@ -19,7 +19,8 @@ INLINE void look_up(const Args& args, const SamplingParams& params, int span, fl
         if (const u32 at = token - span * SPAN_TOKENS; at < SPAN_TOKENS) atomicAdd(&counts[at], 1u);
     };
     for (int i = threadIdx.x; i < params.recent_size; i += THREADS) count(params.recent[i]);
-    if (params.pending && threadIdx.x == THREADS - 1) count(args.sampled_tokens[~params.pending]);
+    if (const int i = THREADS - 1 - threadIdx.x; params.pending && i <= params.more_pending)
+        count(larger(args.sampled_tokens[~params.pending + i], 0));
 }
 
 INLINE float score_of(const SamplingParams& params, float logit, float bias, u32 counted) {

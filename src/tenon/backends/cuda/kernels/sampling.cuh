@@ -34,7 +34,7 @@ struct alignas(16) SamplingParams {
     const int* recent;
     const u32* allowed;  // or null
     int row, position, recent_size;
-    int pending;  // if not 0: one more token to count, which is `sampled_tokens[~pending]`
+    short pending, more_pending;  // unless the first is 0: count `sampled_tokens[~pending]` too, and so many after it
 
     INLINE bool adjusted() const { return bias || counts || recent_size || pending || allowed; }
 };

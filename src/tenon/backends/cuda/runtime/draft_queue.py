@@ -17,7 +17,7 @@ from tenon.backends.cuda.runtime.batch import RUN_WORDS, BatchSpec, Bucket, Sect
 from tenon.backends.cuda.runtime.device import Device, Fence, Launch
 from tenon.backends.cuda.runtime.kernel import specialise
 from tenon.backends.cuda.runtime.piecewise_graph import PiecewiseGraph
-from tenon.backends.cuda.runtime.sampler import DRAFT_PLACES, PARAMS
+from tenon.backends.cuda.runtime.sampler import DRAFT_PLACES, PARAMS, DeviceSampler
 from tenon.core.backend import DraftQueue
 from tenon.core.chunk import Chunk
 from tenon.core.sampling import SETTINGS
@@ -39,11 +39,11 @@ class _Slot:
 
 
 class DeviceDraftQueue(DraftQueue):
-    def __init__(self, device: Device, step: int, sampled_tokens: int, context: int, prepare: Prepare) -> None:
+    def __init__(self, device: Device, step: int, sampler: DeviceSampler, context: int, prepare: Prepare) -> None:
         """`step` is where the kernels find a batch's description."""
         self._device = device
         self._step = step
-        self._sampled_tokens = sampled_tokens
+        self._sampler = sampler
         self._context = context
         self._prepare = prepare
         self._last, self._own = (_Slot(first, device.fence()) for first in (DRAFT_PLACES, 2 * DRAFT_PLACES))
@@ -73,7 +73,7 @@ class DeviceDraftQueue(DraftQueue):
         staged[at.tokens : at.tokens + len(chunk.tokens)] = chunk.tokens
         description = self._step, staged.ctypes.data, self._position_mask(at), len(words), at.block_tables
         verified = 0 if own.passes else self._address(self._last.first + 1)
-        outcome = self._sampled_tokens, verified, self._verified, self._address(own.first), self._rejected
+        outcome = self._address(0), verified, self._verified, self._address(own.first), self._rejected
         own.passes += 1
         own.tokens += len(places)
         try:
@@ -89,15 +89,20 @@ class DeviceDraftQueue(DraftQueue):
         return [max(token, 0) for token in tokens.tolist()]  # as `token_at` takes a failed sample
 
     def _address(self, place: int) -> int:
-        return self._sampled_tokens + 4 * place
+        return self._sampler.sampled_tokens + 4 * place
 
     def _sampling_params(self, chunk: Chunk, places: range) -> bytes:
-        """Without logprobs a sampler's output is only its token, so it can go straight to its place."""
-        params = np.zeros(len(places), PARAMS)
-        for row, (place, (position, sampler)) in enumerate(zip(places, chunk.samplers_by_position(), strict=True)):
-            cuts = sampler.temperature, sampler.settings.top_p, sampler.settings.min_p
-            settings = SETTINGS.pack(sampler.seed, sampler.top_k, -1, *cuts, 1, 0, 0)
-            params[["output", "settings", "row", "position"]][row] = self._address(place), settings, row, position
+        """They have the step's bias and its penalties' counts, which lack the last few tokens.
+
+        Without logprobs a sampler's output is only its token, so it can go straight to its place.
+        """
+        if not places:
+            return b""
+        params = self._sampler.last_params[:1].repeat(len(places))
+        seed, top_k, _, *others = SETTINGS.unpack(chunk.samplers[0].packed)
+        params["settings"], params["pending"] = SETTINGS.pack(seed, top_k, -1, *others), 0
+        params["output"], params["row"] = [*map(self._address, places)], range(len(places))
+        params["position"] = [position for position, _ in chunk.samplers_by_position()]
         return params.tobytes()
 
     def _position_mask(self, at: Sections) -> int:

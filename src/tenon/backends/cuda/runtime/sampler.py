@@ -26,7 +26,8 @@ PARAMS = np.dtype(
         ("output", "<i8"),
         ("settings", f"V{SETTINGS.size}"),
         *((name, "<i8") for name in ("bias", "counts", "recent", "allowed")),
-        *((name, "<i4") for name in ("row", "position", "recent_size", "pending")),
+        *((name, "<i4") for name in ("row", "position", "recent_size")),
+        *((name, "<i2") for name in ("pending", "more_pending")),
     ]
 )
 Params = NDArray[np.void]
@@ -69,6 +70,7 @@ class DeviceSampler:
         self._tables = Tables(device, vocab, self._chunk * CHUNK_WARPS)
         self._masks = Masks(device)
         self._recents = DeviceBuffer(device, STEP_BYTES)
+        self.last_params = np.zeros(0, PARAMS)  # what they point to lasts until the next step
         self._deferred_graphs: dict[int, CudaGraph] = {}
         self._deferred_params = device.allocate(bucket_size(outputs) * PARAMS.itemsize)
 
@@ -133,6 +135,9 @@ class DeviceSampler:
             params["output"][deferred + unsampled] = 0
         if any(pendings):
             params["pending"] = pendings
+        elif (lone := chunks[0].tokens)[-1] < 0 <= lone[0] and samplers[0].penalised:  # its drafts were queued
+            params["pending"][1:], params["more_pending"][1:] = lone[1], range(len(lone) - 1)
+        self.last_params = params
         self._adjust(params, samplers, own.staging)
         return params.tobytes()
 
