@@ -219,8 +219,8 @@ def test_a_win_that_does_not_hold_in_whole_steps_is_not_kept(power):
     adopted = 0
     for seed in range(6 if power == 0 else 1):
         wisdom.WISDOM.forget()
-        findings = search(Pretended(hot_prefill, seed, lambda *arguments: hot_prefill(*arguments) ** power))
-        assert bool(findings.unproven) != bool(kept())
+        findings = search(Pretended(hot_prefill, seed, lambda *arguments: hot_prefill(*arguments) ** power), budget=25)
+        assert findings.unproven or kept()
         adopted += bool(kept())
     assert adopted <= (power == 0)
 
@@ -265,6 +265,19 @@ def test_a_placement_must_lose_in_no_bucket(in_prefill, expected):
 
     search(Pretended(speed))
     assert kept() == expected
+
+
+def test_a_placement_that_lost_beside_poor_kernels_is_tried_again_beside_good_ones():
+    worker = Pretended(hot_prefill)
+    usual = worker.step_pairs
+
+    def step_pairs(ab_pair, bucket):
+        if worker.share_weights(ab_pair):
+            return usual(ab_pair, bucket)
+        return [(1.2 if (HOT, "prefill") in ab_pair[0] and placement_of(ab_pair[1]) else 0.8, 1)] * 15
+
+    worker.step_pairs = step_pairs
+    assert search(worker).exhausted and kept()["weights", "all"] == {"HUGE": 0}
 
 
 def test_a_placement_that_is_faster_but_wrong_is_not_kept():

@@ -2,7 +2,8 @@
 
 A kernel's turn is a race between all the choices that differ from its best in one parameter. They are compiled
 together and timed briefly, and only the best is timed at length. Its next turn tries all the gains at once. The
-slowest kernel of each family goes ahead, and the others start from what it has found.
+slowest kernel of each family goes ahead, and the others start from what it has found. After a large gain, all
+begins again.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from tenon.backends.tuned import wisdom
 from tenon.backends.tuned.keys import BUCKETS, EVERY_STEP, Choice, ChoiceKey, KernelKey, Selection
 from tenon.tools.tune import candidates
 from tenon.tools.tune.evaluator import FEWEST_PAIRS, KERNEL_BAR, AbPair, Evaluator
+from tenon.tools.tune.profile import Profile
 from tenon.tools.tune.ratio import Ratio
 from tenon.tools.tune.worker import Failure
 from tenon.util import machine
@@ -24,6 +26,7 @@ FINALISTS = 2  # of a race, that may be timed at length
 CANDIDATES_A_CORE = 4  # that are compiled together
 # What kernels' wins must promise to save of a step: to time whole steps before the end, and to keep time for that.
 WORTH_SETTLING, WORTH_WAITING = 0.03, 0.01
+WORTH_REPEATING = 0.03  # what a pass over all the kernels must have gained for there to be another
 # Shares of the budget: for the weights' placement, for one A/B timing of a kernel, of steps, and for the last ones,
 PLACING, KERNEL_TIMING, STEP_TIMING, LAST_TIMINGS = 0.25, 0.02, 0.1, 0.2
 BETWEEN_SETTLINGS = 0.3  # and that passes between the checks of whole steps, which are slow to build
@@ -56,6 +59,7 @@ class Search:
         self._pending: dict[str, Selection] = {bucket: {} for bucket in (*BUCKETS, EVERY_STEP)}
         self._promise = dict.fromkeys(BUCKETS, 0.0)  # the share of a step that they should save
         self._asked = dict.fromkeys(BUCKETS, 0.0)  # the promise at the last timing of whole steps
+        self._gain = 0.0  # the largest that was adopted in this pass
         self._seen: dict[ChoiceKey, list[Choice]] = {}
         self._shares: dict[ChoiceKey, float] = {}  # of a step's time, the largest first
         self._races: Counter[ChoiceKey] = Counter()
@@ -71,19 +75,37 @@ class Search:
         wisdom.drop_unusable(survey.hardware, kernel_keys)
         self._place_weights(evaluator.clock() + PLACING * self._budget)
         is_reloaded = not evaluator.share_weights((survey.selection, self.selection))
-        profiles = evaluator.profile(self.selection) if is_reloaded else evaluator.profiles
+        self._rank_kernels(evaluator.profile(self.selection) if is_reloaded else evaluator.profiles)
+        while True:
+            self._gain = 0
+            self._tune_kernels()
+            self._settle_the_rest()
+            if self._gain >= WORTH_REPEATING:  # what lost beside the slower kernels may win beside these
+                self._seen.clear()
+            self._place_weights(self._end)
+            if self._gain < WORTH_REPEATING or evaluator.clock() >= self._end - LAST_TIMINGS * self._budget:
+                return
+            self._rank_kernels(evaluator.profile(self.selection))
+
+    def _rank_kernels(self, profiles: dict[str, Profile]) -> None:
         shares = {(x, bucket): share for bucket, profile in profiles.items() for x, share in profile.shares().items()}
-        for key in sorted(shares, key=lambda key: -shares[key]):
-            if shares[key] >= MIN_SHARE and key[0].space and not self._choice(key).files:
-                self._shares[key] = shares[key]
-        self._tune_kernels()
+        self._shares = {
+            key: shares[key]
+            for key in sorted(shares, key=lambda key: -shares[key])
+            if shares[key] >= MIN_SHARE and key[0].space and not self._choice(key).files
+        }
+        self._races.clear()
+        self.findings.exhausted = False
+
+    def _settle_the_rest(self) -> None:
         waiting = self._worth_waiting() or [bucket for bucket in BUCKETS if self._pending[bucket]]
-        if evaluator.clock() < self._end:
+        if self._evaluator.clock() < self._end:
             self._compile_checks(waiting)
-            for bucket, until in evaluator.turns(waiting, self._end):
-                self._settle(bucket, until)
-        self.findings.unproven += sum(map(len, self._pending.values()))
-        self._place_weights(self._end)  # any that the first turn had no time for
+            for bucket, until in self._evaluator.turns(waiting, self._end):
+                self._settle(bucket, min(until, self._evaluator.clock() + LAST_TIMINGS * self._budget))
+        for bucket in BUCKETS:
+            self.findings.unproven += len(self._pending[bucket])
+            self._clear(bucket)
 
     def _tune_kernels(self) -> None:
         clock = self._evaluator.clock
@@ -204,6 +226,7 @@ class Search:
             return self._failed(f"{bucket}, the winners together", failure)
         if ratio.is_above(1):
             self._adopt(pending)
+            self._gain = max(self._gain, ratio.median - 1)
         elif ratio.is_below(1):
             self.findings.unproven += len(pending)
         if decided := ratio.is_above(1) or ratio.is_below(1):
@@ -231,6 +254,7 @@ class Search:
                 if ratios := self._placement_wins((self._trial(EVERY_STEP), self.selection | {key: choice})):
                     self._seen[key].append(before)
                     self._pending[EVERY_STEP][key] = choice
+                    self._gain = max(self._gain, *(ratio.median - 1 for ratio in ratios.values()))
                     gains = ", ".join(f"{bucket} {ratio.median:.3f}x" for bucket, ratio in ratios.items())
                     self._tell(f"{describe(key[0], choice)}: {gains}")
                     choices = prepared([candidates.combined(key, before, [x, choice]) for x in choices])
@@ -240,6 +264,7 @@ class Search:
                 for bucket in BUCKETS:
                     evaluator.examine(self.selection | winner, bucket, thorough=True)
                 self._adopt(winner)
+                self._seen = {key: self._seen[key]}  # kernels were timed under the old one
                 self._tell(f"{title}: adopted")
             self._pending[EVERY_STEP] = {}
 

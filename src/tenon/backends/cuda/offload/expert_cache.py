@@ -26,7 +26,7 @@ MAX_FETCHES = 16  # for a layer in one step
 RECENT_STEPS, RECENT_USES = 8, 2  # an expert is in demand if so many of the recent steps chose it
 MAX_AGE = 1 << 14
 # The bytes that each reads of the host's memory in a second. In steps this short, a Xeon's core reads 5 to 12 GB.
-CORE_RATE, PCIE_4_RATE, PCIE_5_RATE = 6.5e9, 22e9, 44e9
+CORE_RATE, PCIE_4_RATE, PCIE_5_RATE = 8e9, 22e9, 44e9
 
 
 def bus_share(card: Card, threads: int) -> float:
