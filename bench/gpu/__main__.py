@@ -1,7 +1,7 @@
 """Checks and times the CUDA back end on this machine's GPU.
 
     python -m bench.gpu                                                # speed, tests and sanitizer, within ten minutes
-    python -m bench.gpu families attention speculation option_tests    # the other parts
+    python -m bench.gpu families attention fp8_accuracy speculation option_tests    # the others
 
 It needs the `cuda` and `test` extras, a GPU of 80 GB, and compute-sanitizer on PATH. The exit status is 1 if a check
 fails, a target is missed, or the time runs out.
@@ -37,12 +37,13 @@ SANITISED = {
     ),
     "test_cuda_flash_attention.py": "(ragged and (128 or 64 or 512)) or (short and 128) or (several and wgmma-64)",
     "test_cuda_matmul.py": "(gated and (bf16 or q4_k or q6_k)) or (comes_back and (q3_k or fp8)) or 54x75 or share",
-    "test_cuda_fp8_matmul.py": "blocks or (gated and wgmma) or cublas",
+    "test_cuda_fp8_matmul.py": "blocks or ((gated or half_a_block) and wgmma) or cublas",
     "test_cuda_adapters.py": "mixed_batches and odd",
     "test_cuda_state.py": "not drift and not without_a_log",
     "test_cuda_rows.py": "(each_op and not own) or ties or the_host or many_rows or (router and 150x101)",
     "test_cuda_experts.py": (
-        "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own or absent or (every_size and 672x160)"
+        "(every_format and (mxfp4 or bf16)) or fill_no_tile or input_of_its_own or absent or (every_size and 672x160) "
+        "or several_blocks"
     ),
     "test_cuda_horizontal_fusion.py": "qwen3.5 or gemma",
     "test_cuda_packed_bf16.py": "comes_back or both_forms",
@@ -52,6 +53,10 @@ SANITISED = {
 ACCURACY_METHOD = (
     "Mean KL divergence from the f32 reference back end on the same weights, for the first 12 layers of SmolLM2-135M "
     "and 768 tokens of text."
+)
+FP8_METHOD = (
+    "Mean KL divergence from the unquantised model, for the first 12 layers of SmolLM2-135M and 8 texts of up to 768 "
+    "tokens, each in one step. Torch works in f32, but for the roundings of the checkpoint's own scheme."
 )
 CARD = "from tenon.backends.cuda.runtime.driver import Gpu; print(Gpu().card.name)"
 TOOLS = "memcheck", "racecheck", "synccheck"
@@ -76,6 +81,16 @@ def _accuracy(report: Report, rows: list[dict]) -> None:
     for row in rows:
         figures = {title: f"{row[key]:.1e}" for key, title in titles.items() if key in row}
         table.add(row["weights"], recording.gpu(card), figures)
+    report.say(table)
+
+
+def fp8_accuracy(report: Report) -> None:
+    output = report.pytest("FP8 on real weights", [*PYTEST, "-s", "tests/cuda/test_cuda_fp8_real_weights.py"])
+    table = report.recorder("gpu-fp8-accuracy", FP8_METHOD, "fp8_accuracy")
+    for row in map(json.loads, re.findall("^FP8 (.*)", output, re.MULTILINE)):
+        ours, theirs = row["tenon"], row["torch"]
+        figures = {"Tenon": f"{ours:.4f} ({ours / theirs:.2f}x)", "torch": f"{theirs:.4f}"}
+        table.add(row["scheme"], recording.gpu(row["card"]), figures)
     report.say(table)
 
 
@@ -107,7 +122,8 @@ def speculation(report: Report) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, tests, sanitizer, families, attention, speculation, option_tests)}
+    every = speed, tests, sanitizer, families, attention, fp8_accuracy, speculation, option_tests
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", default=["speed", "tests", "sanitizer"])
     parser.add_argument("--output", type=Path, default=ROOT / "build", help="where gpu.md and gpu.log go")

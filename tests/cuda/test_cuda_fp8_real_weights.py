@@ -100,8 +100,8 @@ def test_kl_from_the_unquantised_model(real, scheme, tmp_path):
     else:
         write_checkpoint(tmp_path, model, SCHEMES[scheme][0])
     with open_llm("gpu", tmp_path, quant=quant, fp8_activations=True, cache_bytes=1 << 28) as llm:
-        if not llm._runtime.engine.backend.device.card.has_fp8:
+        if not (card := llm._runtime.engine.backend.device.card).has_fp8:
             pytest.skip("this GPU has no FP8")
         ours = tiny.mean_kl(truth, np.concatenate([llm.logits(text) for text in texts]))
-    print(f"\nFP8 {json.dumps({'scheme': scheme, 'tenon': ours, 'torch': theirs})}")
+    print(f"\nFP8 {json.dumps({'scheme': scheme, 'card': card.name, 'tenon': ours, 'torch': theirs})}")
     assert ours <= 1.1 * theirs
