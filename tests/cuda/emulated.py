@@ -118,16 +118,16 @@ class Emulator(Device):
         import torch
 
         def view(address, type, rows, columns, stride):
-            flat = torch.from_numpy(self._bytes(address, ((rows - 1) * stride + columns) * type.size))
+            flat = torch.from_numpy(self._bytes(address, ((gemm.batch * rows - 1) * stride + columns) * type.size))
             dtype = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}.get(
                 type, torch.float8_e4m3fn
             )
-            return flat.view(dtype).as_strided((rows, columns), (stride, 1))
+            return flat.view(dtype).as_strided((gemm.batch, rows, columns), (rows * stride, stride, 1))
 
         left = view(inputs, gemm.half, gemm.tokens, gemm.columns, gemm.input_stride).float()
         right = view(matrix, gemm.half, gemm.rows, gemm.columns, gemm.matrix_stride).float()
         sums = view(output, gemm.output, gemm.tokens, gemm.rows, gemm.output_stride)
-        sums.copy_(left @ right.T + (sums if gemm.adds else 0))
+        sums.copy_(gemm.factor * left @ right.mT + (sums if gemm.adds else 0))
 
 
 @functools.cache

@@ -131,7 +131,7 @@ def mlp(scaling, width, inner, rounded=rounded, fault=None):
     return (forward, [table, gate, up, down, norm, bias], width), expected
 
 
-def mixture(scaling, width, inner, count=4, k=2):
+def mixture(scaling, width, inner, count=4, k=2, rounded=rounded):
     """Experts with biases, of which some are absent; and their twin. Where `inner` fills no blocks, down is f16."""
     ids = choices(count, k).values()
     ids[5::7, 0] = -1
@@ -247,6 +247,13 @@ def test_cublas_has_a_scale_for_each_token_or_else_16_bits(platform, scaling):
     check(platform, model, expected, replace(FP8, fp8_cublas=True), counts_on(platform))
 
 
+@pytest.mark.parametrize(("platform", "scaling"), cases("rows", "blocks", quick=(), gpu_only=["blocks"]))
+def test_cublas_takes_experts_in_slabs_of_groups(platform, scaling):
+    model, expected = mixture(scaling, 256, 384, rounded=rounded_for_cublas if scaling == "rows" else unrounded)
+    tuning = replace(FP8, fp8_cublas=True, fp8_cublas_expert_load=0, dequantised_bytes=1 << 20)
+    check(platform, model, expected, tuning, counts_on(platform))
+
+
 def llama_on(architecture, tuning):
     """Two layers, on a card that computes nothing."""
     config, tensors = models.random_sources("llama-3.1-8b", "fp8")
@@ -281,7 +288,7 @@ def test_where_activations_stay_in_16_bits(architecture, change):
 def test_each_generation_compiles_its_kernels(monkeypatch):
     monkeypatch.setattr(Listener, "download", lambda self, data, address: data.fill(0))  # so each row has one scale
     monkeypatch.setattr(Listener, "run", lambda self, launch: self.loaded.add(launch.work))
-    tuning, names = replace(FP8, fp8_panels=(2, 32)), set()
+    tuning, names = replace(FP8, fp8_panels=(2, 32), fp8_cublas_expert_load=0), set()
     for architecture in "sm_89", "sm_90", "sm_100", "sm_120":
         kernels = {}
         for (forward, weights, width), _ in mlp("rows", 256, 128), mixture("rows", 256, 128):

@@ -90,6 +90,7 @@ UNTUNED = {
         "fp8_activations",
         "fp8_after_tokens",
         "fp8_expert_load",
+        "fp8_cublas_expert_load",
     ),
     "it lets tests reach the plain kernels, or another card's": ("fused", "fp8_wgmma", "fp8_cublas", "wgmma_attention"),
     "none of the steps that the tuner times can show it": ("large_batch_decode_warps",),

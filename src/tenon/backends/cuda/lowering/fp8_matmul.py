@@ -66,7 +66,7 @@ def lower_cublas_fp8_matmul(emit: RowEmitter, fused: Matmul) -> None:
     layout = layout_of(fused.weights[0].format)
     matrix, row_scales = emit.scratch(parts * width * columns), emit.scratch(4 * parts * width)
     kernel = specialise("unpack_fp8", 8 * TILE_ROWS, **layout.constants(columns), half=emit.half(fused.weights))
-    grid = layout.units(columns), parts * width // TILE_ROWS
+    grid = parts * width // TILE_ROWS, 1
     emit.call(kernel, grid, (matrix, row_scales, emit.resident.matrices[fused.weights]))
 
     sums = emit.buffer(rows, parts * width, Type.F32)

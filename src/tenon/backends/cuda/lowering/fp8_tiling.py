@@ -61,7 +61,7 @@ def takes_fp8(card: Card, tuning: Tuning, fused: Matmul | Experts, rows: int) ->
         return False
     if isinstance(fused, Experts):
         experts, width, _ = fused.weights[0].shape
-        return width % 8 == 0 and _rounded_up(rows) // 2 * fused.ids.width / experts >= tuning.fp8_expert_load
+        return width % 8 == 0 and rounded_up(rows) // 2 * fused.ids.width / experts >= tuning.fp8_expert_load
     return True
 
 
@@ -126,5 +126,5 @@ def _is_fp8(fused: Matmul | Experts) -> bool:
     return bool(fused.matrices()) and fused.weights[0].format == "fp8"
 
 
-def _rounded_up(rows: int) -> int:
+def rounded_up(rows: int) -> int:
     return 1 << (rows - 1).bit_length()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tenon.backends.cuda.fusion.row_ops import IDENTITY, Experts, WeightedSum
 from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Argument, TensorRef, norm_constants
 from tenon.backends.cuda.lowering.fp8_tiling import GROUP_SIZES, tile_fp8_experts
+from tenon.backends.cuda.lowering.moe_cublas import Sorted, group_tokens, lower_cublas_experts, takes_cublas
 from tenon.backends.cuda.lowering.moe_tiling import tile_moe_wgmma, wgmma_pays
 from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 from tenon.backends.cuda.lowering.tiling import tile_experts, tile_groups
@@ -29,7 +30,7 @@ class MoeLowering:
     def __init__(self, emit: RowEmitter) -> None:
         self._emit = emit
         # Gate, up and down share one sort.
-        self._sorted: dict[tuple[Value, int, tuple[int, ...]], tuple[TensorRef, TensorRef, int]] = {}
+        self._sorted: dict[tuple[Value, int, tuple[int, ...]], Sorted] = {}
         self._counted: dict[tuple[Value, int], TensorRef] = {}
         # Inputs in packed rows: by their value, norm, type and columns.
         self._packed: dict[tuple[Value, ops.RmsNorm | None, Type, int], TensorRef] = {}
@@ -40,6 +41,10 @@ class MoeLowering:
             return self._gemv(fused, fused.weighted_sum)
         if emit.takes_fp8(fused):
             return self._summed(fused, self._fp8_gemm) if fused.weighted_sum else self._fp8(fused)
+        if takes_cublas(emit, fused):
+            if fused.weighted_sum:
+                return self._summed(fused, self._cublas_gemm)
+            return self._cublas_gemm(fused, fused.formula, emit.tensor(fused.slots))
         if self._uses_wgmma(fused):
             return self._summed(fused, self._wgmma_gemm) if fused.weighted_sum else self._wgmma(fused)
         if emit.rows(fused.output) == 1 and emit.target.tuning.deterministic:
@@ -121,7 +126,8 @@ class MoeLowering:
     def _uses_wgmma(self, fused: Experts) -> bool:
         """Whether a layer's experts go to moe_wgmma.cu. Gate, up and down agree, so that they need no third kernel."""
         emit, target = self._emit, self._emit.target
-        if not target.card.has_warpgroups or emit.reads_source_itself(fused) or emit.takes_fp8(fused):
+        has_other_kernel = emit.reads_source_itself(fused) or emit.takes_fp8(fused) or takes_cublas(emit, fused)
+        if not target.card.has_warpgroups or has_other_kernel:
             return False
         return all(
             wgmma_pays(target.card, target.tuning, x.weights, x.ids.width, emit.rows(x.ids))
@@ -196,6 +202,12 @@ class MoeLowering:
         matrices = *output.with_scales(), emit.resident.matrices[fused.weights], *source.with_scales()
         emit.call(kernel, grid, (*matrices, groups, order, most_groups, *self._bias_tables(fused)))
 
+    def _cublas_gemm(self, fused: Experts, formula: Formula, output: TensorRef) -> None:
+        source, _ = self._emit.input_of(fused)
+        pairs = self._sort(fused.ids, fused.weights[0].shape[0], (group_tokens(self._emit, fused),))
+        constants = self._constants(fused, source, output)
+        lower_cublas_experts(self._emit, fused, formula, source, output, pairs, constants, self._bias_tables(fused))
+
     def _packs(self, fused: Experts) -> bool:
         """Whether slots are to be written packed, as only moe_wgmma.cu reads them, each as a row. It notes if so."""
         emit, slots, width = self._emit, fused.slots, fused.weights[0].shape[1]
@@ -223,11 +235,8 @@ class MoeLowering:
             emit.call(kernel, (ceil_div(rows * packed.stride, 8 * ROW_THREADS), 1), (packed, source, rows))
         return self._packed[key]
 
-    def _sort(self, ids: Value, experts: int, sizes: tuple[int, ...]) -> tuple[TensorRef, TensorRef, int]:
-        """Sorts (token, slot) pairs by expert, into groups for a kernel of these `sizes`.
-
-        Returns the groups, the pairs' order, and the most groups possible.
-        """
+    def _sort(self, ids: Value, experts: int, sizes: tuple[int, ...]) -> Sorted:
+        """Sorts (token, slot) pairs by expert, into groups for a kernel of these `sizes`."""
         if (key := (ids, experts, sizes)) not in self._sorted:
             emit, tensor = self._emit, self._emit.tensor(ids)
             pairs = emit.rows(ids) * ids.width
@@ -248,7 +257,7 @@ class MoeLowering:
             blocks = min(ceil_div(pairs, SORT_BLOCK_PAIRS), MAX_SORT_BLOCKS)
             counts = self._slice_counts(ids, experts, blocks) if blocks > MOST_RECOUNTING_BLOCKS else 0
             emit.call(kernel, (blocks, 1), (groups, order, tensor, emit.real_rows(ids), most_groups, counts))
-            self._sorted[key] = groups, order, most_groups
+            self._sorted[key] = Sorted(groups, order, most_groups)
         return self._sorted[key]
 
     def _slice_counts(self, ids: Value, experts: int, slices: int) -> TensorRef:

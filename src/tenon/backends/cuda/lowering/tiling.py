@@ -84,6 +84,7 @@ class Tuning:
     fp8_expert_load: float = 16
     fp8_wgmma: bool = True  # without it, Hopper's FP8 matmuls are those of the other cards
     fp8_cublas: bool = False  # with it, any card's are those of a B200
+    fp8_cublas_expert_load: float = 256  # stands for `fp8_expert_load` there, as each expert is copied first
     fp8_panels: tuple[int, int] | None = None  # one of PANEL_SHAPES, instead of the one that fills the card best
     vector_rows: int = 512  # above so many rows, row-wise kernels take four columns at a time
     decode_warps: int = 4  # of decode attention

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from typing import Any
 
 from tenon.backends.cuda.runtime import libraries
@@ -18,6 +18,7 @@ SUM_IN_F32 = 68
 ANY_ALGORITHM = -1
 NO_16_BIT_SUMS = 16
 FIRST_OPERAND_TRANSFORM = 3
+BATCH_COUNT, BATCH_STRIDE = 5, 6
 
 
 class Cublas:
@@ -72,7 +73,10 @@ class Cublas:
                 return description
 
             def layout(type: Type, rows: int, columns: int, stride: int) -> c_void_p:
-                return describe("MatrixLayout", TYPES[type], c_uint64(columns), c_uint64(rows), c_int64(stride))
+                made = describe("MatrixLayout", TYPES[type], c_uint64(columns), c_uint64(rows), c_int64(stride))
+                for attribute, value in (BATCH_COUNT, c_int(gemm.batch)), (BATCH_STRIDE, c_int64(rows * stride)):
+                    _call("cublasLtMatrixLayoutSetAttribute", made, attribute, byref(value), c_size_t(sizeof(value)))
+                return made
 
             matmul = describe("MatmulDesc", SUM_IN_F32, TYPES[Type.F32])
             _call(
@@ -83,7 +87,7 @@ class Cublas:
                 "cublasLtMatmul",
                 self._handle,
                 matmul,
-                byref(c_float(1)),
+                byref(c_float(gemm.factor)),
                 matrix,
                 layout(gemm.half, gemm.rows, gemm.columns, gemm.matrix_stride),
                 inputs,

@@ -64,6 +64,9 @@ class Gemm:
     matrix_stride: int
     input_stride: int
     adds: bool = False  # to what the output holds
+    # Only in FP8:
+    batch: int = 1  # so many GEMMs, whose matrices lie one after another
+    factor: float = 1  # of the product
 
 
 @dataclass(frozen=True)
