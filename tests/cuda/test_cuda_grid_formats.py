@@ -26,7 +26,7 @@ def test_formats_stay_about_their_size(format):
     assert stack_bytes((weight,)) <= 1.15 * weight.nbytes
 
 
-@pytest.mark.parametrize(("platform", "format"), cases("iq2_xs", "iq3_s", quick=()))
+@pytest.mark.parametrize(("platform", "format"), cases("iq2_xxs", "iq3_s", quick=()))
 def test_one_token_and_several(platform, format):
     table, weight = matmul.matrix(format, 37, 512), matmul.matrix(format, 48, 512, seed=1)
 

@@ -27,11 +27,11 @@ INLINE void multiply_codes(float (&sums)[4], const u8* unit, const u8* input, in
                 if (chunk == t) dots[e] = first[e];
             continue;
         }
-        const Codes codes(unit, chunk, lane);
+        const BareCodes codes(unit, chunk, lane);
         mma<false>(first, codes.bare(0), codes.bare(4), codes.bare(1), codes.bare(5), x.at[0], x.at[1]);
         mma<false>(second, codes.bare(2), codes.bare(6), codes.bare(3), codes.bare(7), x.at[2], x.at[3]);
         UNROLL for (int e = 0; e < 4; e++)
-            if (chunk == t) dots[e] = fmaf(second[e], 1.0f / (1 << Codes::bit_shift(2 + e / 2 * 4)), first[e]);
+            if (chunk == t) dots[e] = fmaf(second[e], 1.0f / (1 << BareCodes::bit_shift(2 + e / 2 * 4)), first[e]);
     }
 
     constexpr u32 ONE = ADDED_CODES ? 0x3f803f80 : 0x3c003c00;

@@ -1,12 +1,12 @@
 // A lane's weights in a unit of a grid format, IQ1 to IQ3, which grid_formats.py describes.
 //
-// Decoding them takes longer than fetching them, so there are three decoders: each format has the cheapest whose table
-// fits in shared memory. Each has the interface of `PlaneCodes`, and also says how a piece of the grid is loaded
+// Decoding them takes longer than fetching them, so each format has the cheapest decoder whose table fits in shared
+// memory. Each has the interface of `PlaneCodes`, and also says how a piece of the grid is loaded
 // and written to its table (`load_piece`, `stage`), and how an octet is added to its lane's stream of bits (`pack`).
 #pragma once
 #include "common.cuh"
 
-enum GridDecoder { NO_GRID, GRID_NIBBLES, GRID_PAIRS, GRID_HALF_PLAIN };
+enum GridDecoder { NO_GRID, GRID_NIBBLES, GRID_PAIRS, GRID_HALF_PLAIN, GRID_SUBNORMALS };
 
 // A kernel that has dynamic shared memory keeps the table at the end of it. The others read GRID itself.
 constexpr bool HAS_GRID = GRID_DECODER != NO_GRID, GRID_IS_STAGED = HAS_GRID && SHARED_BYTES > 0;
@@ -97,21 +97,32 @@ template <> struct GridCodes<GRID_NIBBLES> {
     INLINE u32 values(int i) const { return pair_subtract(bare(i, 0x6400), (0x6400 + ZERO) * 0x10001u); }
 };
 
-// For grids of 256 entries, which are pairs of f16 that lack only their signs. The table repeats each entry through 128
-// bytes, so that lanes never meet in a bank. A stream has two words of signs, and then the indices.
-template <> struct GridCodes<GRID_PAIRS> {
-    static constexpr int ENTRY_PAIRS = 4 / OCTET_INDICES, STAGED_PIECES = 512;
-    using Entry = Vector<u32, ENTRY_PAIRS>;
-    u32 pairs[8];
+// A table of 256 entries, from word FIRST of GRID on. It repeats each through 128 bytes, so lanes never meet in a bank.
+template <int WORDS, int FIRST> struct RepeatedEntries {
+    static constexpr int STAGED_PIECES = 512;
+    using Entry = Vector<u32, WORDS>;
 
     // A piece is half of an entry's copies.
-    static INLINE Entry load_piece(int piece) { return grid_words<ENTRY_PAIRS>(piece / 2 * ENTRY_PAIRS); }
+    static INLINE Entry load_piece(int piece) { return grid_words<WORDS>(FIRST + piece / 2 * WORDS); }
 
     static INLINE void stage(int piece, const Entry& entry) {
         Vector<u32, 4> words;
-        UNROLL for (int i = 0; i < 4; i++) words.at[i] = entry.at[i % ENTRY_PAIRS];
+        UNROLL for (int i = 0; i < 4; i++) words.at[i] = entry.at[i % WORDS];
         UNROLL for (int i = 0; i < 4; i++) store_as(grid_table() + 64 * piece + (piece / 2 + i) % 4 * 16, words);
     }
+
+    // A stream has two words of signs, and then the indices.
+    static INLINE Entry entry(const LaneStream& stream, int number) {
+        const u32 indices = stream.word(2 + number / 4), bit = number % 4 * 8;
+        if constexpr (!GRID_IS_STAGED) return grid_words<WORDS>(FIRST + (indices >> bit & 255) * WORDS);
+        return load_as<Entry>(grid_table() + __dp4a(indices, 128u << bit, u32(stream.lane * sizeof(Entry) % 128)));
+    }
+};
+
+// For grids of 256 entries, which are pairs of f16 that lack only their signs.
+constexpr int ENTRY_PAIRS = 4 / OCTET_INDICES;
+template <> struct GridCodes<GRID_PAIRS> : RepeatedEntries<ENTRY_PAIRS, 0> {
+    u32 pairs[8];
 
     template <class From> static INLINE void pack(u32* stream, int octet, const From& from) {
         UNROLL for (int i = 0; i < OCTET_INDICES; i++)
@@ -120,25 +131,37 @@ template <> struct GridCodes<GRID_PAIRS> {
             stream[octet / 4] |= (from.signs() >> i & 1) << (i % 2 * 16 + 15 - octet % 4 * 4 - i / 2);
     }
 
-    static INLINE Entry entry(u32 indices, int byte, int lane) {
-        if constexpr (!GRID_IS_STAGED) return grid_words<ENTRY_PAIRS>((indices >> 8 * byte & 255) * ENTRY_PAIRS);
-        return load_as<Entry>(grid_table() + __dp4a(indices, 128u << 8 * byte, u32(lane * sizeof(Entry) % 128)));
-    }
-
     INLINE GridCodes(const u8* unit, int chunk, int lane) {
         const LaneStream stream{unit, lane};
         const u32 signs = stream.word(chunk / 2);
         UNROLL for (int first = 0; first < 8; first += ENTRY_PAIRS) {
-            const int number = (8 * chunk + first) / ENTRY_PAIRS;
-            const auto sizes = entry(stream.word(2 + number / 4), number % 4, lane);
+            const auto sizes = entry(stream, (8 * chunk + first) / ENTRY_PAIRS);
             UNROLL for (int i = 0; i < ENTRY_PAIRS; i++)
                 pairs[first + i] = and_or(signs << (chunk % 2 * 8 + first + i), 0x80008000, sizes.at[i]);
         }
     }
 
+    INLINE u32 values(int i) const { return pairs[i]; }
+};
+
+// The same streams in a GEMV, which shared memory's bandwidth would bound. A size is only a byte here, which becomes a
+// subnormal f16 under its sign. Two chunks share each shift of the signs.
+template <> struct GridCodes<GRID_SUBNORMALS> : RepeatedEntries<ENTRY_PAIRS / 2, 256 * ENTRY_PAIRS> {
+    u32 pairs[8];
+
+    INLINE GridCodes(const u8* unit, int chunk, int lane) {
+        const LaneStream stream{unit, lane};
+        const u32 signs = stream.word(chunk / 2), sign_bytes = chunk % 2 ? 0x6040 : 0x7050;
+        UNROLL for (int first = 0; first < 8; first += ENTRY_PAIRS) {
+            const auto sizes = entry(stream, (8 * chunk + first) / ENTRY_PAIRS);
+            UNROLL for (int i = 0; i < ENTRY_PAIRS; i++)
+                pairs[first + i] =
+                    __byte_perm(sizes.at[i / 2], signs << (first + i) & 0x80808080, sign_bytes | (i % 2 ? 0x302 : 0x100));
+        }
+    }
+
     static constexpr int bit_shift(int) { return 0; }
     INLINE u32 bare(int i) const { return pairs[i]; }
-    INLINE u32 values(int i) const { return pairs[i]; }
 };
 
 // For IQ3_S, whose integers with their signs are the odd ones from -15 to 15. Plain codes of 4 bits would be a quarter

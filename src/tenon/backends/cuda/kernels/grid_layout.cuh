@@ -10,29 +10,32 @@
 #include "grid_codes.cuh"
 
 constexpr int GRID_MULTIPLES_AT = 32 * LANE_BYTES, GRID_FACTORS_AT = GRID_MULTIPLES_AT + 8 * 128 / GROUP;
-using OwnGridCodes = GridCodes<HAS_GRID ? GRID_DECODER : GRID_NIBBLES>;
+// A kernel takes either values, or if BARE the codes that gemv.cuh multiplies.
+template <bool BARE = false>
+using OwnGridCodes = GridCodes<!HAS_GRID ? GRID_NIBBLES : BARE && GRID_DECODER == GRID_PAIRS ? GRID_SUBNORMALS : GRID_DECODER>;
 
 // A thread's pieces of the grid. Loads return in order, so a kernel does well to ask for these before its weights.
-struct GridShare {
-    static constexpr int ALL = GRID_IS_STAGED ? OwnGridCodes::STAGED_PIECES : 1, EACH = ceil_div(ALL, THREADS);
-    decltype(OwnGridCodes::load_piece(0)) pieces[EACH];
+template <bool BARE> struct GridShare {
+    using Codes = OwnGridCodes<BARE>;
+    static constexpr int ALL = GRID_IS_STAGED ? Codes::STAGED_PIECES : 1, EACH = ceil_div(ALL, THREADS);
+    decltype(Codes::load_piece(0)) pieces[EACH];
 
     static INLINE int number(int i) { return (i * THREADS + threadIdx.x) % ALL; }
 
     INLINE GridShare() {
         if constexpr (GRID_IS_STAGED) {
-            UNROLL for (int i = 0; i < EACH; i++) pieces[i] = OwnGridCodes::load_piece(number(i));
+            UNROLL for (int i = 0; i < EACH; i++) pieces[i] = Codes::load_piece(number(i));
             __syncwarp();  // or the assembler would put the loads off
         }
     }
 };
 
 // By the whole block.
-INLINE void stage_grid(const GridShare& share = {}) {
+template <bool BARE = false> INLINE void stage_grid(const GridShare<BARE>& share = {}) {
     if constexpr (GRID_IS_STAGED) {
-        UNROLL for (int i = 0; i < GridShare::EACH; i++)
-            if (GridShare::ALL % THREADS == 0 || i * THREADS + threadIdx.x < GridShare::ALL)
-                OwnGridCodes::stage(share.number(i), share.pieces[i]);
+        UNROLL for (int i = 0; i < GridShare<BARE>::EACH; i++)
+            if (GridShare<BARE>::ALL % THREADS == 0 || i * THREADS + threadIdx.x < GridShare<BARE>::ALL)
+                OwnGridCodes<BARE>::stage(share.number(i), share.pieces[i]);
         __syncthreads();
     }
 }
@@ -51,7 +54,7 @@ template <class Source> INLINE void pack_grid_unit(u8* unit, const Source& sourc
     u32 stream[LANE_BYTES / 4 + 2] = {};
     UNROLL for (int octet = 0; octet < 8; octet++) {
         const auto from = source.at(row + octet % 2 * 8 + lane / 4, column + octet / 2 * 32 + lane % 4 * 8);
-        if (from.exists()) OwnGridCodes::pack(stream, octet, from);
+        if (from.exists()) OwnGridCodes<>::pack(stream, octet, from);
     }
     UNROLL for (int i = 0; i < LANE_BYTES; i++) unit[LaneStream::offset(i, lane)] = stream[i / 4] >> i % 4 * 8;
 

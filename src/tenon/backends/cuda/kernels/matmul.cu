@@ -112,7 +112,7 @@ KERNEL(BLOCKS_AT_ONCE) {
             }
         commit_copies();
     };
-    const GridShare grid;
+    const GridShare<GEMV && SCALES_LAST> grid;
     RowInRegisters norm;
     if constexpr (NORMED) norm = load_row(F32, args.norm);
     if constexpr (BULK) Bulk::prepare();

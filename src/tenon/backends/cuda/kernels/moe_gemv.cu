@@ -74,7 +74,7 @@ KERNEL(1) {
     u8* const ring = shared_memory() + warp * STAGES * UNIT_BYTES;
     Inputs inputs;
     if constexpr (NORMED) inputs.norm = load_row(F32, args.norm);
-    stage_grid();
+    stage_grid<SCALES_LAST && !INVARIANT>();
     wait_for_inputs();
     // Loads arrive in order, so the inputs are asked for before the weights, and staged before anything else is loaded.
     inputs.load(args, token * INPUT_STRIDE + (OWN_INPUTS ? first_slot * COLUMNS : 0));

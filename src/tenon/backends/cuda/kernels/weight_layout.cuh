@@ -88,7 +88,7 @@ constexpr u32 e2m1_in_byte(u32 code, bool is_second) {
 }
 
 // Read as f16, a bare code is (value(code) + BARE_ZERO) * 2^bit_shift / BARE_FACTOR. We hold twice E2M1's values.
-constexpr float BARE_FACTOR = CODEBOOK == E4M3 || GRID_DECODER == GRID_PAIRS ? 1 : CODEBOOK == E2M1 ? 1 << 15 : 1 << 24;
+constexpr float BARE_FACTOR = CODEBOOK == E4M3 ? 1 : CODEBOOK == E2M1 ? 1 << 15 : 1 << 24;
 constexpr int BARE_ZERO = CODEBOOK == IQ4 ? 128 : ZERO;
 
 struct Fragment {
@@ -152,9 +152,10 @@ struct PlaneCodes {
     }
 };
 
-template <bool> struct CodesOf { using Type = PlaneCodes; };
-template <> struct CodesOf<true> { using Type = OwnGridCodes; };
-using Codes = CodesOf<HAS_GRID>::Type;
+template <bool IS_GRID, bool BARE> struct CodesOf { using Type = PlaneCodes; };
+template <bool BARE> struct CodesOf<true, BARE> { using Type = OwnGridCodes<BARE>; };
+using Codes = CodesOf<HAS_GRID, false>::Type;
+using BareCodes = CodesOf<HAS_GRID, true>::Type;
 
 // The scales of one of a unit's groups, then the offsets, as pairs of f16 for rows g and g + 8.
 INLINE Vector<u32, FIELDS> load_scales(const u8* unit, int group, int g) {

@@ -111,7 +111,8 @@ def _grid_constants(layout: GridLayout) -> dict[str, Constant]:
         entries = packed_entries(grid_codes(format), places=tuple(range(0, 32, 4)))
         levels = (np.array(format.signed_levels(sign_bit=2)) + layout.zero).astype(np.uint8).view(np.int32).tolist()
     elif layout.grid_decoder == GridDecoder.PAIRS:
-        entries = tuple(integers.astype(np.float16).view(np.int32).ravel().tolist())
+        tables = integers.astype(np.float16), integers.astype(np.uint8)  # the second is a GEMV's
+        entries = tuple(word for table in tables for word in table.view(np.int32).ravel().tolist())
     else:
         entries = packed_entries(integers + layout.zero, places=(0, 8, 16, 24))
     return format.constants() | {
