@@ -57,6 +57,8 @@ __attribute__((noinline)) static void dot_bf16_tiles(int sums, int a, int b) {
   }
 }
 
+INLINE vi larger_pairs(vi a, vi b) { return (vi)choose((vi)((vpairs)a > (vpairs)b), (vf)a, (vf)b); }
+
 #define CONFIGURE_TILES(settings) configure_tiles(&(settings))
 #define RELEASE_TILES() (tile_shapes.palette = 0)
 #define ZERO_TILE(tile) zero_tile(tile)

@@ -11,6 +11,9 @@
 #define TEAMS (HEADS / SHARING)  // a team is SHARING query heads, which read their KV head together
 #define DIM_VECTORS (PADDED(DIM) / LANES)
 #define PAGE_VECTORS (PAGE_TOKENS / LANES)
+#ifndef QUERY_FLOATS
+#define QUERY_FLOATS DIM  // the room for a prepared query
+#endif
 
 // A softmax under way: the largest score, the sum of exp(score - largest), and the values mixed with those weights.
 typedef struct {
@@ -22,7 +25,7 @@ _Static_assert(sizeof(Mix) <= MIX_BYTES, "lowering.py must leave room");
 
 typedef struct {
   _Alignas(64) float weights[TILE][SEGMENT + 16];
-  float queries[RUN_ROWS * SHARING][DIM];
+  float queries[RUN_ROWS * SHARING][QUERY_FLOATS];
   Mix latest[TILE], merged[RUN_ROWS * SHARING];
   u16 gathered[PLAIN || STRIDE ? SEGMENT / PAGE_TOKENS : 1][HEAD_HALVES(DIM)];
 } Scratch;

@@ -11,18 +11,20 @@
 #include "linear_int.c"
 
 #define DEPTH MIN(SPAN, 64)  // the columns that one instruction takes
-// The spans that are unpacked and multiplied together. Tiles reach the vector registers only through memory, which is
-// slow to turn round; but with twice as many, a Xeon loses a sixth of its speed.
-#define STRETCH MAX(128 / SPAN, 1)
+#define STRETCH (GROUPS == 1 ? 2 : 1)  // the spans that are unpacked and multiplied together
 // A span's groups have different scales, so its codes are multiplied by them first. That makes two bytes of each.
 #define BYTES (GROUPS == 1 ? 1 : 2)
 _Static_assert(WIDE == 2 && LANES == 16, "the tile registers are dealt out for this");
 
-// Tile registers 0 to 3 hold sums, 4 and 5 hold inputs, and 6 and 7 hold codes.
 static const _Alignas(64) TileSettings tile_settings = {
     .palette = 1,
+#if GROUPS == 1  // Tile registers 0 to 2 hold sums, and 3 holds inputs. 4 to 7 keep a stretch's codes for all its blocks.
+    .row_bytes = {64, 64, 64, DEPTH, 64, 64, 64, 64},
+    .rows = {BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, DEPTH / 4, DEPTH / 4, DEPTH / 4, DEPTH / 4},
+#else  // 0 to 3 hold sums, 4 and 5 hold inputs, and 6 and 7 hold codes.
     .row_bytes = {64, 64, 64, 64, DEPTH, DEPTH, 64, 64},
     .rows = {BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, DEPTH / 4, DEPTH / 4},
+#endif
 };
 
 typedef struct {
@@ -73,35 +75,6 @@ INLINE void unpack_span(Unpacked *restrict to, const Span *restrict span) {
       }
 }
 
-#define MULTIPLY_PAIR(DOT, first, second, inputs, codes, column) \
-  LOAD_TILE(6, (codes)[0] + (column) / 4, 64), DOT(first, inputs, 6), \
-  LOAD_TILE(7, (codes)[1] + (column) / 4, 64), DOT(second, inputs, 7)
-
-INLINE void multiply_block(Totals *totals, const Unpacked *spans, const Block *x, int count) {
-#if GROUPS == 1  // a span is stored while the next is multiplied
-#define MULTIPLY(s, first, second, inputs) \
-  if ((s) < count) ZERO_TILE(first), ZERO_TILE(second), LOAD_TILE(inputs, x[s].values, SPAN), \
-                 MULTIPLY_PAIR(DOT_SIGNED_TILE, first, second, inputs, spans[s].codes[0], 0)
-#define STORE(s, first, second) \
-  if (0 <= (s) && (s) < count) STORE_TILE(first, totals[s][0][0], 64), STORE_TILE(second, totals[s][0][1], 64)
-  UNROLLED for (int s = 0; s <= count; s += 2) {
-    MULTIPLY(s, 0, 1, 4);
-    STORE(s - 1, 2, 3);
-    MULTIPLY(s + 1, 2, 3, 5);
-    STORE(s, 0, 1);
-  }
-#else
-#define MULTIPLY(column, inputs) \
-  LOAD_TILE(inputs, x->values[0] + column, SPAN), \
-  MULTIPLY_PAIR(DOT_UNSIGNED_TILE, 0, 1, inputs, spans->codes[0], column), \
-  MULTIPLY_PAIR(DOT_SIGNED_TILE, 2, 3, inputs, spans->codes[1], column)
-  ZERO_TILE(0), ZERO_TILE(1), ZERO_TILE(2), ZERO_TILE(3);
-  UNROLLED for (int column = 0; column < SPAN; column += 2 * DEPTH) MULTIPLY(column, 4), MULTIPLY(column + DEPTH, 5);
-  STORE_TILE(0, totals[0][0][0], 64), STORE_TILE(1, totals[0][0][1], 64);
-  STORE_TILE(2, totals[0][1][0], 64), STORE_TILE(3, totals[0][1][1], 64);
-#endif
-}
-
 // Adds row `r` of the totals to its outputs.
 INLINE void add_row(vf *restrict y, Totals *restrict totals, int r, const Unpacked *restrict spans, const Block *restrict x, int count) {
   vf sum[WIDE] = {y[0], y[1]};
@@ -141,21 +114,81 @@ INLINE const char *gathered(void *room, int is_there, const char *x, const RowOf
   return room;
 }
 
+// The first block's rows share the fetching of later weights.
+INLINE void fetch_share(const Span *span, int r) {
+  enum { bytes = STRETCH * sizeof(Span), share = CEIL_DIV(bytes, 64 * BLOCK_ROWS) * 64, ahead = GROUPS == 1 ? 6 : 3 };
+  if (r * share < bytes) prefetch_far((const char *)span + ahead * bytes + r * share, share);
+}
+
+#if GROUPS == 1
+
+// Tiles reach the vector registers only through memory, which is slow to turn round. So a block's totals are added to the
+// sums between the instructions that make the next block's.
 INLINE const Block *multiply_stretch(const Span *span, const Block *x, vf sums[][WIDE], i64 rows, int count) {
+#define ADD_ROWS(from, to) \
+  if (first) UNROLLED for (int r = from; r < to; r++) { \
+    if (first == BLOCK_ROWS) fetch_share(span, r); \
+    add_row(sums[first - BLOCK_ROWS + r], totals[!turn], r, spans, x - count, count); \
+  }
+#define SECOND(instructions) if (count == 2) instructions
   _Alignas(64) Unpacked spans[STRETCH];
-  _Alignas(64) Totals totals[STRETCH];
+  _Alignas(64) Totals totals[2][STRETCH];
   ROLLED for (int s = 0; s < count; s++) unpack_span(spans + s, span + s);
-  ROLLED for (i64 first = 0; first < rows; first += BLOCK_ROWS, x += count) {
-    multiply_block(totals, spans, x, count);
+  LOAD_TILE(4, spans[0].codes[0][0], 64), LOAD_TILE(5, spans[0].codes[0][1], 64);
+  SECOND((LOAD_TILE(6, spans[1].codes[0][0], 64), LOAD_TILE(7, spans[1].codes[0][1], 64)));
+  i64 first = 0, turn = 0;
+  ROLLED for (; first < rows; first += BLOCK_ROWS, x += count, turn ^= 1) {
+    Totals *now = totals[turn];
+    ZERO_TILE(0), ZERO_TILE(1), LOAD_TILE(3, x[0].values, SPAN), DOT_SIGNED_TILE(0, 3, 4), DOT_SIGNED_TILE(1, 3, 5);
+    ADD_ROWS(0, 5)
+    SECOND((ZERO_TILE(2), LOAD_TILE(3, x[1].values, SPAN), DOT_SIGNED_TILE(2, 3, 6)));
+    STORE_TILE(0, now[0][0][0], 64);
+    SECOND((ZERO_TILE(0), DOT_SIGNED_TILE(0, 3, 7)));
+    ADD_ROWS(5, 9)
+    STORE_TILE(1, now[0][0][1], 64);
+    ADD_ROWS(9, 12)
+    SECOND(STORE_TILE(2, now[1][0][0], 64));
+    ADD_ROWS(12, BLOCK_ROWS)
+    SECOND(STORE_TILE(0, now[1][0][1], 64));
+  }
+  ROLLED for (i64 r = 0; r < rows - (first - BLOCK_ROWS); r++) {
+    if (first == BLOCK_ROWS) fetch_share(span, r);
+    add_row(sums[first - BLOCK_ROWS + r], totals[!turn], r, spans, x - count, count);
+  }
+  return x;
+}
+
+#else
+
+INLINE void multiply_block(Totals totals, const Unpacked *span, const Block *x) {
+#define MULTIPLY_PAIR(DOT, first, second, inputs, codes, column) \
+  LOAD_TILE(6, (codes)[0] + (column) / 4, 64), DOT(first, inputs, 6), \
+  LOAD_TILE(7, (codes)[1] + (column) / 4, 64), DOT(second, inputs, 7)
+#define MULTIPLY(column, inputs) \
+  LOAD_TILE(inputs, x->values[0] + column, SPAN), \
+  MULTIPLY_PAIR(DOT_UNSIGNED_TILE, 0, 1, inputs, span->codes[0], column), \
+  MULTIPLY_PAIR(DOT_SIGNED_TILE, 2, 3, inputs, span->codes[1], column)
+  ZERO_TILE(0), ZERO_TILE(1), ZERO_TILE(2), ZERO_TILE(3);
+  UNROLLED for (int column = 0; column < SPAN; column += 2 * DEPTH) MULTIPLY(column, 4), MULTIPLY(column + DEPTH, 5);
+  STORE_TILE(0, totals[0][0], 64), STORE_TILE(1, totals[0][1], 64);
+  STORE_TILE(2, totals[1][0], 64), STORE_TILE(3, totals[1][1], 64);
+}
+
+INLINE const Block *multiply_stretch(const Span *span, const Block *x, vf sums[][WIDE], i64 rows, int count) {
+  _Alignas(64) Unpacked unpacked;
+  _Alignas(64) Totals totals;
+  unpack_span(&unpacked, span);
+  ROLLED for (i64 first = 0; first < rows; first += BLOCK_ROWS, x++) {
+    multiply_block(totals, &unpacked, x);
     ROLLED for (i64 r = 0; r < MIN(BLOCK_ROWS, rows - first); r++) {
-      // The first block's rows share the fetching of later weights.
-      enum { share = CEIL_DIV(STRETCH * sizeof(Span), 64 * BLOCK_ROWS) * 64 };
-      if (!first) prefetch_far((const char *)(span + 3 * STRETCH) + r * share, share);
-      add_row(sums[first + r], totals, r, spans, x, count);
+      if (!first) fetch_share(span, r);
+      add_row(sums[first + r], &totals, r, &unpacked, x, 1);
     }
   }
   return x;
 }
+
+#endif
 
 static void multiply_panel(const Span *span, const Block *x, char *y, const RowOffsets *at, i64 rows) {
   _Alignas(64) vf sums[MOST_ROWS][WIDE];

@@ -97,7 +97,6 @@ static void start_phase(Pool *pool, Thread *me, int index) {
     *(i64 *)me->scratch = 0;
     if (tasks == 1) phase->run_task(step, phase->arg, 0, me->scratch);
     if (tasks <= 1) continue;
-    for (int t = 0; t < step->threads; t++) prefetch_to_write(&pool->thread[t].queue, 8);
     STORE(pool->unfinished, tasks);
     for (int t = 0; t < step->threads; t++) {
       Queue share = {.front = tasks * t / step->threads, .back = tasks * (t + 1) / step->threads, .phase = index};

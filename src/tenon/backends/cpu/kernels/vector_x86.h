@@ -99,6 +99,8 @@ INLINE vf dot2_bf16(vf sum, vu a, vu b) {
 
 #if TARGET_AMX  // A tile register holds up to 16 rows of 64 bytes. `tile` is its number, as a literal.
 
+INSTRUCTION(vi, larger_pairs, "vpmaxsw")
+
 #define CONFIGURE_TILES(settings) __asm__ volatile("ldtilecfg %0" ::"m"(settings))
 #define RELEASE_TILES() __asm__ volatile("tilerelease")
 #define ZERO_TILE(tile) ({ __asm__ volatile("tilezero %%tmm" #tile ::); })
