@@ -5,11 +5,14 @@ import json
 
 import numpy as np
 import pytest
+import test_cuda_experts as experts
+import test_cuda_flash_attention as flash
 from command import run, write_model
-from platforms import open_device, open_llm, read_model
+from platforms import cases, error, open_device, open_llm, read_model
+from sequences import lengths_of, sequences
 
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.cuda.choices import parameter_of
+from tenon.backends.cuda.choices import parameter_of, tuned
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.runtime.kernel import SOURCES
 from tenon.backends.cuda.spaces import FILES, SPACES, UNTUNED
@@ -50,6 +53,20 @@ def test_the_spaces_name_real_fields_and_files_and_hold_the_defaults():
     for space in SPACES.values():
         assert all(parameter_of(Tuning(), name) in parameter.values for name, parameter in space.items())
     assert all((SOURCES / name).exists() for names in FILES.values() for name in names)
+
+
+@pytest.mark.parametrize(("platform", "index"), cases(1, 2, 3, quick=[]))
+def test_the_other_shapes_of_experts_groups_are_right(platform, index):
+    tuning = tuned(experts.MMA, {"small_groups": index, "large_groups": index})
+    experts.check(platform, experts.mixture("q4_0", 512, 512), [13, 150], tuning=tuning)
+
+
+@pytest.mark.parametrize(("platform", "case"), cases((1, 32), (1, 64), (2, 32), quick=[]), ids=str)
+def test_the_other_blocks_of_flash_attention_are_right(platform, case):
+    tuning = Tuning(wgmma_attention=False, flash_mma_row_tiles=case[0], flash_mma_keys=case[1])
+    steps = [(170, 9), (100, 33)]
+    with sequences(platform, flash.model_with(flash.LAYERS["128"]), lengths_of(steps), tuning=tuning) as both:
+        assert error(*both.follow(steps)) < flash.BOUND
 
 
 @pytest.mark.parametrize(
