@@ -9,19 +9,23 @@ The exit status is 1 if a target is missed.
 import argparse
 import sys
 import time
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
 import tenon
 from bench import recording
+from tenon.backends.cuda.backend import CudaBackend
+from tenon.backends.cuda.runtime.device import Fence
 from tenon.llm import runtime_of
 from tenon.tools.benchmark import WHOLE_VOCABULARY
 
 CALLS_METHOD = (
     "Output tokens a second over one whole call of `generate`, with every request queued at once, random ids, exact "
-    "lengths, sampling and default settings, after a server's warm-up. TensorRT-LLM's figures were not measured here: "
-    "they are from its performance overview, for the same model of card."
+    "lengths, sampling and default settings, after a server's warm-up. The host is idle while Python has done its "
+    "part of a step and waits for the GPU. TensorRT-LLM's figures were not measured here: they are from its "
+    "performance overview, for the same model of card."
 )
 PROMPT_TOKENS, SETTLING_STEPS, TIMED_STEPS = 128, 4, 24
 USERS = 1024, 512, 256, 128, 64, 16, 4, 1
@@ -69,11 +73,27 @@ def random_prompts(llm: tenon.LLM, count: int, tokens: int) -> list[list[int]]:
     return np.random.default_rng().integers(runtime_of(llm).loaded.model.vocab, size=(count, tokens)).tolist()
 
 
-def call_rate(llm: tenon.LLM, call: Call) -> float:
+def timed_waits(backend: CudaBackend) -> list[float]:
+    """A list that gets, from now on, the seconds for which the host waits for the end of each step."""
+    waits = []
+
+    def wait_for(fence: Fence) -> None:
+        started = time.perf_counter()
+        fence.wait()
+        waits.append(time.perf_counter() - started)
+
+    backend._slots = [(staged, Fence(done.record, partial(wait_for, done))) for staged, done in backend._slots]
+    return waits
+
+
+def time_call(llm: tenon.LLM, call: Call, waits: list[float]) -> tuple[float, float]:
+    """Returns the tokens a second, and the share of the call for which the host waited for the GPU."""
     prompts = random_prompts(llm, call.requests, call.prompt_tokens)
+    waits.clear()
     started = time.perf_counter()
     replies = llm.generate(prompts, max_tokens=call.reply_tokens, progress=False, **SAMPLING)
-    return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    return sum(len(reply.token_ids) for reply in replies) / seconds, sum(waits) / seconds
 
 
 def calls(only: list[str], table: recording.Recorder) -> list[str]:
@@ -82,11 +102,13 @@ def calls(only: list[str], table: recording.Recorder) -> list[str]:
     for shape in dict.fromkeys(call.shape for call in chosen):
         llm, hardware = load(shape)
         with llm:
-            runtime_of(llm).engine.warm_up()
+            engine = runtime_of(llm).engine
+            engine.warm_up()
+            waits = timed_waits(cast(CudaBackend, engine.backend))
             for call in (call for call in chosen if call.shape == shape):
-                rate = call_rate(llm, call)
+                rate, idle = time_call(llm, call, waits)
                 print(f"{call.name}: {rate:,.0f} tokens/s", flush=True)
-                figures = {"requests": f"{call.requests:,}", "tokens/s": f"{rate:,.0f}"}
+                figures = {"requests": f"{call.requests:,}", "tokens/s": f"{rate:,.0f}", "host idle": f"{idle:.0%}"}
                 if published := call.published.get(hardware.platform):
                     figures["TensorRT-LLM, published"] = f"{published:,}"
                 table.add(f"{MODELS[shape][0]}, {call.prompt_tokens} / {call.reply_tokens}", hardware, figures)

@@ -23,6 +23,7 @@ from tenon.load.engine import build_engine, encoder_loader
 from tenon.load.model import load_model
 from tenon.media.sources import Access
 from tenon.util import machine
+from tenon.util.garbage import collector_paused
 from tenon.util.sequences import is_list
 
 if TYPE_CHECKING:  # asyncio is imported by the first call that needs it
@@ -80,7 +81,12 @@ class Runtime:
 
     def generate_call(self, prompts: object, options: Mapping[str, Any]) -> BatchCall:
         """Prepares the continuation of a raw prompt, or of each in a list."""
-        return BatchCall(lambda prompt, own: self.processor.raw(prompt, own)[0], prompts, is_batch(prompts), options)
+
+        def prepare(prompt: object, own: Mapping[str, Any]) -> RequestHandle:
+            return self.processor.raw(prompt, own)[0]
+
+        with collector_paused():  # which would walk through the earlier prompts' tokens again and again
+            return BatchCall(prepare, prompts, is_batch(prompts), options)
 
     def chat_call(self, conversations: object, options: Mapping[str, Any]) -> BatchCall:
         """Prepares the reply to a conversation, or to each in a list. `tools` is among the options."""
