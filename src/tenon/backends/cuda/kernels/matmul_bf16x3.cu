@@ -15,6 +15,7 @@ struct Args {
 
 constexpr int STEPS = ceil_div(COLUMNS, 64);
 constexpr int OWN_TOKENS = TOKENS / 32, OWN_ROWS = ROWS / 32;  // of which a thread loads an octet
+constexpr int AHEAD = ROWS == 32 ? 3 : 1;  // steps on their way. With more rows, one takes longer than its loads.
 static_assert(WARPS == 8 && TOKENS == 64 && ROWS % 32 == 0);
 
 // The tokens' lines and then the rows', each as its high and its low parts.
@@ -52,6 +53,8 @@ struct Loaded {
         }
         return values;
     }
+
+    Loaded() = default;
 
     INLINE Loaded(const Args& args, int step) : first_column(step * 64 + threadIdx.x % 8 * 4) {
         UNROLL for (int i = 0; i < OWN_TOKENS; i++) {
@@ -106,14 +109,18 @@ KERNEL(1) {
 
     // Blocks start at different columns, or all would ask the same part of the L2 cache for the same weights.
     const auto load = [&](u32 step) { return Loaded(args, (blockIdx.y + step) % STEPS); };
-    Loaded next = load(0);
-    ROLLED for (int step = 0; step < STEPS; step++) {
-        Stage& stage = stages[step % 2];
-        next.store(stage, squares);
-        next = load(step + 1);
-        __syncthreads();
-        multiply(sums, stage, first_token, first_row);
-    }
+    Loaded loaded[AHEAD];
+    UNROLL for (int i = 0; i < AHEAD; i++) loaded[i] = load(i);
+    ROLLED for (int first = 0; first < STEPS; first += AHEAD)
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            const int step = first + i;
+            if (STEPS % AHEAD && step >= STEPS) break;
+            Stage& stage = stages[step % 2];
+            loaded[i].store(stage, squares);
+            loaded[i] = load(step + AHEAD);
+            __syncthreads();
+            multiply(sums, stage, first_token, first_row);
+        }
 
     __shared__ float factors[TOKENS];
     UNROLL for (int own = 0; own < OWN_TOKENS; own++) {
