@@ -33,6 +33,7 @@ from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
 from tenon.backends.cuda.runtime.device import Card, Type
 from tenon.backends.cuda.runtime.draft_queue import STAGE_DRAFT
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel, specialise
+from tenon.backends.cuda.runtime.small_scales import LARGE_SCALES
 from tenon.backends.cuda.runtime.weight_layouts import DENSE, QUANTISED
 from tenon.backends.quant_formats import QUANT_FORMATS, Codebook
 from tenon.core.ir.formula import Formula, clip, where
@@ -155,6 +156,7 @@ def test_every_source_file(architecture):
             copy_kernel(4096)[0],
             specialise("post_job", 32),
             STAGE_DRAFT,
+            LARGE_SCALES,
             await_kernel(2048, TensorRef(None, 0, Type.F16, 2048), None),
             ExpertCache(256, 160, 8, share=0.3).lookup_kernel(8, **LOOKUP_STRIDES),
             specialise("pack_bf16", 256, task=1),

@@ -7,7 +7,7 @@ import numpy as np
 import platforms
 import pytest
 from emulated import Emulator
-from platforms import HOPPER, both_backends, cases, error, everywhere, random_f16, random_vector, rows_of
+from platforms import HOPPER, both_backends, cases, error, everywhere, random_f16, random_vector, rows_of, stored
 from test_cuda_compile import CARDS, Listener, assert_they_fit, backend_of_shape
 from test_cuda_matmul import BF16, F16, FORMATS, HALVES, logits, matrix
 
@@ -95,7 +95,7 @@ def test_wgmma_with_groups_of_every_size(platform, shape):
     """The shapes have slots that are packed as they are written, rows of odd lengths, and half-empty row blocks."""
     width, inner = map(int, shape.split("x"))
     model = mixture("f16" if width % 32 else "mxfp4", width, inner, count=5, k=2)
-    check(platform, model, [50, 256] if platform == "emulator" else [2, 50, 120, 170, 256], F16, WGMMA, HOPPER)
+    check(platform, model, [66, 256] if platform == "emulator" else [2, 50, 120, 170, 256], F16, WGMMA, HOPPER)
 
 
 @pytest.mark.parametrize(("platform", "format"), cases("q4_0", quick=()))
@@ -112,6 +112,22 @@ def test_wgmma_keeps_the_bits_of_a_deterministic_step(platform, format):
             results.append(logits(cuda, range(20 if platform == "emulator" else 256)))
     assert np.isfinite(results[0]).all()
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize(("platform", "scale"), cases(1, 2, quick=()))
+def test_wgmma_folds_mxfp4_scales_only_if_all_are_below_2(platform, scale):
+    table, chosen = random_f16(TOKENS, 160, 0), choices(3, 2)
+    blocks = matrix("mxfp4", 3 * 48, 160, 1).read(0, 3 * 48).reshape(3, 48, 5, 17).copy()
+    blocks[1, -1, -1, 0] = 127 + scale  # the codebook's values are doubled, so its scales are halved
+    experts = replace(stored(blocks.reshape(3 * 48, -1), "mxfp4", 160), shape=(3, 48, 160))
+
+    def forward(tokens):
+        x, ids = ops.select_outputs(ops.embed(tokens, table)), ops.select_outputs(ops.embed(tokens, chosen))
+        return ops.experts(x, ids, experts)
+
+    with both_backends(platform, forward, [table, chosen, experts], 96, tuning=WGMMA, card=HOPPER) as (cuda, reference):
+        assert bool(cuda._resident.small_scales) == (scale < 2 and cuda.device.card.has_warpgroups)
+        assert error(logits(cuda, range(20)), logits(reference, range(20))) < F16
 
 
 @pytest.mark.parametrize(("platform", "tuning"), cases(MMA, WGMMA, quick=[WGMMA]))
@@ -219,9 +235,9 @@ def moe_kernels(backend, rows, outputs=1):
 def test_which_steps_take_wgmma():
     """A layer packs its input once, as gate and up leave theirs packed. Loading has compiled every step's kernels."""
     backend = backend_of_shape("sm_90", "qwen3-30b-a3b", 2, "q4_0")
-    names = {rows: [kernel.name for kernel in moe_kernels(backend, rows)] for rows in (256, 288, 2048)}
-    assert "moe_wgmma" not in names[256]
-    assert names[288][:4] == ["moe_pack", "moe_sort", "moe_wgmma", "moe_wgmma"]
+    names = {rows: [kernel.name for kernel in moe_kernels(backend, rows)] for rows in (128, 144, 2048)}
+    assert "moe_wgmma" not in names[128]
+    assert names[144][:4] == ["moe_pack", "moe_sort", "moe_wgmma", "moe_wgmma"]
     assert names[2048][:5] == ["moe_pack", "moe_count", "moe_sort", "moe_wgmma", "moe_wgmma"]
     for rows in {bucket_size(count) for count in range(8, 2048, 24)}:
         assert backend.device.loaded.issuperset(moe_kernels(backend, rows))
@@ -235,6 +251,7 @@ def test_wgmma_is_neither_serialised_nor_spilt_in_any_format(format):
     forward, weights, width = mixture(format, 768, 256, normed=True)
     model = Model(forward, [], weights, width, 1 << 16)
     backend = CudaBackend(model, Listener(CARDS["sm_90"], memory=1 << 40), 1, False, WGMMA)
-    kernels = {kernel for kernel in backend.device.loaded if kernel.name == "moe_wgmma"}
-    assert len(kernels) == 2
-    assert_they_fit(list(kernels), "sm_90")
+    kernels = [kernel for kernel in backend.device.loaded if kernel.name == "moe_wgmma"]
+    large = [kernel for kernel in kernels if kernel.threads == 32 * 12]  # those for light loads have registers to spare
+    assert len(large) == 2
+    assert_they_fit(kernels if format == "q6_k" else large, "sm_90")

@@ -13,16 +13,18 @@ from test_cuda_experts import choices, stack
 
 from tenon import models
 from tenon.backends.cuda import backend
-from tenon.backends.cuda.lowering.fp8_tiling import PANEL_SHAPES
+from tenon.backends.cuda.lowering.fp8_tiling import PANEL_SHAPES, has_fp8_wgmma
 from tenon.backends.cuda.lowering.tiling import Tuning
 from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
 from tenon.backends.cuda.runtime.fp8_scaling import Scaling
 from tenon.backends.cuda.runtime.kernel import Kernel
+from tenon.backends.reference import ReferenceBackend
 from tenon.config import EngineConfig
 from tenon.core.chunk import Chunk
 from tenon.core.ir import ops
 from tenon.core.ir.formula import silu
 from tenon.core.ir.graph import Model
+from tenon.core.kv_cache.spec import Paged
 from tenon.formats.quant import fp8
 from tenon.formats.weight import Weight
 from tenon.load.engine import open_on_device
@@ -241,6 +243,43 @@ def test_rows_of_zeros_and_of_any_size(platform, kernel):
     check(platform, model, Twin(rounded(values) @ weight.values().T), KERNELS[kernel], [30])
 
 
+@pytest.mark.parametrize(("platform", "kernel"), cases(*KERNELS, quick=(), gpu_only=["mma"]))
+def test_attention_rounds_its_output_and_hopper_adds_it_in_place(platform, kernel):
+    """The steps have prefills, a decode beside a prefill, and decodes with KV splits and without."""
+    cache, later, weight = Paged(1, 128), Paged(1, 64), fp8_matrix("rows", (64, 256), 0)
+    q, k, v, x = tables = [random_f16(TOKENS, width, seed) for seed, width in enumerate((256, 128, 128, 64))]
+
+    def attend(tokens):
+        ops.store(cache, ops.embed(tokens, k), ops.embed(tokens, v))
+        return ops.attend(ops.embed(tokens, q), cache, 128**-0.5)
+
+    def forward(tokens):
+        y = ops.add(ops.embed(tokens, x), ops.linear(attend(tokens), weight))
+        ops.store(later, y, y)  # or only the outputs' rows would get here
+        return ops.select_outputs(y)
+
+    plain = ReferenceBackend(Model(attend, [cache], tables[:3], 256, 1 << 16))
+    plain.allocate(8, 256)
+    tuning = replace(KERNELS[kernel], fp8_after_tokens=1, fp8_attention_rows=0, split_pages=1)
+    tuning, ends = replace(tuning, wgmma_attention=tuning.fp8_wgmma), [0, 0]
+    with both_backends(platform, forward, [*tables, weight], 64, [cache, later], 8, False, tuning, HOPPER) as (cuda, _):
+        if not cuda.device.card.has_fp8:
+            pytest.skip("this GPU has no FP8")
+        for counts in (70, 3), (1, 12), (1, 1):
+            chunks = []
+            for index, count in enumerate(counts):
+                start, ends[index] = ends[index], ends[index] + count
+                own = [100 * index + position for position in range(start, ends[index])]
+                chunks.append(Chunk(own, start, list(range(4 * index, 4 * index + 4)), count, ()))
+            sources = [launch.work.source for launch in cuda.lowering(chunks, cuda.choices).launches(0)]
+            assert any("ADDS = 1" in source for source in sources) == has_fp8_wgmma(cuda.device.card, tuning)
+            assert all("OUTPUT = 3" in source for source in sources if "attention" in source)
+            heads, tokens = rows_of(plain, chunks), [token for chunk in chunks for token in chunk.tokens]
+            matrix = weight.values().T
+            expected = Twin(x.values()[tokens] + rounded(heads) @ matrix, flips_of(heads, matrix, rounded))
+            assert expected.matches(range(len(tokens)), rows_of(cuda, chunks)), counts
+
+
 @pytest.mark.parametrize(("platform", "scaling"), cases("rows", "blocks", quick=(), gpu_only=["blocks"]))
 def test_cublas_has_a_scale_for_each_token_or_else_16_bits(platform, scaling):
     model, expected = mlp(scaling, 256, 384, rounded_for_cublas if scaling == "rows" else unrounded)
@@ -267,11 +306,11 @@ def launched(cuda, rows):
 
 
 @on_linux
-def test_only_attention_leaves_its_output_to_be_rounded():
+def test_in_a_large_step_only_the_norms_round_for_a_matmul():
     cuda, gemm = llama_on("sm_90", Tuning(fp8_activations=True)), "matmul_fp8_wgmma"
     names = {rows: [kernel.name for kernel in launched(cuda, rows)] for rows in (64, 80, 2048)}
     others = [name for name in names[2048] if "attention" not in name and "kv" not in name]
-    assert others[1:8] == ["elementwise", gemm, "elementwise", gemm, "elementwise", gemm, gemm]
+    assert others[1:7] == ["elementwise", gemm, gemm, "elementwise", gemm, gemm]
     assert gemm in names[80] and gemm not in names[64]
     for rows in {bucket_size(count) for count in range(64, 2049, 16)}:
         assert cuda.device.loaded.issuperset(launched(cuda, rows))

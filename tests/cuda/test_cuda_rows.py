@@ -135,7 +135,8 @@ def results(backend, count, start=0):
 
 @pytest.mark.parametrize(("platform", "name"), cases(*BY_NAME, quick=["formulas", "routing", "f32_matmuls"]))
 def test_each_op(platform, name):
-    with backends_of(platform, BY_NAME[name]) as (cuda, reference):
+    """The second step's f32 matmuls go to cuBLAS, narrow as they are."""
+    with backends_of(platform, BY_NAME[name], tuning=Tuning(f32_kernel_outputs=0)) as (cuda, reference):
         for count, start in (1, 77), (19, 5):
             assert error(results(cuda, count, start), results(reference, count, start)) < F32
 

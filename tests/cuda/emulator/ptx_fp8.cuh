@@ -1,4 +1,4 @@
-// The plain twin of kernels/ptx_fp8.cuh.
+// The plain twin of kernels/ptx_fp8.cuh. Blocks run one after the other, so there are no clusters.
 #pragma once
 #include <ptx.cuh>
 
@@ -44,11 +44,21 @@ inline void mma_e4m3(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 inline void copy_word_async(void* to, const void* from) { *static_cast<u32*>(to) = *static_cast<const u32*>(from); }
 
+#define CLUSTERED_KERNEL(BLOCKS) \
+    static_assert(BLOCKS == 1); \
+    KERNEL(1)
+
+void cluster_sync();
+void signal_block(u64* signal, u32 rank);
 inline void signal_after_bytes(u64* at, u32) { signal(at); }  // the copies that follow land before a thread yields
 
-inline void copy_counted(void* to, const void* from, u32 bytes, u64*) {
+template <bool BOTH = false> void copy_counted(void* to, const void* from, u32 bytes, u64*) {
     u64 unused = 1 << 16;
     copy_bulk(to, from, bytes, &unused);
+}
+
+inline void add_in_memory(float* to, const float (&values)[4]) {
+    for (int i = 0; i < 4; i++) to[i] += values[i];
 }
 
 inline bool is_elected() { return threadIdx.x % 32 == 0; }

@@ -34,6 +34,7 @@ from tenon.backends.cuda.runtime.kv_cache import KVCachePool
 from tenon.backends.cuda.runtime.packed_bf16 import PackedMatrices, header_bytes
 from tenon.backends.cuda.runtime.piecewise_graph import MappedBuffer, PiecewiseGraph
 from tenon.backends.cuda.runtime.sampler import DeviceSampler
+from tenon.backends.cuda.runtime.small_scales import with_small_scales
 from tenon.backends.cuda.runtime.weight_layouts import padded
 from tenon.backends.cuda.runtime.weights import Stack, stack_bytes, upload_matrices
 from tenon.backends.cuda.step_sizes import MAX_PREFILL_STEP_TOKENS, MEMORY_SHARE
@@ -198,6 +199,7 @@ class CudaBackend(Backend):
             device, {x: types[x] for x in types if x not in resident.matrices}, threads
         )
         resident.scalings = find_scalings(device, resident.matrices, fp8_part_tiles(self._targets))
+        resident.small_scales = set() if placement else with_small_scales(device, resident.matrices)
         packable = [] if placement else planning.packable_matrices(whole)
         if sum(map(header_bytes, packable)) > HEADERS_SHARE * self._budget.spare_bytes(device):
             packable = []

@@ -1,5 +1,6 @@
 // What the attention kernels share.
 #pragma once
+#include "fp8_activations.cuh"
 #include "norm_rope.cuh"
 #include "kv_cache.cuh"
 
@@ -68,8 +69,11 @@ struct Extras {
     i64 window_entry;
     const float* sinks;  // if SINKS
     const float* bias;   // [row, HEADS, EXTENT], unless that is 0
+    float* output_scales;  // these two are for an output of FP8_LINES, in which a head is a line
+    i64 output_rows;
 
     INLINE const float* bias_of(i64 row, int head) const { return bias + row * BIAS_STRIDE + head * EXTENT; }
+    INLINE Fp8Rows fp8_rows(void* output) const { return {static_cast<u8*>(output), output_scales, output_rows}; }
 };
 
 // `anchor` is the position whose window the token has.

@@ -129,12 +129,14 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     leave_partials(partials_of(warp), softmax, acc);
     __syncthreads();
 
-    const auto finish = [&](int i, const MergedSoftmax& all) {
-        store_value(Type(OUTPUT), args.output, i64(split.row) * STRIDE + first_head * DIM + i,
-                    __fdividef(all.acc, all.total));
+    constexpr bool ROUNDS = OUTPUT == FP8_LINES;  // for which a warp must have a whole head
+    const auto finish = [&](int i, const auto& values) {
+        const int column = first_head * DIM + i;
+        if constexpr (ROUNDS) store_fp8(args.extras.fp8_rows(args.output), split.row, column, values, true);
+        else store_values(Type(OUTPUT), args.output, i64(split.row) * STRIDE + column, values);
     };
     Partial* const partials = args.partials + (blockIdx.y - split.index) * HEADS + first_head;  // [split, HEADS]
-    constexpr int EACH = DIM % 4 == 0 && OWN * DIM > 2 * THREADS ? 4 : 2;  // dimensions, which share their weights
+    constexpr int EACH = ROUNDS || (DIM % 4 == 0 && OWN * DIM > 2 * THREADS) ? 4 : 2;  // dimensions of a thread
     ROLLED for (int i = threadIdx.x * EACH; i < own_heads * DIM; i += THREADS * EACH) {
         const int head = i / DIM, dimension = i % DIM;
         const float own_score = HAS_KEYS && split.index == 0 ? own_scores[head] : minus_infinity();
@@ -155,7 +157,7 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         }
         if (split.count == 1) {
             UNROLL for (float& sum : sums.at) sum = __fdividef(sum, total);
-            store_values(Type(OUTPUT), args.output, i64(split.row) * STRIDE + first_head * DIM + i, sums);
+            finish(i, sums);
         } else {
             Partial& part = partials[split.index * HEADS + head];
             UNROLL for (int e = 0; e < EACH; e++) part.acc[dimension + e] = sums.at[e];
@@ -166,23 +168,26 @@ KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
         !is_last_block(args.arrivals + (blockIdx.y - split.index) * gridDim.x + blockIdx.x, split.count))
         return;
 
-    // A thread merges two dimensions, as fewer and wider loads make this wait shorter.
-    constexpr int AT_ONCE = 16;
-    ROLLED for (int item = threadIdx.x; item < own_heads * PAIRS; item += THREADS) {
+    // A thread merges pairs of dimensions, as fewer and wider loads make this wait shorter.
+    constexpr int OWN_PAIRS = ROUNDS ? 2 : 1, AT_ONCE = 16 / OWN_PAIRS;
+    ROLLED for (int item = threadIdx.x * OWN_PAIRS; item < own_heads * PAIRS; item += THREADS * OWN_PAIRS) {
         const int head = item / PAIRS, dimension = item % PAIRS * 2;
-        MergedSoftmax all[2];
+        MergedSoftmax all[2 * OWN_PAIRS];
         ROLLED for (int first = 0; first < split.count; first += AT_ONCE) {
-            Vector<float, 2> sums[AT_ONCE], values[AT_ONCE];
+            Vector<float, 2> sums[AT_ONCE], values[AT_ONCE][OWN_PAIRS];
             UNROLL for (int i = 0; i < AT_ONCE; i++) {
                 const Partial& part = partials[smaller(first + i, split.count - 1) * HEADS + head];
-                sums[i] = load_fresh_pair(&part.max_score), values[i] = load_fresh_pair(&part.acc[dimension]);
+                sums[i] = load_fresh_pair(&part.max_score);
+                UNROLL for (int j = 0; j < OWN_PAIRS; j++) values[i][j] = load_fresh_pair(&part.acc[dimension + 2 * j]);
             }
-            UNROLL for (int e = 0; e < 2; e++)
+            UNROLL for (int e = 0; e < 2 * OWN_PAIRS; e++)
                 all[e].add<AT_ONCE>([&](int i, float& max_score, float& total, float& value) {
                     max_score = first + i < split.count ? sums[i].at[0] : minus_infinity();
-                    total = sums[i].at[1], value = values[i].at[e];
+                    total = sums[i].at[1], value = values[i][e / 2].at[e % 2];
                 });
         }
-        UNROLL for (int e = 0; e < 2; e++) finish(head * DIM + dimension + e, all[e]);
+        Vector<float, 2 * OWN_PAIRS> results;
+        UNROLL for (int e = 0; e < 2 * OWN_PAIRS; e++) results.at[e] = __fdividef(all[e].acc, all[e].total);
+        finish(head * DIM + dimension, results);
     }
 }

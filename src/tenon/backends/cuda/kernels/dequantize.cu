@@ -11,7 +11,7 @@ KERNEL(1) {
     const int tile = blockIdx.y, unit = smaller(blockIdx.x * WARPS + warp_index(), UNITS - 1), lane = lane_index();
     Fragment weights[CHUNKS];
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
-        weights[chunk] = decode<Type(HALF)>(args.matrix + unit_offset(tile, unit), chunk, lane);
+        weights[chunk] = decode<Type(HALF)>(args.matrix + unit_offset(tile, unit), chunk, lane, scales_gap(unit));
     wait_for_inputs();
     if (blockIdx.x * WARPS + warp_index() >= UNITS) return;
     u16* to = args.rows + (i64(tile) * 16 + lane / 4) * PADDED_COLUMNS + unit * UNIT_COLUMNS + lane % 4 * 8;

@@ -28,7 +28,8 @@ KERNEL(1) {
             values = load_values<8>(Type(HALF), args.table, i64(token) * PADDED_COLUMNS + column);
         } else {
             const u8* unit = args.table + unit_offset(token / 16, column / UNIT_COLUMNS);
-            const Fragment both = decode<F16>(unit, column / 32 % CHUNKS, token % 8 * 4 + column / 8 % 4);
+            const int lane = token % 8 * 4 + column / 8 % 4;
+            const Fragment both = decode<F16>(unit, column / 32 % CHUNKS, lane, scales_gap(column / UNIT_COLUMNS));
             UNROLL for (int i = 0; i < 8; i++)
                 values.at[i] =
                     f16_to_float((token % 16 < 8 ? both.upper.at[i / 2] : both.lower.at[i / 2]) >> i % 2 * 16);

@@ -150,18 +150,36 @@ template <class KeyOrder> struct OnlineSoftmax {
         const bool is_partial = SPLIT && work.is_partial;
         UNROLL for (int half = 0; half < 2; half++) {
             const float sum = reduce_lanes<4>(total[half], Sum()), factor = is_partial ? 1 : __fdividef(1, sum);
-            if (!work.has(query(half))) continue;
             const int token = work.token_of(query(half)), head = work.head_of(query(half));
+            const auto pair_at = [&](int i) -> Vector<float, 2> {
+                return {output[i][2 * half] * factor, output[i][2 * half + 1] * factor};
+            };
+            const i64 row = work.tile.row + token, first = row * STRIDE + head * DIM;
+            if constexpr (OUTPUT == FP8_LINES) {
+                static_assert(!SPLIT && 8 * N == 128);
+                store_fp8_line(args.extras.fp8_rows(args.output), row, head, pair_at, work.has(query(half)));
+                continue;
+            }
+            if constexpr (!SPLIT && OUTPUT != F32 && DIM == PADDED_DIM) {  // in whole sectors
+                u16* const own = static_cast<u16*>(args.output) + first + first_dimension + lane_index() % 4 * 8;
+                UNROLL for (int chunk = 0; chunk < N / 4; chunk++) {
+                    Octet octet;
+                    UNROLL for (int i = 0; i < 4; i++)
+                        octet.at[i] = to_pair(Type(OUTPUT), pair_at(4 * chunk + i).at[0], pair_at(4 * chunk + i).at[1]);
+                    octet = transpose_words(octet);
+                    if (work.has(query(half))) store_as(own + 32 * chunk, octet);
+                }
+                continue;
+            }
+            if (!work.has(query(half))) continue;
             SplitPartial* const partial = args.partials + work.first_partial + token * HEADS + head;
             if (is_partial && first_dimension == 0 && lane_index() % 4 == 0)
                 partial->max_score = max_score[half], partial->total = sum, partial->splits = work.splits;
-            const i64 first = i64(work.tile.row + token) * STRIDE + head * DIM;
             UNROLL for (int i = 0; i < N; i++) {
                 const int dimension = first_dimension + i * 8 + lane_index() % 4 * 2;
-                const Vector<float, 2> pair = {output[i][2 * half] * factor, output[i][2 * half + 1] * factor};
                 if (DIM < PADDED_DIM && dimension >= DIM) break;
-                if (is_partial) store_as(partial->acc + dimension, pair);
-                else store_values(Type(OUTPUT), args.output, first + dimension, pair);
+                if (is_partial) store_as(partial->acc + dimension, pair_at(i));
+                else store_values(Type(OUTPUT), args.output, first + dimension, pair_at(i));
             }
         }
     }

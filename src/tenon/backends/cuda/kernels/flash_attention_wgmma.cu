@@ -12,7 +12,7 @@ constexpr int PAGE_ATOMS = 4 * CHUNKS;  // of a page's keys, or of its values
 // The producer gives the consumers the registers that it can spare. It holds blocks of the FP8 cache in its own.
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? (FP8 ? 56 : 32) : (FP8 ? 88 : 56);
 constexpr int CONSUMER_REGISTERS = ((CONSUMERS == 3 ? 512 : 504) - PRODUCER_REGISTERS) / CONSUMERS;
-static_assert(QUERIES * SLICES == 64 * CONSUMERS && 4 % BLOCK_PAGES == 0 && !PLAIN_ROWS);
+static_assert(QUERIES * SLICES == 64 * CONSUMERS && 4 % BLOCK_PAGES == 0 && !PLAIN_ROWS && STAGES >= 2);
 
 using BlockRing = Ring<STAGES, BLOCK_BYTES>;
 
@@ -41,6 +41,13 @@ struct Producer {
     int warp;
 
     INLINE u8* own_part(const BlockRing& ring) const { return ring.buffer() + warp * PART_ATOMS * ATOM_BYTES; }
+
+    // Their buffer is free only near the end of the work tile before, which leaves no time for a trip to memory.
+    INLINE void prefetch_queries(const WorkTile& work) const {
+        constexpr int LINES = ceil_div(ROW_BYTES, 128);
+        ROLLED for (int line = threadIdx.x; line < QUERIES * LINES; line += 128)
+            prefetch(work.query_at(args, line / LINES) + line % LINES * 64);
+    }
 
     INLINE void copy_queries(const WorkTile& work) {
         rings.queries.wait_until_empty();
@@ -113,8 +120,10 @@ struct Producer {
     }
 
     // Copies in the order in which the consumers need things: a block's values come after the next block's keys.
-    // FP8 is loaded a step before it is widened, which hides the wait for it.
+    // FP8 is loaded a step before it is widened, which hides the wait for it. The queries' buffer is the last to be
+    // free, so they follow the first keys and values.
     INLINE void run(const WorkTile& work) {
+        prefetch_queries(work);
         const int* const table = work.block_table(args);
         const int first_page = work.first_page(), last_page = work.stop_page() - 1, own_page = warp / PAGE_PARTS;
         const auto own_keys = [&](int page) {  // in the block from `page` on. Past the end, the last page stands in.
@@ -126,7 +135,6 @@ struct Producer {
         if (FP8) load_fp8<true>(fp8_keys, keys);
         copy_whole(rings.keys, keys, fp8_keys);
         if (FP8) load_fp8<true>(fp8_keys, next_keys);
-        copy_queries(work);
 
         ROLLED for (int page = first_page; page <= last_page; page += BLOCK_PAGES) {
             const u8 *const values = keys + SIDE_BYTES, *const later_keys = own_keys(page + 2 * BLOCK_PAGES);
@@ -134,6 +142,7 @@ struct Producer {
             if (page + BLOCK_PAGES <= last_page) copy_whole(rings.keys, next_keys, fp8_keys);
             if (FP8) load_fp8<true>(fp8_keys, later_keys);
             copy_values(work, (page + own_page) * PAGE_TOKENS, values, fp8_values);
+            if (page == first_page) copy_queries(work);
             keys = next_keys;
             next_keys = later_keys;
         }
@@ -186,6 +195,7 @@ struct Consumer {
         const auto take_scores = [&] {
             pin(scores);
             rings.keys.release();
+            if (start + BLOCK_KEYS >= work.keys.stop) rings.queries.release();
             softmax.bias_and_mask(args, work, scores, start);
             softmax.update_max(scores);
             softmax.exponentiate(scores);
@@ -214,7 +224,6 @@ struct Consumer {
             round_weights(weights, scores);
             softmax.rescale_output(output);
         }
-        rings.queries.release();
         start_output(output, weights);
         finish_output(output);
         softmax.store(args, work, output, first_dimension());

@@ -33,6 +33,25 @@ template <int N> INLINE Vector<u32, N / 4> e4m3_words(const Vector<float, N>& va
     return words;
 }
 
+// Four lanes round one line of a row. `pair_at(i)` gives columns 2t and 2t + 1 of its octet i, as `mma` leaves them.
+template <class PairAt> INLINE void store_fp8_line(const Fp8Rows& to, u32 row, int unit, PairAt pair_at, bool wanted) {
+    Vector<float, 2> pairs[16];
+    float largest = 0;
+    UNROLL for (int i = 0; i < 16; i++) pairs[i] = pair_at(i), largest = fmaxf(largest, largest_size(pairs[i]));
+    const float scale = scale_for(reduce_lanes<4>(largest, Largest())), inverse = __fdividef(1, scale);
+    const auto bytes = [&](int i) { return e4m3_bytes(pairs[i].at[0] * inverse, pairs[i].at[1] * inverse); };
+    const int t = lane_index() % 4;
+    UNROLL for (int octet = 0; octet < 4; octet += 2) {  // lane t stores chunk t
+        Octet words, piece;
+        UNROLL for (int i = 0; i < 4; i++) words.at[i] = bytes(4 * i + octet) | bytes(4 * i + octet + 1) << 16;
+        words = transpose_words(words);
+        UNROLL for (int i = 0; i < 4; i++)
+            piece.at[i] = __byte_perm(words.at[i % 2 * 2], words.at[i % 2 * 2 + 1], i < 2 ? 0x5140 : 0x7362);
+        if (wanted) store_as(to.line(unit, row) + e4m3_octet_offset(row, 4 * t + octet), piece);
+    }
+    if (wanted && t == 0) *to.scale(unit, row) = scale;
+}
+
 // A warp rounds neighbouring columns of a row to FP8, in whole lines. A lane stores its own if they are `wanted`.
 template <int N>
 INLINE void store_fp8(const Fp8Rows& to, u32 row, u32 column, const Vector<float, N>& values, bool wanted) {

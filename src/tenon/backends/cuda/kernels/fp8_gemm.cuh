@@ -183,7 +183,7 @@ template <class Row> struct Fp8Epilogue {
         }
         UNROLL for (int tile = 0; tile < TILES; tile++)
             if (row.exists && is_inside(column + 16 * tile))
-                store_values(F32, output, place(column) + 16 * tile, results[tile]);
+                Row::put(static_cast<float*>(output) + place(column) + 16 * tile, results[tile]);
     }
 
     INLINE void store_halves(void* output) const {
@@ -199,29 +199,11 @@ template <class Row> struct Fp8Epilogue {
         }
     }
 
-    // Rounds 128 columns, from an octet on. Lane t stores chunk t of them.
+    // Rounds 128 columns, from an octet on.
     INLINE void store_line(const Fp8Rows& output, int first) const {
-        Vector<float, 2> pairs[16];
-        float largest = 0;
-        UNROLL for (int i = 0; i < 16; i++) {
-            pairs[i] = result(first + i);
-            largest = fmaxf(largest, fmaxf(fabsf(pairs[i].at[0]), fabsf(pairs[i].at[1])));
-        }
-        const float scale = scale_for(reduce_lanes<4>(largest, Largest())), inverse = __fdividef(1, scale);
-        const auto bytes = [&](int i) { return e4m3_bytes(pairs[i].at[0] * inverse, pairs[i].at[1] * inverse); };
-        const int column = first_column + 8 * first, t = lane_index() % 4;
-        const int unit = (row.first_column + column) / 128;
-        const bool wanted = row.exists && is_inside(column);
-        UNROLL for (int octet = 0; octet < 4; octet += 2) {
-            Octet words, piece;
-            UNROLL for (int i = 0; i < 4; i++) words.at[i] = bytes(4 * i + octet) | bytes(4 * i + octet + 1) << 16;
-            words = transpose_words(words);
-            UNROLL for (int i = 0; i < 4; i++)
-                piece.at[i] = __byte_perm(words.at[i % 2 * 2], words.at[i % 2 * 2 + 1], i < 2 ? 0x5140 : 0x7362);
-            u8* const line = output.line(unit, row.index);
-            if (wanted) store_as(line + e4m3_octet_offset(row.index, 4 * t + octet), piece);
-        }
-        if (wanted && t == 0) *output.scale(unit, row.index) = scale;
+        const int column = first_column + 8 * first, unit = (row.first_column + column) / 128;
+        const auto pair_at = [&](int i) { return result(first + i); };
+        store_fp8_line(output, row.index, unit, pair_at, row.exists && is_inside(column));
     }
 
     // Of an output in another type, `codes` is the address.

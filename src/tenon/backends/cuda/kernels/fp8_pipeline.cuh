@@ -44,21 +44,26 @@ struct Fp8Ring {
         if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 
-    // By one thread: of each panel, so many TILES from `first` on.
-    template <int TILES = PANEL_TILES> INLINE void fetch_weights(const Panels& panels, int unit, int first = 0) const {
+    // By one thread: of each panel, so many TILES from `first` on. If they are for BOTH blocks of a cluster, the other
+    // block fetches the rest.
+    template <int TILES = PANEL_TILES, bool BOTH = false>
+    INLINE void fetch_weights(const Panels& panels, int unit, int first = 0) const {
         constexpr int SCALE_BYTES = sizeof shared.weight_scales[0][0];
-        const int scales = has_weight_scales(unit) && first % SCALED_TILES == 0 ? ceil_div(TILES, SCALED_TILES) : 0;
-        signal_after_bytes(filled(), PANELS * (TILES * TILE_CODES + scales * SCALE_BYTES));
+        const auto scales_of = [&](int first, int tiles) {
+            return has_weight_scales(unit) && first % SCALED_TILES == 0 ? ceil_div(tiles, SCALED_TILES) : 0;
+        };
+        const int coming = BOTH ? PANEL_TILES : TILES, scales = scales_of(BOTH ? 0 : first, coming);
+        signal_after_bytes(filled(), PANELS * (coming * TILE_CODES + scales * SCALE_BYTES));
         UNROLL for (int i = 0; i < PANELS * TILES; i++) {
             const int own = i / TILES * PANEL_TILES + first + i % TILES;
-            const u8* from = panels.tile(own) + unit * UNIT_BYTES;
-            copy_counted(shared.weights[stage] + own * TILE_CODES, from, TILE_CODES, filled());
+            const u8* from = panels.tile(own) + unit * UNIT_STEP;
+            copy_counted<BOTH>(shared.weights[stage] + own * TILE_CODES, from, TILE_CODES, filled());
         }
-        if (scales)
+        if (scales_of(first, TILES))
             UNROLL for (int i = 0; i < PANELS * TILES; i += smaller(TILES, SCALED_TILES)) {
                 const int own = i / TILES * PANEL_TILES + first + i % TILES;
-                const u8* from = panels.tile(own) + unit * UNIT_BYTES + ENTRIES_AT;
-                copy_counted(shared.weight_scales[stage][own], from, SCALE_BYTES, filled());
+                const u8* from = panels.tile(own) + unit * UNIT_STEP + scales_gap(unit) + ENTRIES_AT;
+                copy_counted<BOTH>(shared.weight_scales[stage][own], from, SCALE_BYTES, filled());
             }
     }
 

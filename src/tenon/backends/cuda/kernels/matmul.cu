@@ -108,7 +108,7 @@ KERNEL(BLOCKS_AT_ONCE) {
                 const u8* const from = source + u64(tile) * TILE_STEP + index * (WARPS * UNIT_STEP);
                 const UnitHeader* const header = args.headers + (tile * UNITS + index * WARPS + warp);
                 if constexpr (PACKED) fetch_packed<2 * PADDED_COLUMNS>(stage + i * FETCHED_BYTES, from, header, lane);
-                else fetch_from(stage + i * FETCHED_BYTES, from, lane);
+                else fetch_from(stage + i * FETCHED_BYTES, from, index * WARPS + warp, lane);
             }
         commit_copies();
     };

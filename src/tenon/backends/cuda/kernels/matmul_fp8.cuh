@@ -24,6 +24,12 @@ struct OutputRow {
     template <int N> INLINE OperandValues<N> operands(int column) const {
         return load_operands<N>(args.operands, exists ? index : 0, column);
     }
+
+    // If it ADDS, the output holds the residual already. That then never has to come to the multiprocessor.
+    static INLINE void put(float* to, const Vector<float, 4>& values) {
+        if constexpr (ADDS) add_in_memory(to, values.at);
+        else store_as(to, values);
+    }
 };
 
 struct WorkTile {

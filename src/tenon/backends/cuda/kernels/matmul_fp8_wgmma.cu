@@ -1,5 +1,7 @@
 // A matmul of FP8 activations and FP8 weights on Hopper's WGMMA instructions. Blocks are persistent.
-// Pairs of them that shared their fetches by multicast measured slower.
+//
+// The card's power limits its clock here, and fetching takes much of that power. So in a CLUSTER of two, each block
+// fetches half of the weights for both. That takes an even number of token blocks, for both to have the same rows.
 #include "fp8_pipeline.cuh"
 #include "matmul_fp8.cuh"
 
@@ -13,14 +15,12 @@ template <class Action> INLINE void for_each_work_tile(const Args& args, Action 
     }
 }
 
-// One of a warp's threads calls fill(work, unit) whenever a stage is free. All of them call prepare(work, unit).
-template <class Fill, class Prepare>
-INLINE void keep_filled(const Args& args, Fp8Ring& ring, Fill fill, Prepare prepare) {
+// A warp calls fill(work, unit) whenever a stage is free.
+template <class Fill> INLINE void keep_filled(const Args& args, Fp8Ring& ring, Fill fill) {
     for_each_work_tile(args, [&](const WorkTile& work) {
         ROLLED for (int unit = 0; unit < UNITS; unit++, ring.advance()) {
             ring.wait_until_emptied();
-            if (is_elected()) fill(work, unit);
-            prepare(work, unit);
+            fill(work, unit);
         }
     });
 }
@@ -45,14 +45,22 @@ INLINE void prefetch_operands(const Args& args, const WorkTile& work) {
     }
 }
 
-INLINE void produce(const Args& args, Fp8Ring& ring) {
+// The producers of a cluster tell each other of a free stage by its `ready` signal, so consumers signal only at home.
+INLINE void produce(const Args& args, Fp8Ring& ring, u64* ready) {
     if (ring.warp == CONSUMER_WARPS) {
-        const auto fill = [&](const WorkTile& work, int unit) { ring.fetch_weights(work.panels(args), unit); };
-        keep_filled(args, ring, fill, [](const WorkTile&, int) {});
+        constexpr int OWN_TILES = PANEL_TILES / CLUSTER;
+        const u32 rank = blockIdx.x % CLUSTER;
+        keep_filled(args, ring, [&](const WorkTile& work, int unit) {
+            if constexpr (CLUSTER > 1) {
+                if (is_elected()) signal_block(ready + ring.stage, rank ^ 1);
+                wait_for_signal(ready + ring.stage, ring.parity);
+            }
+            if (is_elected()) ring.fetch_weights<OWN_TILES, (CLUSTER > 1)>(work.panels(args), unit, rank * OWN_TILES);
+        });
     } else if (ring.warp == CONSUMER_WARPS + 1) {
         wait_for_inputs();
-        const auto fill = [&](const WorkTile& work, int unit) { fetch_inputs(args, ring, work, unit); };
-        keep_filled(args, ring, fill, [&](const WorkTile& work, int unit) {
+        keep_filled(args, ring, [&](const WorkTile& work, int unit) {
+            if (is_elected()) fetch_inputs(args, ring, work, unit);
             if (unit == larger(UNITS - PREFETCH_UNITS, 0)) prefetch_operands(args, work);
         });
     }
@@ -67,15 +75,20 @@ INLINE void consume(const Args& args, Fp8Ring& ring) {
     });
 }
 
-KERNEL(1) {
+CLUSTERED_KERNEL(CLUSTER) {
     let_next_kernel_start();
+    __shared__ u64 ready[STAGES];
     Fp8Ring ring;
+    if (CLUSTER > 1 && threadIdx.x < STAGES) prepare_signal(ready + threadIdx.x, 1);
     ring.initialise(2);
+    if constexpr (CLUSTER > 1) cluster_sync();
     if (ring.warp >= CONSUMER_WARPS) {
         keep_registers<PRODUCER_REGISTERS>();
-        produce(args, ring);
+        produce(args, ring, ready);
+        if constexpr (CLUSTER > 1) cluster_sync();  // so that no block ends with copies on their way to the other
     } else {
         take_registers<CONSUMER_REGISTERS>();
         consume(args, ring);
+        if constexpr (CLUSTER > 1) cluster_sync();
     }
 }

@@ -74,7 +74,7 @@ INLINE void fetch_weights(const Args& args, Ring ring) {
         UNROLL for (int later = 0; later < TILES; later += 3) {
             const int own = first + later;
             if ((TILES % 3 == 0 || own < TILES) && (PART_TILES % TILES == 0 || work.tile(own) < PART_TILES))
-                fetch_from<READ_ONCE>(ring.weights(own), from + i64(later) * UNITS * UNIT_BYTES, lane_index());
+                fetch_from<READ_ONCE>(ring.weights(own), from + i64(later) * TILE_STEP, unit, lane_index());
         }
         signal_after_copies(ring.filled());
     });

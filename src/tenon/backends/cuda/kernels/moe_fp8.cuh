@@ -34,6 +34,8 @@ struct OutputSlot {
         UNROLL for (int i = 0; i < BIAS_TABLES; i++) biases.of[i] = load_values<N>(F32, args.bias_tables.at[i], at);
         return biases;
     }
+
+    static INLINE void put(float* to, const Vector<float, 4>& values) { store_as(to, values); }
 };
 
 struct WorkTile {

@@ -93,7 +93,7 @@ KERNEL(1) {
             from = lane_source(args.matrix, tile, item % UNITS, lane);
             strip_end = (strip + 1) * UNITS, present_end = expert == ABSENT ? 0 : end;
         }
-        if (item < present_end) fetch_from(stage, from, lane);
+        if (item < present_end) fetch_from(stage, from, item + UNITS - strip_end, lane);
         commit_copies();
         from += UNIT_STEP;
     };

@@ -1,10 +1,10 @@
 // The grouped GEMM through the experts of many tokens, on Hopper's WGMMA instructions. Its sums have the order, and
 // the bits, of moe_grouped_gemm.cu.
 //
-// Blocks are persistent. A work tile is one of moe_sort.cuh's groups, and two tiles of weights for each of eight
-// consumer warps: a tile of each part, or else two neighbours. The producer warpgroup gathers the group's inputs into
-// a ring buffer, with the weights as they are stored. A consumer decodes the next chunk of weights in registers while
-// the tensor cores multiply the last, for the smallest of GROUP_SIZES that holds the group. The largest is TOKENS.
+// Blocks are persistent. A work tile is one of moe_sort.cuh's groups, and two tiles of weights for each consumer warp: a
+// tile of each part, or else two neighbours. The producer warpgroup gathers the group's inputs into a ring buffer, with
+// the weights as they are stored. A consumer decodes the next chunk of weights in registers while the tensor cores
+// multiply the last, for the smallest of GROUP_SIZES that holds the group. The largest is TOKENS.
 //
 // The input is in packed rows, as moe_pack.cu explains. If PACKED_OUTPUT, so is the output.
 #include "gemm_pipeline.cuh"
@@ -20,15 +20,17 @@ struct Args {
     BiasTables bias_tables;
 };
 
-constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 4;
+constexpr int PRODUCER_WARPS = 4, CONSUMER_WARPS = WARPS - PRODUCER_WARPS;
 // The producer gives the consumers the registers that it can spare. It needs more for the rows of 16-bit weights.
-constexpr int PRODUCER_REGISTERS = DENSE ? 88 : 56, CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / 2;
+constexpr int PRODUCER_REGISTERS = DENSE ? 88 : 56;
+constexpr int CONSUMER_REGISTERS = CONSUMER_WARPS == 8 ? (504 - PRODUCER_REGISTERS) / 2 : 152;
 constexpr int WARP_TILES = 2 / PARTS, BLOCK_TILES = CONSUMER_WARPS * WARP_TILES;  // of each part
 constexpr int ROW_BLOCKS = ceil_div(TILES, BLOCK_TILES);
 constexpr int LINES = ceil_div(COLUMNS, 64), UNIT_LINES = UNIT_COLUMNS / 64;  // of 128 bytes, in a packed row
+constexpr bool READ_ONCE = CONSUMER_WARPS == 12;  // which are for so few tokens that an expert seldom has two groups
 constexpr int TRANSPOSE_BYTES = 512;  // of shared memory, for each consumer warp
 using Ring = GemmRing<2 * CONSUMER_WARPS>;
-static_assert(WARPS == CONSUMER_WARPS + PRODUCER_WARPS);
+static_assert(CONSUMER_WARPS == 8 || (CONSUMER_WARPS == 12 && !DENSE));
 static_assert(SHARED_BYTES >= 1024 + Ring::BYTES + CONSUMER_WARPS * TRANSPOSE_BYTES);
 static_assert(!PACKED_OUTPUT || (WIDTH % 64 == 0 && OUTPUT != F32 && STRIDE == TOP_K * WIDTH));
 
@@ -79,13 +81,14 @@ struct Producer {
         }
     }
 
-    INLINE void fetch_weights() {
+    INLINE void fetch_weights(int unit) {
         u8* const to = ring.weights(first_tile());
         if constexpr (DENSE) {
             u8* const own = opaque_shared(to + dense_offset(lane_index() / 8, lane_index() % 8));
             UNROLL for (int i = 0; i < OWN_TILES * TILE_SOURCES; i++) copy_async(own + i * 512, weights[i]);
         } else {
-            UNROLL for (int i = 0; i < OWN_TILES; i++) fetch_from<false>(to + i * UNIT_BYTES, weights[i], lane_index());
+            UNROLL for (int i = 0; i < OWN_TILES; i++)
+                fetch_from<READ_ONCE>(to + i * UNIT_BYTES, weights[i], unit, lane_index());
         }
     }
 
@@ -103,7 +106,7 @@ struct Producer {
         find_sources(work);
         ROLLED for (int unit = 0; unit < work.units(); unit++, ring.advance()) {
             ring.wait_until_emptied();
-            fetch_weights();
+            fetch_weights(unit);
             gather_inputs(work.group.count, lines_in(unit));
             signal_after_copies(ring.filled());
             UNROLL for (auto& from : inputs) from = opaque_global(from) + UNIT_LINES * 8;
@@ -111,6 +114,15 @@ struct Producer {
         }
     }
 };
+
+// `decode_operands` for MXFP4 with SMALL_SCALES. Those are below 2, so f16 holds their product with BARE_FACTOR, and
+// one multiplication gives the bits of two. Choosing this anew for each stage costs all that it gains.
+INLINE void decode_folded(u32 (*operands)[4], const u8* unit, int chunk) {
+    const PlaneCodes codes(unit, chunk, lane_index());
+    const u32 scales = pair_multiply(load_scales(unit, chunk, lane_index() / 4).at[0], 0x78007800);
+    UNROLL for (int i = 0; i < 8; i++)
+        operands[i / 4][i % 4] = pair_multiply(codes.bare(i % 2 * 4 + i / 2), pair_of(scales, i % 2));
+}
 
 // A consumer warp's share of a work tile, whose group has at most N tokens.
 template <int N> struct WarpTile {
@@ -126,7 +138,9 @@ template <int N> struct WarpTile {
     // Decodes a chunk of both tiles, and starts their WGMMAs.
     INLINE void start_chunk(int chunk) {
         u32 weights[4][4];
-        UNROLL for (int i = 0; i < 2; i++) decode_operands(weights + 2 * i, ring.weights(2 * ring.warp + i), chunk);
+        UNROLL for (int i = 0; i < 2; i++)
+            if constexpr (SMALL_SCALES) decode_folded(weights + 2 * i, ring.weights(2 * ring.warp + i), chunk);
+            else decode_operands(weights + 2 * i, ring.weights(2 * ring.warp + i), chunk);
         pin(weights);
         wgmma_fence();
         UNROLL for (int step = 0; step < 2; step++)

@@ -62,7 +62,7 @@ template <class Source> INLINE void pack_unit(u8* matrix, const Source& source, 
         u8* to = matrix + unit_offset(tile, unit);
         pack_plane<smaller(LOW_BITS, 8)>(to, source, tile, unit, lane, 0);
         if (HIGH_BITS) pack_plane<larger(HIGH_BITS, 1)>(to + HIGH_AT, source, tile, unit, lane, LOW_BITS);
-        pack_scales(to, source, tile, unit, lane);
+        pack_scales(to + scales_gap(unit), source, tile, unit, lane);
     }
 }
 

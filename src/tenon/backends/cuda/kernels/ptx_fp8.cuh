@@ -21,16 +21,41 @@ INLINE void copy_word_async(void* to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The rest is Hopper's own. Gives a signal, which then also waits for so many bytes of `copy_counted`.
+// The rest is Hopper's own. A cluster is BLOCKS neighbouring blocks, which can reach each other's shared memory.
+#define CLUSTERED_KERNEL(BLOCKS) \
+    extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1) NAME(const Args args)
+
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Gives the signal that lies at the same place in one of the cluster's blocks.
+INLINE void signal_block(u64* signal, u32 rank) {
+    asm volatile("{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                 "mbarrier.arrive.shared::cluster.b64 _, [there];}"
+                 ::"r"(shared_address(signal)), "r"(rank) : "memory");
+}
+
+// Gives a signal, which then also waits for so many bytes of `copy_counted`.
 INLINE void signal_after_bytes(u64* signal, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(signal)), "r"(bytes) : "memory");
 }
 
-// One thread starts a copy from global to shared memory.
-INLINE void copy_counted(void* to, const void* from, u32 bytes, u64* signal) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+// One thread starts a copy from global memory to the shared memory of this block, or of BOTH of a cluster of two.
+template <bool BOTH = false> INLINE void copy_counted(void* to, const void* from, u32 bytes, u64* signal) {
+    if constexpr (BOTH)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1], %2, [%3], %4;"
+                     ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)), "h"(u16(3))
+                     : "memory");
+    else
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+}
+
+// Adds to four neighbours in global memory, without waiting for them.
+INLINE void add_in_memory(float* to, const float (&values)[4]) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};"
+                 ::"l"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 // True in one lane of a warp. Unlike a test of the lane's index, it lets the compiler use uniform registers.

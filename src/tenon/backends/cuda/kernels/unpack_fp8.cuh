@@ -17,10 +17,11 @@ struct PlainFp8 {
         ROLLED for (int first = 0; first < UNITS; first += EACH) {
             Octet pieces[EACH];
             UNROLL for (int i = 0; i < EACH; i++)
-                pieces[i] = load_as<Octet>(line + smaller(first + i, UNITS - 1) * UNIT_BYTES);
+                pieces[i] = load_as<Octet>(line + smaller(first + i, UNITS - 1) * UNIT_STEP);
             UNROLL for (int i = 0; i < EACH; i++)
                 if (first + i < UNITS) codes[(i64(row) * UNITS + first + i) * 8 + piece] = pieces[i];
         }
-        if (piece == 0) scales[row] = f16_to_float(load_scales(from, 0, own % 8).at[0] >> own / 8 * 16) / E4M3_FACTOR;
+        if (piece) return;
+        scales[row] = f16_to_float(load_scales(from + scales_gap(0), 0, own % 8).at[0] >> own / 8 * 16) / E4M3_FACTOR;
     }
 };

@@ -9,6 +9,8 @@
 //   but for E4M3 a line for each row, as e4m3_lines.cuh describes;
 //   for each GROUP columns and each g: the scales of rows g and g + 8, then their offsets if OFFSET;
 //   if TWO_LEVEL those are bytes, and for each g follow the f16 that multiply them.
+// But in device memory, a tile of E4M3 has all its units' codes and then their scales, as bulk copies of the codes
+// are slower if they straddle the cache's lines.
 // With ZERO_POINTS the offsets are those, and a weight is (code - zero point) * scale.
 // Scales of the SCALE_TYPE F32 stay so. Those of BF16 become f16 times 2^SCALE_SHIFT, which holds all from 2^-27 to 63:
 // the products with smaller ones vanish in f16 anyway. Their values are divided by as much.
@@ -202,23 +204,29 @@ template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, c
     return to_pair(TYPE, weight(f16_to_float(values)), weight(f16_to_float(values >> 16)));
 }
 
-// A lane's weights in one chunk of a quantised unit.
-template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane) {
+// A lane's weights in one chunk of a quantised unit. In device memory, it has a `scales_gap`.
+template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane, int gap = 0) {
     const Codes codes(unit, chunk, lane);
     const int group = GROUP < 32 ? 2 * chunk + lane % 4 / 2 : chunk * 32 / GROUP;
     const auto fields = [&] {
-        if constexpr (SCALE_TYPE == F32) return FloatScales(unit, group, lane / 4);
-        else return load_scales(unit, group, lane / 4);
+        if constexpr (SCALE_TYPE == F32) return FloatScales(unit + gap, group, lane / 4);
+        else return load_scales(unit + gap, group, lane / 4);
     }();
     Fragment weights;
     UNROLL for (int i = 0; i < 8; i++) (i < 4 ? weights.upper : weights.lower).at[i % 4] = scaled<TYPE>(codes, i, fields);
     return weights;
 }
 
-INLINE i64 unit_offset(int tile, int unit) { return (i64(tile) * UNITS + unit) * UNIT_BYTES; }
+constexpr int RUN_BYTES = CODEBOOK == E4M3 ? ENTRIES_AT : UNIT_BYTES;  // of a unit, that are together in device memory
+constexpr int APART_BYTES = UNIT_BYTES - RUN_BYTES;
+
+INLINE i64 unit_offset(int tile, int unit) { return (i64(tile) * UNITS + unit) * UNIT_BYTES - unit * APART_BYTES; }
+
+// The bytes between a unit's codes and its scales in device memory.
+INLINE int scales_gap(int unit) { return APART_BYTES ? (UNITS - 1 - unit) * RUN_BYTES + unit * APART_BYTES : 0; }
 
 // Where a lane's part of a unit starts. That of the tile's next unit is UNIT_STEP bytes on.
-constexpr int UNIT_STEP = DENSE ? 2 * UNIT_COLUMNS : UNIT_BYTES, TILE_STEP = UNITS * UNIT_BYTES;
+constexpr int UNIT_STEP = DENSE ? 2 * UNIT_COLUMNS : RUN_BYTES, TILE_STEP = UNITS * UNIT_BYTES;
 INLINE const u8* lane_source(const u8* matrix, int tile, int unit, int lane) {
     if (!DENSE) return matrix + unit_offset(tile, unit) + lane * 16;
     return matrix + ((i64(tile) * 16 + lane / 8) * PADDED_COLUMNS + unit * UNIT_COLUMNS + lane % 8 * 8) * 2;
@@ -228,19 +236,20 @@ INLINE const u8* lane_source(const u8* matrix, int tile, int unit, int lane) {
 INLINE int dense_offset(int row, int octet) { return row * 128 + (octet ^ row % 2 * 4) * 16; }
 
 // A warp starts to copy one unit to shared memory. If no other block will, it is read ONCE.
-template <bool ONCE = true> INLINE void fetch_from(u8* to, const u8* from, int lane) {
+template <bool ONCE = true> INLINE void fetch_from(u8* to, const u8* from, int unit, int lane) {
     constexpr int PITCH = DENSE ? 8 * PADDED_COLUMNS : 512;
     to += DENSE ? dense_offset(lane / 8, lane % 8) : lane * 16;
     if constexpr (ONCE) {
-        stream_runs<UNIT_BYTES, PITCH>(to, from, lane);
+        stream_runs<RUN_BYTES, PITCH>(to, from, lane);
     } else {
-        UNROLL for (int at = 0; at < UNIT_BYTES; at += 512)
-            if (at + 512 <= UNIT_BYTES || at + lane * 16 < UNIT_BYTES) copy_async(to + at, from + at / 512 * PITCH);
+        UNROLL for (int at = 0; at < RUN_BYTES; at += 512)
+            if (at + 512 <= RUN_BYTES || at + lane * 16 < RUN_BYTES) copy_async(to + at, from + at / 512 * PITCH);
     }
+    if (APART_BYTES && lane * 16 < APART_BYTES) copy_async(to + RUN_BYTES, from + RUN_BYTES + scales_gap(unit));
 }
 
 template <bool ONCE = true> INLINE void fetch_unit(u8* to, const u8* matrix, int tile, int unit, int lane) {
-    fetch_from<ONCE>(to, lane_source(matrix, tile, unit, lane), lane);
+    fetch_from<ONCE>(to, lane_source(matrix, tile, unit, lane), unit, lane);
 }
 
 // A lane's weights in one chunk of a unit that `fetch_unit` copied.

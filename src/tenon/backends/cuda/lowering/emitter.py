@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tenon.backends.cuda.fusion.program import FusedOp, Operand
+from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
 from tenon.backends.cuda.lowering import fp8_tiling
 from tenon.backends.cuda.lowering.resident import Resident
 from tenon.backends.cuda.lowering.target import Target
@@ -47,6 +48,7 @@ class TensorRef:
 
 
 Argument = int | TensorRef
+Form = tuple[ops.RmsNorm | None, Type]  # in which a matmul takes its source: with this norm, in this type
 
 
 class Emitter:
@@ -62,6 +64,7 @@ class Emitter:
         self.sections = sections_of(bucket, target.batch_spec)
         self._calls: list[tuple[Work, tuple[int, int], Sequence[Argument]]] = []
         self._tensors: dict[Value, TensorRef] = {}
+        self._inputs: dict[tuple[Value, Form], TensorRef] = {}
         self._types = _stored_types(target, bucket)
 
     def call(self, work: Work, grid: tuple[int, int], arguments: Sequence[Argument]) -> None:
@@ -110,6 +113,23 @@ class Emitter:
         if operand not in self._tensors:
             self._tensors[operand] = self.buffer(self.rows(operand), operand.width, self._types.get(operand, Type.F32))
         return self._tensors[operand]
+
+    def takes_fp8(self, fused: Matmul | Experts) -> bool:
+        """Whether a matmul takes its input as FP8_LINES."""
+        return fp8_tiling.takes_fp8(self.target.card, self.target.tuning, fused, self.rows(fused.output))
+
+    def output_for_readers(self, value: Value) -> TensorRef:
+        """Where a kernel that can round to FP8 writes a value. It does so if that is all that the readers want."""
+        readers = self.target.program.readers[value]
+        wanted = [isinstance(x, Matmul | Experts) and value in x.rounds() and self.takes_fp8(x) for x in readers]
+        if wanted and all(wanted) and value not in self._tensors:
+            form = None, Type.FP8_LINES
+            return self._inputs.get((value, form)) or self._new_input(value, form)
+        return self.tensor(value)
+
+    def _new_input(self, value: Value, form: Form) -> TensorRef:
+        self._inputs[value, form] = self.buffer(self.rows(value), value.width, form[1])
+        return self._inputs[value, form]
 
     def bind(self, value: Value, tensor: TensorRef) -> None:
         """Makes a value lie in a tensor that exists already."""

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tenon.backends.cuda.fusion.patterns import substitute
-from tenon.backends.cuda.fusion.row_ops import Matmul
-from tenon.backends.cuda.lowering.emitter import ROW_THREADS, norm_constants
-from tenon.backends.cuda.lowering.fp8_tiling import TOKENS, tile_fp8_matmul
+from tenon.backends.cuda.fusion.row_ops import IDENTITY, Matmul
+from tenon.backends.cuda.lowering.emitter import ROW_THREADS, TensorRef, norm_constants
+from tenon.backends.cuda.lowering.fp8_tiling import TOKENS, has_fp8_wgmma, tile_fp8_matmul
 from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 from tenon.backends.cuda.runtime.device import Gemm, Type
 from tenon.backends.cuda.runtime.kernel import specialise
@@ -14,20 +14,26 @@ from tenon.core.ir.formula import Formula
 from tenon.util.maths import ceil_div
 
 
-def lower_fp8_matmul(emit: RowEmitter, fused: Matmul) -> None:
-    card, rows = emit.target.card, emit.rows(fused.output)
+def lower_fp8_matmul(emit: RowEmitter, fused: Matmul, residual: TensorRef | None) -> None:
+    """Hopper's kernel adds to a `residual` in place."""
+    card, tuning, rows = emit.target.card, emit.target.tuning, emit.rows(fused.output)
     columns, width = fused.source.width, padded(fused.output.width)
     source, _ = emit.input_of(fused)
+    if residual and has_fp8_wgmma(card, tuning):
+        emit.bind(fused.output, residual)
     output = emit.output_for_readers(fused.output)
-    operands, operand_constants = emit.operands(fused.operands, fused.output.width)
+    adds = output is residual
+    operands, operand_constants = emit.operands([] if adds else fused.operands, fused.output.width)
     scaling = emit.resident.scaling(fused.weights)
     fp8_output = output.type == Type.FP8_LINES
-    tiling = tile_fp8_matmul(card, emit.target.tuning, scaling, columns, fused.parts, width, rows, fp8_output)
+    tiling = tile_fp8_matmul(card, tuning, scaling, columns, fused.parts, width, rows, fp8_output)
+    token_blocks = ceil_div(rows, TOKENS)
+    cluster = 2 if tiling.wgmma and rows >= tuning.fp8_cluster_rows and token_blocks % 2 == 0 else 1
     kernel = specialise(
         "matmul_fp8_wgmma" if tiling.wgmma else "matmul_fp8_mma",
         tiling.threads,
         tiling.shared_bytes,
-        fused.formula,
+        IDENTITY if adds else fused.formula,
         **layout_of(fused.weights[0].format).constants(columns),
         **tiling.constants(),
         **operand_constants,
@@ -37,10 +43,12 @@ def lower_fp8_matmul(emit: RowEmitter, fused: Matmul) -> None:
         width=width,
         output=output.type,
         stride=output.stride,
+        adds=adds,
+        cluster=cluster,
     )
-    blocks = ceil_div(rows, TOKENS) * tiling.row_blocks(fused.parts, width)
+    blocks = token_blocks * tiling.row_blocks(fused.parts, width)
     if tiling.wgmma:
-        blocks = min(blocks, card.processors)
+        blocks = min(blocks, card.processors // cluster * cluster)
     matrix = emit.resident.matrices[fused.weights]
     emit.call(kernel, (blocks, 1), [*output.with_scales(), matrix, *source.with_scales(), rows, *operands])
 

@@ -50,6 +50,10 @@ def has_fp8_arithmetic(card: Card, tuning: Tuning) -> bool:
     return card.has_fp8 and tuning.fp8_activations and not tuning.deterministic
 
 
+def has_fp8_wgmma(card: Card, tuning: Tuning) -> bool:
+    return card.has_warpgroups and tuning.fp8_wgmma
+
+
 def takes_fp8(card: Card, tuning: Tuning, fused: Matmul | Experts, rows: int) -> bool:
     """Whether a matmul of so many rows goes to our FP8 kernels. One of a few is bound by memory.
 
@@ -115,7 +119,7 @@ def _leaves_fp8_to_cublas(card: Card, tuning: Tuning) -> bool:
 
 def _tiling(card: Card, tuning: Tuning, panels: int, panel_rows: int) -> Fp8Tiling:
     stages = min((card.block_shared_bytes - WGMMA_SPARE_BYTES) // _stage_bytes(panels * panel_rows), MAX_STAGES)
-    return Fp8Tiling(card.has_warpgroups and tuning.fp8_wgmma, panels, panel_rows, stages)
+    return Fp8Tiling(has_fp8_wgmma(card, tuning), panels, panel_rows, stages)
 
 
 def _stage_bytes(weight_rows: int) -> int:

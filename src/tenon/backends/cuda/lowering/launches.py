@@ -143,7 +143,7 @@ class Lowering(RowEmitter):
             case F32Matmul():
                 self._cublas_f32_matmul(fused)
             case Matmul() if self.takes_fp8(fused):
-                lower_fp8_matmul(self, fused)
+                lower_fp8_matmul(self, fused, self._spent_residual(fused))
             case Matmul() if self._uses_cublas_fp8(fused):
                 lower_cublas_fp8_matmul(self, fused)
             case Matmul() if self._uses_wgmma(fused):
@@ -344,7 +344,7 @@ class Lowering(RowEmitter):
         self._epilogue(fused, sums)
 
     def _spent_residual(self, fused: Matmul) -> TensorRef | None:
-        """The operand that a matmul is only added to, if no later op reads it. cuBLAS can then add in place."""
+        """The operand that a matmul is only added to, if no later op reads it. It can then be added to in place."""
         output, program = fused.output, self.target.program
         if fused.formula not in RESIDUAL_ADDS or fused.parts > 1 or output in self._tensors:
             return None

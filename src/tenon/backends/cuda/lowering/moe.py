@@ -160,7 +160,7 @@ class MoeLowering:
 
     def _wgmma_gemm(self, fused: Experts, formula: Formula, output: TensorRef, packed_output: bool = False) -> None:
         emit, experts = self._emit, fused.weights[0].shape[0]
-        tiling = tile_moe_wgmma(emit.target.card, fused.weights)
+        tiling = tile_moe_wgmma(emit.target.card, fused.weights, fused.ids.width, emit.rows(fused.ids))
         source = self._packed_input(fused)
         groups, order, most_groups = self._sort(fused.ids, experts, tiling.group_sizes)
         kernel = specialise(
@@ -173,6 +173,7 @@ class MoeLowering:
             group_sizes=tiling.group_sizes,
             stages=tiling.stages,
             packed_output=packed_output,
+            small_scales=fused.weights in emit.resident.small_scales and emit.half(fused.weights) == Type.F16,
         )
         matrix = emit.resident.matrices[fused.weights]
         arguments = output, matrix, source, groups, order, most_groups, *self._bias_tables(fused)

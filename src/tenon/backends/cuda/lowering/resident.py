@@ -32,6 +32,7 @@ class Resident:
     frequencies: dict[ops.Rope | None, int] = field(default_factory=dict)
     step: int = 0  # the batch's description
     scalings: dict[Stack, Scaling] = field(default_factory=dict)  # of the FP8 matrices that stay on the device
+    small_scales: set[Stack] = field(default_factory=set)  # the MXFP4 experts that have only those
 
     def scaling(self, stack: Stack) -> Scaling:
         return self.scalings.get(stack, Scaling.BY_GROUP)

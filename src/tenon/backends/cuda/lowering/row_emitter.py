@@ -7,8 +7,7 @@ from tenon.backends.cuda.fusion.program import FusedOp, Operand
 from tenon.backends.cuda.fusion.row_fusion import can_join
 from tenon.backends.cuda.fusion.row_ops import IDENTITY, Experts, F32Matmul, FusedRowOps, Matmul, width_of
 from tenon.backends.cuda.lowering.bf16x3 import takes_bf16x3
-from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Emitter, TensorRef, norm_constants
-from tenon.backends.cuda.lowering.fp8_tiling import takes_fp8
+from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Emitter, Form, TensorRef, norm_constants
 from tenon.backends.cuda.lowering.resident import Resident
 from tenon.backends.cuda.lowering.row_code import lower_row_ops
 from tenon.backends.cuda.lowering.target import Target
@@ -21,7 +20,6 @@ from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import Node, Value
 from tenon.util.maths import ceil_div
 
-Form = tuple[ops.RmsNorm | None, Type]  # in which a matmul takes its source: with this norm, in this type
 MAX_ADDED_NORMS = 3
 
 
@@ -33,7 +31,6 @@ class RowEmitter(Emitter):
 
     def __init__(self, target: Target, resident: Resident, bucket: Bucket) -> None:
         super().__init__(target, resident, bucket)
-        self._inputs: dict[tuple[Value, Form], TensorRef] = {}
         self._deferred: list[Node] = []  # for the next fused op, which is row-wise too
         self._wanted: dict[Value, list[Form]] = defaultdict(list)  # the norms, narrow ones first
         for fused in target.program.fused_ops:
@@ -45,20 +42,9 @@ class RowEmitter(Emitter):
         """Whether a matmul's own kernels norm and round its input."""
         rows, tuning = self.rows(fused.output), self.target.tuning
         if isinstance(fused, F32Matmul):
-            return rows <= tuning.f32_kernel_tokens or takes_bf16x3(self, fused)
+            is_small = rows <= tuning.f32_kernel_tokens or rows * fused.output.width <= tuning.f32_kernel_outputs
+            return is_small or takes_bf16x3(self, fused)
         return rows <= (tuning.ungrouped_tokens if isinstance(fused, Experts) else 1)
-
-    def takes_fp8(self, fused: Matmul | Experts) -> bool:
-        """Whether a matmul takes its input as FP8_LINES."""
-        return takes_fp8(self.target.card, self.target.tuning, fused, self.rows(fused.output))
-
-    def output_for_readers(self, value: Value) -> TensorRef:
-        """Where a kernel that can round to FP8 writes a value. It does so if that is all that the readers want."""
-        readers = self.target.program.readers[value]
-        wanted = [isinstance(x, Matmul | Experts) and value in x.rounds() and self.takes_fp8(x) for x in readers]
-        if wanted and all(wanted) and value not in self._tensors:
-            return self._new_input(value, (None, Type.FP8_LINES))
-        return self.tensor(value)
 
     def input_of(self, fused: Matmul | Experts) -> tuple[TensorRef, ops.RmsNorm | None]:
         """A matmul's input, and the norm that is left for its kernel to do."""
@@ -123,10 +109,6 @@ class RowEmitter(Emitter):
         if self.takes_fp8(fused):
             return fused.norm, Type.FP8_LINES
         return fused.norm, Type.F32 if isinstance(fused, F32Matmul) else self.half(fused.weights)
-
-    def _new_input(self, value: Value, form: Form) -> TensorRef:
-        self._inputs[value, form] = self.buffer(self.rows(value), value.width, form[1])
-        return self._inputs[value, form]
 
     def _row_kernel(
         self,

@@ -63,7 +63,8 @@ class Tuning:
     exclusive_sm_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
     exclusive_sm_share: float = 0.5  # as does, on Hopper, any of one token's if they need over this share of them
     roomy_bits: int = 6  # and then takes all its registers too, to decode weights of up to this many bits
-    f32_kernel_tokens: int = 16  # f32 matmuls, which are routers, go to cuBLAS above this
+    f32_kernel_tokens: int = 16  # f32 matmuls, which are routers, go to cuBLAS above this,
+    f32_kernel_outputs: int = 4096  # if they also have more outputs than this in all,
     bf16x3_after_tokens: int = 1024  # and on Hopper, to matmul_bf16x3.cu above this
     ungrouped_tokens: int = 1  # up to here each token streams its own experts; more are sorted by expert
     expert_warps: int = 16
@@ -82,6 +83,8 @@ class Tuning:
     fp8_activations: bool = False
     fp8_after_tokens: int = 64
     fp8_expert_load: float = 16
+    fp8_attention_rows: int = 512  # above so many, attention rounds its own output to FP8
+    fp8_cluster_rows: int = 512  # from so many on, pairs of an FP8 matmul's blocks share their weights
     fp8_wgmma: bool = True  # without it, Hopper's FP8 matmuls are those of the other cards
     fp8_cublas: bool = False  # with it, any card's are those of a B200
     fp8_cublas_expert_load: float = 256  # stands for `fp8_expert_load` there, as each expert is copied first

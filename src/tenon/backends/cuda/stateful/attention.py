@@ -36,6 +36,7 @@ from tenon.core.ir.formula import Formula
 from tenon.core.ir.graph import Node, Value
 from tenon.core.kv_cache.spec import PAGE_TOKENS, Paged
 from tenon.errors import TenonError
+from tenon.formats.quant import fp8
 from tenon.util.maths import ceil_div
 
 MAX_HEAD_DIM = 2 * MAX_WARP_HEAD_DIM
@@ -289,8 +290,17 @@ class Attention(Store):
         blocks = self.query_heads // block.heads * ceil_div(rows, block.tokens)
         return split_tiles(card, tuning, blocks, sees_everything=not (self.cache.window or self.chosen))
 
+    def _output(self, emit: Emitter) -> TensorRef:
+        """In a large step, the flash and decode kernels round heads of 128 for an FP8 matmul themselves."""
+        card, tuning, bucket = emit.target.card, emit.target.tuning, emit.bucket
+        if bucket.rows <= tuning.fp8_attention_rows or self.cache.dim != fp8.BLOCK or not self.cache.values:
+            return emit.tensor(self.output)
+        is_merged = bucket.drafted or (bucket.mixed and self._tile_splits(emit, bucket.rows).most)
+        can_round = self.flash_tiling(card, tuning) and not is_merged
+        return emit.output_for_readers(self.output) if can_round else emit.tensor(self.output)
+
     def _constants(self, emit: Emitter) -> dict[str, Constant]:
-        op, output = self.op, emit.tensor(self.output)
+        op, output = self.op, self._output(emit)
         return self._head_constants(emit) | {
             "scale": float(op.scale),
             "first": op.first,
@@ -305,7 +315,8 @@ class Attention(Store):
         """The fields of `Extras` in kernels/attention.cuh."""
         sinks = emit.tensor((self.op.sinks,)) if self.op.sinks else 0
         bias = emit.tensor(self.bias) if self.bias else 0
-        return [emit.resident.pool.window_entry(self.cache), sinks, bias]
+        _, output_scales, output_rows = self._output(emit).with_scales()
+        return [emit.resident.pool.window_entry(self.cache), sinks, bias, output_scales, output_rows]
 
     def _decode(self, emit: Emitter) -> None:
         """Emits decode attention, for the tokens that attend one by one."""
@@ -336,7 +347,7 @@ class Attention(Store):
             kernel = specialise("attention_decode", 32 * warps, warps * page_bytes, **constants)
         partials = emit.buffer(at.split_count * parts, self.query_heads * (cache.dim + 2), Type.F32)
         arguments = [
-            emit.tensor(self.output),
+            self._output(emit),
             pool.start(cache),
             emit.section(at.splits),
             emit.section(at.block_tables),
@@ -397,7 +408,7 @@ class Attention(Store):
     def _merge(self, emit: Emitter, work: PrefillWork, count: int) -> None:
         """Emits merge_split_kv.cu, for the first `count` of the KV splits."""
         kernel = specialise("merge_split_kv", padded_dim(self.cache), **self._constants(emit), tile_tokens=work.tokens)
-        arguments = emit.tensor(self.output), work.entries, work.partials or 0, *work.splits, count
+        arguments = self._output(emit), work.entries, work.partials or 0, *work.splits, count
         # Decodes with wide heads have so many splits that a block for each, mostly idle, would take many waves.
         has_few = self.suits_a_warp or (self.cache.values and work.splits.most)
         most = count if has_few else ceil_div(MERGE_BLOCKS * emit.target.card.processors, self.query_heads)
@@ -422,7 +433,7 @@ class Attention(Store):
     def _block_arguments(self, emit: Emitter, queries: TensorRef, work: PrefillWork) -> list[Argument]:
         """The fields of `PrefillArgs` in kernels/attention.cuh."""
         return [
-            emit.tensor(self.output),
+            self._output(emit),
             queries,
             emit.resident.pool.start(self.cache),
             work.entries,
