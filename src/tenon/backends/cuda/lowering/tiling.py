@@ -23,7 +23,7 @@ ANY = 1 << 30  # number of tokens
 SUMS_BYTES = 16 << 10  # a block takes more row blocks only while their sums fit in this
 BATCH_SUMS_BYTES = 24 << 10  # or for eight tokens on Hopper, where two such blocks still share a multiprocessor
 BULK_SUMS_BYTES = 96 << 10  # or for several tokens through packed weights, whose block has a multiprocessor to itself
-HELD_REGISTERS = 64  # a thread of such a block keeps its part of the input if that takes no more
+HELD_BYTES = 96 << 10  # such a block keeps an input of up to this size in its registers, if it has eight warps or more
 # Room for the shared memory that kernels declare themselves.
 MATMUL_STATIC_BYTES, ATTENTION_STATIC_BYTES = 1 << 10, 20 << 10
 
@@ -245,8 +245,11 @@ def tile_matmul(
     gemv = tokens == 1 and not like_a_batch
     input_bytes = 2 * units * layout.unit_columns if tokens == 1 else 0
     tile_sums_bytes = warps * TILE_ROWS * tokens * 4
-    bulk = packed and _suits_bulk_copies(card, tuning, parts, part_tiles, tokens, warps)
-    held = bulk and tokens > 1 and ceil_div(units, warps) * tokens <= HELD_REGISTERS
+    held_bytes = 2 * tokens * round_up(units, warps) * layout.unit_columns
+    can_hold = tokens > 1 and held_bytes <= HELD_BYTES and warps >= 8
+    keeps_up = tokens != 8 or can_hold or warps >= 16  # or each stage would wait for its input
+    bulk = packed and keeps_up and _suits_bulk_copies(card, tuning, parts, part_tiles, tokens, warps)
+    held = bulk and can_hold
 
     # Each block reads all the input, so with many tokens a warp uses it on several tiles, if that leaves enough blocks.
     row_tiles = 1 if held else {1: 1, 8: 2}.get(tokens, 4)
