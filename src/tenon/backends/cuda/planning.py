@@ -94,7 +94,7 @@ def _batch_spec(plan: Plan, program: Program, layout: CacheLayout, card: Card, t
     return BatchSpec(
         tile_tokens=max((fused.tile_block(card, tuning).tokens for fused in attentions), default=128),
         spare_splits=max(card.processors // blocks, 1),
-        split_pages=tuning.split_pages,
+        split_pages=max((_split_pages(fused, tuning) for fused in long_range), default=tuning.split_pages),
         has_full_attention=layout.has_full_attention,
         windows=layout.windows,
         slot_pages=layout.slot_pages,
@@ -104,6 +104,11 @@ def _batch_spec(plan: Plan, program: Program, layout: CacheLayout, card: Card, t
         gives_logits=program.result.outputs_only,
         stepwise=tuning.deterministic,
     )
+
+
+def _split_pages(fused: Attention, tuning: Tuning) -> int:
+    """The fewest pages that are worth a KV split. Wide heads take theirs one after another, not a warp for each."""
+    return tuning.split_pages if fused.suits_a_warp else max(tuning.split_pages // (8 if fused.cache.values else 2), 1)
 
 
 def edge_buckets(target: Target, most_rows: int, most_outputs: int, more: Sequence[int] = ()) -> list[Bucket]:

@@ -16,7 +16,7 @@ using Args = PrefillArgs;
 
 constexpr int HEAD_BLOCKS = GROUP / OWN_HEADS, BLOCKS_PER_KV_HEAD = HEAD_BLOCKS * ceil_div(TILE_TOKENS, OWN_TOKENS);
 constexpr int OWN_CHUNKS = CHUNKS / SLICES;
-constexpr int LEAST_STEPS = 4;  // that are worth a split
+constexpr int LEAST_STEPS = DIM > 256 && !PLAIN_ROWS ? 1 : 4;  // that are worth a split
 constexpr int PAGES_AHEAD = 8;
 using QkTile = Vector<float, 4>[4][32];
 constexpr int TEAM_WARPS = WARPS / TEAMS, RING_STEPS = STAGES * TEAMS;
