@@ -49,6 +49,7 @@ class Kind(NamedTuple):
     others: dict[str, int]
 
 
+# Where a router is much of a layer's bytes, there are too many layers for the L2 cache to keep all of theirs.
 KINDS = {
     "attention": Kind(
         "bf16",
@@ -62,8 +63,8 @@ KINDS = {
     ),
     "recurrent and experts": Kind(
         "q4_0",
-        {"qwen3.5-35b-a3b": 8},
-        {"qwen3-next-80b-a3b": 8, "granite-4.0-h-tiny": 10, "nemotron-3-nano-30b-a3b": 14},
+        {"qwen3.5-35b-a3b": 40},
+        {"qwen3-next-80b-a3b": 32, "granite-4.0-h-tiny": 10, "nemotron-3-nano-30b-a3b": 14},
     ),
     "latent attention and experts": Kind(
         "q4_0",
