@@ -90,10 +90,18 @@ UNTUNED = {
         "fp8_activations",
         "fp8_after_tokens",
         "fp8_expert_load",
+        "fp8_attention_rows",
         "fp8_cublas_expert_load",
     ),
-    "it lets tests reach the plain kernels, or another card's": ("fused", "fp8_wgmma", "fp8_cublas", "wgmma_attention"),
+    "it lets tests reach the plain kernels, or another card's": (
+        "fused",
+        "fp8_wgmma",
+        "fp8_cublas",
+        "wgmma_attention",
+        "f32_kernel_outputs",
+    ),
     "none of the steps that the tuner times can show it": ("large_batch_decode_warps",),
+    "it matters at the power limit, which short steps do not reach": ("fp8_cluster_rows",),
 }
 # The parameters that mean nothing for the other kind of weights.
 DENSE_ONLY = {

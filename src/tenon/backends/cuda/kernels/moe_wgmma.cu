@@ -1,10 +1,10 @@
 // The grouped GEMM through the experts of many tokens, on Hopper's WGMMA instructions. Its sums have the order, and
 // the bits, of moe_grouped_gemm.cu.
 //
-// Blocks are persistent. A work tile is one of moe_sort.cuh's groups, and two tiles of weights for each consumer warp: a
-// tile of each part, or else two neighbours. The producer warpgroup gathers the group's inputs into a ring buffer, with
-// the weights as they are stored. A consumer decodes the next chunk of weights in registers while the tensor cores
-// multiply the last, for the smallest of GROUP_SIZES that holds the group. The largest is TOKENS.
+// Blocks are persistent. A work tile is one of moe_sort.cuh's groups, and two tiles of weights for each consumer warp:
+// a tile of each part, or else two neighbours. The producer warpgroup gathers the group's inputs into a ring buffer,
+// with the weights as they are stored. A consumer decodes the next chunk of weights in registers while the tensor
+// cores multiply the last, for the smallest of GROUP_SIZES that holds the group. The largest is TOKENS.
 //
 // The input is in packed rows, as moe_pack.cu explains. If PACKED_OUTPUT, so is the output.
 #include "gemm_pipeline.cuh"
