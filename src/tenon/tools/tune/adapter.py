@@ -60,6 +60,11 @@ class BackendAdapter(ABC):
     def runner(self, selection: Selection, chunks: list[Chunk]) -> PendingResults:
         """Does all that can be done ahead, and returns the function that runs the step to its end."""
 
+    def timer(self, selection: Selection, chunks: list[Chunk]) -> Callable[[], float]:
+        """Like `runner`, but its function returns the step's seconds."""
+        run = self.runner(selection, chunks)
+        return lambda: seconds_of(run)
+
     @abstractmethod
     def spans(self, selection: Selection, chunks: list[Chunk]) -> list[Span]:
         """Runs the step with a timer on each kernel."""
@@ -78,10 +83,12 @@ class BackendAdapter(ABC):
     def ceilings(self) -> Ceilings: ...
 
 
-def timed_pair(runners: Sequence[Callable[[], object]], rng: random.Random) -> Pair:
-    seconds = [0.0, 0.0]
-    for turn in rng.sample((0, 1), 2):
-        started = time.perf_counter()
-        runners[turn]()
-        seconds[turn] = time.perf_counter() - started
+def seconds_of(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def timed_pair(timers: Sequence[Callable[[], float]], rng: random.Random) -> Pair:
+    seconds = {turn: timers[turn]() for turn in rng.sample((0, 1), 2)}
     return seconds[0], seconds[1]

@@ -144,8 +144,8 @@ class Benchmarker:
         """Times whole steps as generation runs them: with sampling, and without timers."""
         adapters = [self._adapter(variant, keep=ab_pair) for variant in ab_pair]
         tokens = adapters[0][1].timed(self._workload(bucket))  # every `Steps` numbers its pages alike
-        runners = [adapter.runner(variant, tokens) for variant, (adapter, _) in zip(ab_pair, adapters, strict=True)]
-        return _round(lambda: [timed_pair(runners, self._rng)])
+        timers = [adapter.timer(variant, tokens) for variant, (adapter, _) in zip(ab_pair, adapters, strict=True)]
+        return _round(lambda: [timed_pair(timers, self._rng)])
 
     def profiles(self, selections: Sequence[Selection]) -> list[list[Profile]]:
         """For each workload, a profile of each selection. They take turns, so that they can be compared."""

@@ -16,18 +16,28 @@ from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
 from tenon.backends.cuda.runtime.device import Device, Gemm, Launch, Type
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel
 from tenon.backends.cuda.stateful.attention import Attention
-from tenon.backends.tuned.keys import EVERY_STEP, Choice, KernelKey, Parameters, Selection, bucket_of, placement_of
+from tenon.backends.tuned.keys import (
+    EVERY_STEP,
+    PREFILL,
+    Choice,
+    KernelKey,
+    Parameters,
+    Selection,
+    bucket_of,
+    placement_of,
+)
 from tenon.core.backend import PendingResults
 from tenon.core.chunk import Chunk
 from tenon.core.ir.graph import Model
 from tenon.tools.tune import work
-from tenon.tools.tune.adapter import BackendAdapter, Outline, Span, timed_pair
+from tenon.tools.tune.adapter import BackendAdapter, Outline, Span, seconds_of, timed_pair
 from tenon.tools.tune.ratio import Pair
 from tenon.tools.tune.work import Ceilings, Work
 
 SAMPLING = KernelKey("sample", "", "", "")
 SPAN_SECONDS = 0.1
 LEAST_SHARE = 0.02  # of a step; a smaller one is mostly the profile's noise
+LEAST_SECONDS = 1e-6  # of a fused op, whatever that noise or PDL makes of it
 PEAK_RUNS = 4
 PEAK_REPEATS = 10
 TENSOR = "16-bit"
@@ -90,20 +100,34 @@ class CudaAdapter(BackendAdapter):
         self.backend.device.load([x for outline in outlines for x in outline if isinstance(x, Kernel)])
 
     def runner(self, selection: Selection, chunks: list[Chunk]) -> PendingResults:
-        return self._runner(self._choices(selection), chunks)
+        launch = self._launcher(self._choices(selection), chunks)
+        return lambda: launch()()
+
+    def timer(self, selection: Selection, chunks: list[Chunk]) -> Callable[[], float]:
+        """A short step is queued behind another, as in generation. That hides Python's part, which is the noisy one."""
+        if bucket_of(work.rows_of(chunks)) == PREFILL:
+            return super().timer(selection, chunks)
+        launch = self._launcher(self._choices(selection), chunks)
+
+        def seconds() -> float:
+            first, second = launch(), launch()
+            first()
+            return seconds_of(second)
+
+        return seconds
 
     def _choices(self, selection: Selection, launches: int | None = None, fused_ops: int | None = None) -> Choices:
         """They name every parameter of the graph, as the back end's own may not be the defaults."""
         placement = Choice({**self.weights.defaults, **placement_of(selection)})
         return Choices(selection | {(self.weights, EVERY_STEP): placement}, launches, fused_ops)
 
-    def _runner(self, wanted: Choices, chunks: list[Chunk]) -> PendingResults:
+    def _launcher(self, wanted: Choices, chunks: list[Chunk]) -> Callable[[], PendingResults]:
         """The back end knows its graphs by the identity of their choices."""
         chosen = next((x for x in self._known if vars(x) == vars(wanted)), wanted)
         if chosen is wanted:
             self._known.append(wanted)
         self.backend.capture(chunks, chosen)
-        return lambda: self.backend.launch(chunks, choices=chosen)()
+        return lambda: self.backend.launch(chunks, choices=chosen)
 
     def spans(self, selection: Selection, chunks: list[Chunk]) -> list[Span]:
         """A fused op takes what a graph that ends after it takes longer than one that ends before it.
@@ -120,17 +144,18 @@ class CudaAdapter(BackendAdapter):
         stops = {max(stop, 1) for calls in timed.values() for stop in (calls.start, calls.stop)}  # a graph has a launch
         whole = self.runner(selection, chunks)
         needed = {stop: 1 + sum(calls.stop < stop for calls in lowering.calls_of.values()) for stop in stops}
-        parts = {stop: self._runner(self._choices(selection, stop, needed[stop]), chunks) for stop in stops}
+        parts = {stop: self._launcher(self._choices(selection, stop, needed[stop]), chunks) for stop in stops}
         least = dict.fromkeys(stops, math.inf)
         end = time.monotonic() + SPAN_SECONDS
         while math.inf in least.values() or time.monotonic() < end:
-            for stop, run in parts.items():
+            for stop, launch in parts.items():
                 whole()  # pushes the first layers' weights out of the cache
                 started = time.perf_counter()
-                run()
+                launch()()
                 least[stop] = min(least[stop], time.perf_counter() - started)
         seconds = {
-            kernel_key: max(least[calls.stop] - least[max(calls.start, 1)], 1e-7) for kernel_key, calls in timed.items()
+            kernel_key: max(least[calls.stop] - least[max(calls.start, 1)], LEAST_SECONDS)
+            for kernel_key, calls in timed.items()
         }
         spans = [
             Span(kernel_key := choices.key_of(fused), seconds[kernel_key], self._work(fused, chunks))
@@ -148,7 +173,7 @@ class CudaAdapter(BackendAdapter):
         """Times whole steps, less the share that the other kernels had in the profile."""
         if (bucket := bucket_of(work.rows_of(chunks))) not in self._shares:
             self.spans(ab_pair[0], chunks)
-        pair = timed_pair([self.runner(variant, chunks) for variant in ab_pair], rng)
+        pair = timed_pair([self.timer(variant, chunks) for variant in ab_pair], rng)
         share = statistics.median(shares[kernel_key] for shares in self._shares[bucket])
         others = min(pair) * (1 - max(share, LEAST_SHARE))
         return [(pair[0] - others, pair[1] - others)]
