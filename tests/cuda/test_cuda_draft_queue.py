@@ -6,10 +6,13 @@ from unittest import mock
 import pytest
 import test_cuda_engine
 import tiny
-from internals import speculator_of
+from internals import prepared, speculator_of
 from platforms import cases, open_llm
 from scripted_drafts import always_draft
+from test_cuda_sampling import Rising
 from test_separate_drafters import MAIN_KINDS, published
+
+from tenon.core.sampling import Sampler
 
 SEPARATE = dict(zip(("dflash", "dflash2", "dense dspark", "eagle3"), MAIN_KINDS, strict=True))
 OWN = "qwen3.5", "dspark", "inkling", "gemma-4"
@@ -83,3 +86,18 @@ def test_lengths_may_change_and_other_requests_come_and_go(platform, name, tmp_p
         replies = [[*stream][-1].completion, other]
     assert replies[0].accepted_tokens > 20
     test_cuda_engine.assert_follow_reference(arguments["model"], prompts, replies)
+
+
+@pytest.mark.parametrize(("platform", "name"), [EMULATED, *cases("dflash", quick=[])])
+def test_a_grammars_drafts_pass_through_the_host(platform, name, tmp_path):
+    def reply(llm):
+        request = (handle := prepared(llm, tiny.ids(5), max_tokens=12, **OPTIONS))._request
+        request.sampler = Sampler(request.sampler.settings, [], tiny.VOCAB, Rising(tiny.VOCAB))
+        return llm._runtime.complete([handle])[0]
+
+    with open_llm(platform, deterministic=True, **arguments_of(name, tmp_path)) as llm:
+        always_draft(llm._runtime.engine)
+        drafted = reply(llm)
+        speculator_of(llm._runtime.engine).policy.is_due = lambda rows, spare: False
+        plain = reply(llm)
+    assert drafted.accepted_tokens and not plain.drafted_tokens and drafted.logprobs == plain.logprobs

@@ -1,6 +1,7 @@
 """The sampling kernels choose the reference's tokens from the same logits."""
 
 import contextlib
+import copy
 import itertools
 from unittest import mock
 
@@ -172,6 +173,9 @@ class Rising:
 
     def consume(self, token):
         self.last = token
+
+    def copy(self):
+        return copy.copy(self)
 
     def mask(self):
         ahead = np.arange(round_up(self.vocab, 32)) - self.last
