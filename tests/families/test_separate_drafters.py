@@ -20,7 +20,8 @@ from tenon.load.model import load_model
 from tenon.models.drafters.family import SHAPES
 
 MAIN_KINDS = drafters.DFlash, drafters.DFlash2, drafters.DSpark, drafters.Eagle3
-VARIANTS = drafters.DeepSeeksDFlash, drafters.SpeculatorsEagle31, drafters.DeepSeeksEagle3
+OF_GEMMA = drafters.GemmaDSpark, drafters.GemmaEagle3
+VARIANTS = drafters.DeepSeeksDFlash, drafters.SpeculatorsEagle31, drafters.DeepSeeksEagle3, *OF_GEMMA
 OPTIONS = {"max_tokens": 30, "ignore_eos": True, "logprobs": 2, "temperature": 1, "seed": 1}
 
 
@@ -59,7 +60,7 @@ def test_the_logits_are_those_of_torch(kind, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5", "gemma-3"])
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5", "gemma-4"])
 def test_a_family_needs_no_code_for_them(family, tmp_path):
     class Early(drafters.DFlash):
         outputs = 0, 1
@@ -68,7 +69,7 @@ def test_a_family_needs_no_code_for_them(family, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", MAIN_KINDS)
+@pytest.mark.parametrize("kind", [*MAIN_KINDS, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in OF_GEMMA)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_replies_keep_their_bits_and_proposals_are_the_references(kind, device, tmp_path):
     _, arguments = published(kind, tmp_path)

@@ -11,6 +11,15 @@ LAYER = {
     "hidden_size": WIDTH, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": DIM,
     "intermediate_size": INNER, "rms_norm_eps": EPS, "rope_theta": THETA, "vocab_size": tiny.VOCAB,
 }  # fmt: skip
+GEMMA_LAYER = {
+    "model_type": "gemma4_unified_text", "global_head_dim": 2 * DIM, "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True, "final_logit_softcapping": 2, "hidden_activation": "gelu_pytorch_tanh",
+    "enable_moe_block": False, "hidden_size_per_layer_input": 0, "sliding_window": 8, "rope_theta": None,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": THETA},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 10},
+    },
+}  # fmt: skip
 MASK = 7
 
 
@@ -59,6 +68,14 @@ class Drafter:
         weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
         return self.linear(f"{name}.o_proj", torch.einsum("hqk,khd->qhd", weights, v).flatten(1), WIDTH)
 
+    def finish(self, name, x, attended):
+        x = x + attended
+        normed = self.norm(f"{name}.post_attention_layernorm", x)
+        return x + self.sublayer(f"{name}.mlp_conv", lambda y: self.mlp(name, y), normed)
+
+    def sublayer(self, name, function, x):
+        return function(x)
+
     def inputs_of_layers(self, ids, layers):
         """The target's, side by side, for all but the newest token."""
         states = self.target(torch.tensor([ids]), output_hidden_states=True).hidden_states
@@ -82,9 +99,6 @@ class DFlash(Drafter):
     def settings(self, own):
         return {"architectures": ["DFlashDraftModel"], "block_size": self.rows, "dflash_config": own}
 
-    def sublayer(self, name, function, x):
-        return function(x)
-
     def block(self, ids):
         features = self.inputs_of_layers(ids, [layer + 1 for layer in self.outputs])
         context = self.norm("hidden_norm", self.linear("fc", features, WIDTH))
@@ -97,9 +111,8 @@ class DFlash(Drafter):
             def attention(y, name=name, visible=visible):
                 return self.attention(name, y, torch.cat([context, y]), visible, qk_norm=True)
 
-            x = x + self.sublayer(f"{name}.attention_conv", attention, self.norm(f"{name}.input_layernorm", x))
-            normed = self.norm(f"{name}.post_attention_layernorm", x)
-            x = x + self.sublayer(f"{name}.mlp_conv", lambda y, name=name: self.mlp(name, y), normed)
+            attended = self.sublayer(f"{name}.attention_conv", attention, self.norm(f"{name}.input_layernorm", x))
+            x = self.finish(name, x, attended)
         return self.norm("norm", x)[self.first_row :]
 
     def logits(self, ids, drafted):
@@ -198,8 +211,7 @@ class Eagle3(Drafter):
             normed = self.norm(f"{name}.hidden_norm", features)
             both = torch.cat([self.norm(f"{name}.input_layernorm", self.embed(ids[1:] + drafted[:count])), normed], -1)
             attended = self.attention(name, both[-1:], both, torch.tensor(True), self.qk_norm)
-            x = (features if self.is_plain else normed)[-1:] + attended
-            x = x + self.mlp(name, self.norm(f"{name}.post_attention_layernorm", x))
+            x = self.finish(name, (features if self.is_plain else normed)[-1:], attended)
             yield self.head(self.norm("norm", x)[0])
             features = torch.cat([features, x if self.is_plain else self.norm("norm", x)])
 
@@ -222,3 +234,46 @@ class DeepSeeksEagle3(Eagle3):
 
     def settings(self, layer):
         return layer | {"architectures": ["Qwen3Eagle3Model"], "model_type": "qwen3", "target_layer_ids": [0, 2]}
+
+
+class GemmaLayers:
+    """Gemma 4's global layers: one wide head whose keys are its values too, a quarter of it rotated, and more norms."""
+
+    def attention(self, name, x, sources, visible, qk_norm):
+        name, dim = f"{name}.self_attn", 2 * DIM
+        q = self.norm(f"{name}.q_norm", self.linear(f"{name}.q_proj", x, HEADS * dim).view(len(x), HEADS, dim))
+        both = self.linear(f"{name}.k_proj", sources, dim)
+        k, v = self.norm(f"{name}.k_norm", both[:, None]), torch.nn.functional.rms_norm(both, [dim], eps=EPS)
+        pairs = torch.arange(dim // 2)
+        angles = torch.arange(len(sources))[:, None, None] * THETA ** -(2 * pairs / dim) * (pairs < dim // 8)
+        q, k = (torch.complex(*y.chunk(2, -1)) * torch.exp(1j * angles[-len(y) :]) for y in (q, k))
+        weights = torch.einsum("qhd,kd->hqk", q, k[:, 0].conj()).real.masked_fill(~visible, -torch.inf).softmax(-1)
+        return self.linear(f"{name}.o_proj", torch.einsum("hqk,kd->qhd", weights, v).flatten(1), WIDTH)
+
+    def finish(self, name, x, attended):
+        x = x + self.norm(f"{name}.post_attention_layernorm", attended)
+        y = self.norm(f"{name}.pre_feedforward_layernorm", x)
+        gate, up = (self.linear(f"{name}.mlp.{part}_proj", y, INNER) for part in ("gate", "up"))
+        y = self.linear(f"{name}.mlp.down_proj", torch.nn.functional.gelu(gate, approximate="tanh") * up, WIDTH)
+        return (x + self.norm(f"{name}.post_feedforward_layernorm", y)) * self.tensor(f"{name}.layer_scalar", 1, mean=1)
+
+    def embed(self, ids):
+        return WIDTH**0.5 * super().embed(ids)
+
+
+class GemmaDSpark(GemmaLayers, DSpark):
+    def settings(self, own):
+        return super().settings(own) | GEMMA_LAYER | {"architectures": ["Gemma4DSparkModel"]}
+
+    def corrected(self, logits, row, before):
+        logits = super().corrected(2 * torch.tanh(logits / 2), row, before)
+        self.tensors["embed_tokens.weight"] = self.target.get_input_embeddings().weight
+        return logits
+
+
+class GemmaEagle3(GemmaLayers, DeepSeeksEagle3):
+    def settings(self, layer):
+        return super().settings(layer) | GEMMA_LAYER | {"architectures": ["Gemma4Eagle3Model"]}
+
+    def head(self, x):
+        return 2 * torch.tanh(super().head(x) / 2)

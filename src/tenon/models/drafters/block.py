@@ -8,13 +8,14 @@ through the block token by token, with a correction of low rank (see corrections
 from collections.abc import Callable
 
 from tenon.core.ir import ops
-from tenon.core.ir.formula import Formula, tanh, where
+from tenon.core.ir.formula import Formula, where
 from tenon.core.ir.graph import DraftModule, DraftRun, Model, Value
 from tenon.core.kv_cache.spec import CacheSpec, ConvState
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 from tenon.models.common import layers, rotary
 from tenon.models.common.source import Config, Tensors
+from tenon.models.drafters import gemma
 from tenon.models.drafters.corrections import Correction, candidate_selector, markov_head
 from tenon.models.drafters.target import Target
 
@@ -36,14 +37,13 @@ def attach_block_drafter(config: Config, tensors: Tensors, model: Model, max_dra
     project = layers.linear(tensors, "mtp.fc", len(taps) * target.width, hidden)
     context_norm = layers.rms_norm(config, tensors, "mtp.hidden_norm", hidden)
     states: list[CacheSpec] = []
-    rope = rotary.rotation(config, tensors, layers.head_dim(config))
-    attentions = [_attention(config, tensors, index, rope, states) for index in range(count)]
+    attentions = [_attention(config, tensors, index, states) for index in range(count)]
     row_before = _row_before(hidden, mask_token, states) if kind == "dflash2" else None
     blocks = [
         _block(config, tensors, f"mtp.layers.{i}", attention, row_before) for i, attention in enumerate(attentions)
     ]
     norm = layers.rms_norm(config, tensors, "mtp.norm", hidden)
-    embed, lm_head = _embedding_and_head(config, target)
+    embed, lm_head = target.embedding(hidden), target.head(hidden)
     correction: Correction | None = None
     if kind == "dflash2":
         correction = candidate_selector(config, tensors, states)
@@ -83,11 +83,13 @@ def _spread(count: int, model_layers: int) -> list[int]:
     return [round(1 + index * (model_layers - 4) / (count - 1)) for index in range(count)]
 
 
-def _attention(
-    config: Config, tensors: Tensors, index: int, rope: ops.Rope, states: list[CacheSpec]
-) -> layers.Attention:
+def _attention(config: Config, tensors: Tensors, index: int, states: list[CacheSpec]) -> layers.Layer:
     """A layer's attention. One with a sliding window is causal within the block, unless the config says otherwise."""
+    if gemma.MARK in config:
+        hidden = config.count("hidden_size")
+        return gemma.attention(config, tensors, f"mtp.layers.{index}", states, ops.Mask.BIDIRECTIONAL, 0, hidden)
     cache = layers.kv_cache(config, layers.window(config, index, sliding=False))
+    rope = rotary.rotation(config, tensors, cache.dim)
     states.append(cache)
     is_causal = config.flag("is_causal", config.flag("causal", cache.window is not None))
     mask = ops.Mask.CAUSAL if is_causal else ops.Mask.BIDIRECTIONAL
@@ -99,6 +101,9 @@ def _block(
     config: Config, tensors: Tensors, name: str, attention: layers.Layer, row_before: Sublayer | None
 ) -> Sublayer:
     """A transformer block. With `row_before`, each of its sublayers lies between two convolutions."""
+    if gemma.MARK in config:
+        norm, finish = gemma.block(config, tensors, name)
+        return lambda x, tokens: finish(x, attention(norm(x)))
     hidden, mlp = config.count("hidden_size"), layers.swiglu(config, tensors, f"{name}.mlp")
     if row_before is None:
         plain = layers.block(config, tensors, name, attention, mlp)
@@ -148,22 +153,3 @@ def _convolved(config: Config, tensors: Tensors, name: str, sublayer: layers.Lay
         return convolve(sublayer(convolve(x, tokens, offsets, 0)), tokens, offsets, taps)
 
     return forward
-
-
-def _embedding_and_head(config: Config, target: Target) -> tuple[layers.Layer, layers.Layer]:
-    hidden = config.count("hidden_size")
-    table, head = target.embedding(hidden), target.head(hidden)
-    scale, multiplier = config.number("input_embedding_scale", 1), config.number("output_multiplier", 1)
-    cap = config.number("final_logit_softcapping", 0, low=0)
-
-    def embed(tokens: Value) -> Value:
-        x = ops.embed(tokens, table)
-        return x if scale == 1 else ops.rowwise(lambda x: x * scale, x)
-
-    def lm_head(x: Value) -> Value:
-        logits = ops.linear(x, head)
-        if cap:
-            return ops.rowwise(lambda x: cap * tanh(x * (multiplier / cap)), logits)
-        return logits if multiplier == 1 else ops.rowwise(lambda x: x * multiplier, logits)
-
-    return embed, lm_head

@@ -15,6 +15,7 @@ from tenon.errors import TenonError
 from tenon.formats.weight import Weight
 from tenon.models.common import layers, rotary
 from tenon.models.common.source import Config, Tensors
+from tenon.models.drafters import gemma
 from tenon.models.drafters.corrections import IMPOSSIBLE
 from tenon.models.drafters.target import Target
 
@@ -28,28 +29,24 @@ def attach_eagle3(config: Config, tensors: Tensors, model: Model, max_drafts: in
     hidden, name = config.count("hidden_size"), "mtp.layers.0"
     taps = target.outputs_of(_tapped_layers(config, target.layers))
     feature_of = _projection(config, tensors, len(taps), target.width)
-    table = target.embedding(hidden)
-    embedding_norm, feature_norm, mlp_norm = (
-        layers.rms_norm(config, tensors, f"{name}.{norm}", hidden)
-        for norm in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-    )
-    cache = layers.kv_cache(config, layers.window(config, 0, sliding=False))
-    rope = rotary.rotation(config, tensors, cache.dim)
-    has_qk_norm = f"{name}.self_attn.q_norm.weight" in tensors
-    attention = layers.attention(
-        config, tensors, f"{name}.self_attn", cache, rope, qk_norm=has_qk_norm, first=1, inputs=2 * hidden
-    )
-    mlp = layers.swiglu(config, tensors, f"{name}.mlp")
+    embed = target.embedding(hidden)
+    states: list[CacheSpec] = []
+    if gemma.MARK in config:
+        attention = gemma.attention(config, tensors, name, states, ops.Mask.CAUSAL, first=1, inputs=2 * hidden)
+        embedding_norm, finish = gemma.block(config, tensors, name)
+    else:
+        attention = _attention(config, tensors, name, states)
+        embedding_norm, finish = _block(config, tensors, name)
+    feature_norm = layers.rms_norm(config, tensors, f"{name}.hidden_norm", hidden)
     norm = layers.rms_norm(config, tensors, "mtp.norm", hidden)
     lm_head = _head(config, tensors, target)
     norms_residual, norms_output = config.flag("norm_before_residual"), config.flag("norm_output")
-    last_feature = ConvState(hidden, 1)
+    states.append(last_feature := ConvState(hidden, 1))
 
     def advance(feature: Value, tokens: Value) -> Value:
         normed = feature_norm(feature)
-        attended = attention(ops.concat(embedding_norm(ops.embed(tokens, table)), normed))
-        x = ops.add(normed if norms_residual else feature, attended)
-        return ops.add(x, mlp(mlp_norm(x)))
+        attended = attention(ops.concat(embedding_norm(embed(tokens)), normed))
+        return finish(normed if norms_residual else feature, attended)
 
     def keep_context(outputs: list[Value], tokens: Value) -> None:
         advance(ops.delay(feature_of(outputs), last_feature), tokens)  # for its keys and values: tracing drops the rest
@@ -61,8 +58,30 @@ def attach_eagle3(config: Config, tensors: Tensors, model: Model, max_drafts: in
         return lm_head(ops.select_outputs(y))
 
     module = DraftModule("eagle3", lambda tokens: [DraftRun("draft", tokens[-1:], offset=len(tokens) - 1)])
-    states: list[CacheSpec] = [cache, last_feature]
     return target.with_drafter(taps, keep_context, states, {"draft": draft}, module, max_drafts or DEFAULT_DRAFTS)
+
+
+def _attention(config: Config, tensors: Tensors, name: str, states: list[CacheSpec]) -> layers.Layer:
+    states.append(cache := layers.kv_cache(config, layers.window(config, 0, sliding=False)))
+    rope = rotary.rotation(config, tensors, cache.dim)
+    name, inputs = f"{name}.self_attn", 2 * config.count("hidden_size")
+    has_qk_norm = f"{name}.q_norm.weight" in tensors
+    return layers.attention(config, tensors, name, cache, rope, qk_norm=has_qk_norm, first=1, inputs=inputs)
+
+
+def _block(config: Config, tensors: Tensors, name: str) -> tuple[layers.Layer, Callable[[Value, Value], Value]]:
+    """The block's input norm, and what makes its output of the residual and the attention's output."""
+    input_norm, mlp_norm = (
+        layers.rms_norm(config, tensors, f"{name}.{norm}", config.count("hidden_size"))
+        for norm in ("input_layernorm", "post_attention_layernorm")
+    )
+    mlp = layers.swiglu(config, tensors, f"{name}.mlp")
+
+    def finish(x: Value, attended: Value) -> Value:
+        x = ops.add(x, attended)
+        return ops.add(x, mlp(mlp_norm(x)))
+
+    return input_norm, finish
 
 
 def _tapped_layers(config: Config, model_layers: int) -> list[int]:
@@ -103,8 +122,7 @@ def _head(config: Config, tensors: Tensors, target: Target) -> layers.Layer:
     tensors.ignore_all("mtp.t2d")  # which tokens d2t leads to
     if count == target.vocab:
         tensors.ignore_all("mtp.d2t")
-        whole = target.head(hidden)
-        return lambda x: ops.linear(x, whole)
+        return target.head(hidden)
     head = tensors.matrix("mtp.lm_head.weight", count, hidden)
     ids = np.arange(count) + target.integers("mtp.d2t", count)
     if ids.min() < 0 or ids.max() >= target.vocab:

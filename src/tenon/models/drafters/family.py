@@ -8,6 +8,7 @@ import numpy as np
 from tenon.formats.weight import Weight
 from tenon.models.common.family import DRAFTER, Family, join_fp8, renamed
 from tenon.models.common.source import Config, Weights
+from tenon.models.drafters import gemma
 from tenon.models.drafters.block import attach_block_drafter
 from tenon.models.drafters.eagle3 import attach_eagle3
 
@@ -15,6 +16,7 @@ KINDS = {
     "DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2", "Qwen3DSparkModel": "dspark",
     "LlamaForCausalLMEagle3": "eagle3", "Eagle3LlamaForCausalLM": "eagle3", "Eagle3Speculator": "eagle3",
     "Eagle3DraftModel": "eagle3", "Qwen3Eagle3Model": "eagle3",
+    "Gemma4DSparkModel": "dspark", "Gemma4Eagle3Model": "eagle3",
 }  # fmt: skip
 SECTIONS = "transformer_layer_config", "dflash_config", "eagle_config"
 NAMES = {r"^(model\.)?": DRAFTER, r"\.midlayer\.": ".layers.0.", r"(?<=_codebook)\.weight$": ""}
@@ -31,7 +33,8 @@ def recognised(config: Config) -> Config:
     settings |= config.settings
     for section in SECTIONS:
         settings |= config.section(section).settings
-    return Config(settings | {"model_type": kind})
+    config = Config(settings | {"model_type": kind})
+    return gemma.with_defaults(config) if name.startswith("Gemma4") else config
 
 
 def respell(config: Config, weights: Weights) -> Weights:
@@ -75,5 +78,8 @@ DRAFTERS = Family(
         "use_cache", "use_sliding_window", "sliding_window", "max_window_layers", "num_anchors", "ttt_length",
         "step_loss_decay", "draft_num_hidden_layers", "target_model_name_or_path", "speculators_config",
         "speculators_model_type", "embed_requires_grad", "has_no_defaults_at_init", "enable_confidence_head",
+        "target_model_type", "target_text_model_type", "layer_types", "head_dim", "num_kv_shared_layers",
+        "hidden_size_per_layer_input", "vocab_size_per_layer_input", "use_bidirectional_attention",
+        "use_double_wide_mlp", "num_experts", "top_k_experts", "moe_intermediate_size",
     ),
 )  # fmt: skip

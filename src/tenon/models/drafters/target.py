@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from tenon.core.hooks import taps_of
 from tenon.core.ir import ops
+from tenon.core.ir.formula import tanh
 from tenon.core.ir.graph import DraftModule, Forward, Model, Value, draft_passes, trace
 from tenon.core.kv_cache.spec import CacheSpec
 from tenon.errors import TenonError
 from tenon.formats.weight import Weight
+from tenon.models.common.layers import Layer
 from tenon.models.common.source import Config, Tensors
 
 REMEDY = "Use a drafter that was published for this model."
@@ -25,6 +27,7 @@ class Target:
 
     def __init__(self, model: Model, config: Config, tensors: Tensors) -> None:
         self._model = model
+        self._config = config
         self._tensors = tensors
         self._left_out: list[Weight] = []  # of the drafter's
         self._taps = taps_of(model)
@@ -52,13 +55,26 @@ class Target:
             )
         return taps
 
-    def embedding(self, columns: int) -> Weight:
-        return self._table("mtp.embed_tokens.weight", self._embedding, columns)
+    def embedding(self, columns: int) -> Layer:
+        table = self._table("mtp.embed_tokens.weight", self._embedding, columns)
+        if (scale := self._config.number("input_embedding_scale", 1)) == 1:
+            return lambda tokens: ops.embed(tokens, table)
+        return lambda tokens: ops.rowwise(lambda x: x * scale, ops.embed(tokens, table))
 
-    def head(self, columns: int) -> Weight:
+    def head(self, columns: int) -> Layer:
         """The drafter's LM head. It is a large part of what a draft reads, so the model's is rounded for it."""
         head = self._table("mtp.lm_head.weight", self._head, columns)
-        return self._tensors.copy_of(head) if head is self._head else head
+        head = self._tensors.copy_of(head) if head is self._head else head
+        multiplier = self._config.number("output_multiplier", 1)
+        cap = self._config.number("final_logit_softcapping", 0, low=0)
+
+        def lm_head(x: Value) -> Value:
+            logits = ops.linear(x, head)
+            if cap:
+                return ops.rowwise(lambda x: cap * tanh(x * (multiplier / cap)), logits)
+            return logits if multiplier == 1 else ops.rowwise(lambda x: x * multiplier, logits)
+
+        return lm_head
 
     def _table(self, name: str, theirs: Weight, columns: int) -> Weight:
         """The drafter's embedding or LM head, or else the model's: most files have none, or only a copy of that."""

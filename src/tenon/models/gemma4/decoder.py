@@ -87,8 +87,8 @@ def make_blocks(
             raise TenonError(f"The model's num_kv_shared_layers leaves layer {index} no keys. Check its config.")
         name = f"model.layers.{index}.self_attn"
         mask = local_mask if cache.window else ops.Mask.CAUSAL
-        attention = _attention(config, tensors, name, cache, ropes[kind], stores_kv=stores_kv, mask=mask)
-        blocks.append(_block(config, tensors, index, attention, is_global=not cache.window, stores_kv=stores_kv))
+        attend = attention(config, tensors, name, cache, ropes[kind], stores_kv=stores_kv, mask=mask)
+        blocks.append(_block(config, tensors, index, attend, is_global=not cache.window, stores_kv=stores_kv))
     return blocks
 
 
@@ -142,20 +142,30 @@ def _layer_config(config: Config, index: int, is_global: bool) -> Config:
     return Config(config.settings | changes)
 
 
-def _attention(
-    config: Config, tensors: Tensors, name: str, cache: Paged, rope: ops.Rope, *, stores_kv: bool, mask: ops.Mask
+def attention(
+    config: Config,
+    tensors: Tensors,
+    name: str,
+    cache: Paged,
+    rope: ops.Rope,
+    *,
+    stores_kv: bool,
+    mask: ops.Mask,
+    first: int = 0,
+    inputs: int | None = None,
 ) -> layers.Layer:
+    """`first` and `inputs` are as for `layers.attention`."""
     hidden, dim = config.count("hidden_size"), cache.dim
     biased = config.flag("attention_bias")
     queries, keys = layers.query_heads(config, cache.heads) * dim, cache.heads * dim
-    query = layers.linear(tensors, f"{name}.q_proj", hidden, queries, biased)
+    query = layers.linear(tensors, f"{name}.q_proj", inputs or hidden, queries, biased)
     query_norm = layers.rms_norm(config, tensors, f"{name}.q_norm", dim)
     out = layers.linear(tensors, f"{name}.o_proj", queries, hidden, biased)
     if stores_kv:
-        key = layers.linear(tensors, f"{name}.k_proj", hidden, keys, biased)
+        key = layers.linear(tensors, f"{name}.k_proj", inputs or hidden, keys, biased)
         key_norm = layers.rms_norm(config, tensors, f"{name}.k_norm", dim)
         has_values = cache.window or not config.flag("attention_k_eq_v")
-        value = layers.linear(tensors, f"{name}.v_proj", hidden, keys, biased) if has_values else None
+        value = layers.linear(tensors, f"{name}.v_proj", inputs or hidden, keys, biased) if has_values else None
         ones, eps = layers.constant(1, dim), layers.norm_eps(config)
     else:
         for unused in "k_proj", "v_proj", "k_norm":  # the published files have them all the same
@@ -167,7 +177,7 @@ def _attention(
             k = key(x)
             v = value(x) if value else k
             ops.store(cache, ops.rope(key_norm(k), rope), ops.rms_norm(v, ones, eps))
-        y = ops.attend(ops.rope(query_norm(q), rope), cache, scale=1.0, mask=mask)
+        y = ops.attend(ops.rope(query_norm(q), rope), cache, scale=1.0, mask=mask, first=first)
         return out(layers.tapped_heads(y, name))
 
     return forward
