@@ -139,6 +139,26 @@ def test_a_scale_or_a_norm_of_all_the_heads_takes_no_launch(platform, name):
         assert error(*both.follow(steps)) < F16
 
 
+@pytest.mark.parametrize(("platform", "dim"), cases(32, 48, quick=(), gpu_only=[48]))
+def test_attention_adds_the_biases_that_cublas_leaves(platform, dim, monkeypatch):
+    monkeypatch.setattr("tenon.backends.cuda.lowering.launches.MAX_SMALL_STEP_ROWS", 16)
+    table, cache, rope = random_f16(TOKENS, 64, 0), Paged(1, dim), rotation(dim)
+    weights = [random_f16(heads * dim, 64, seed, 1 / 8) for seed, heads in enumerate((2, 1, 1), 1)]
+    biases = [random_vector(weight.rows, seed) for seed, weight in enumerate(weights)]
+
+    def forward(tokens):
+        x = ops.embed(tokens, table)
+        q, k, v = (ops.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        ops.store(cache, ops.rope(k, rope), v)
+        return ops.select_outputs(ops.attend(ops.rope(q, rope), cache, dim**-0.5))
+
+    steps, tuning = [(30, 2), (1, 31)], Tuning(mma_dense_tokens=8, wgmma_dense_tokens=0)
+    with sequences(platform, model_of(forward, [cache], 2 * dim), lengths_of(steps), tuning=tuning, card=CARD) as both:
+        launches = both.cuda.lowering([both.chunk(0, 32)], both.cuda.choices).launches(0)
+        assert [getattr(launch.work, "name", "cublas") for launch in launches[:3]] == ["embed", "cublas", "store_kv"]
+        assert error(*both.follow(steps)) < F16
+
+
 @pytest.mark.parametrize(("platform", "name"), cases(*SHAPES, quick=[]))
 def test_long_contexts_have_kv_splits(platform, name):
     prefills = [(700, 30, 1), (1, 1, 1)] if name == "deepseek" else LONG  # the reference is slow for so many heads

@@ -11,15 +11,25 @@ constexpr float NO_SCORE = -1e30f;                                    // finite,
 // The outputs of the projections, and what finishes their heads.
 struct QkvInputs {
     const void* of[3];      // queries if HAS_QUERIES; keys and values if HAS_KEYS
+    const float* biases[3];  // where BIASED says that the matmul has left its bias to be added
     const float* norms[3];  // where NORMED says that each head has one, or SPANNED that all heads share one
     const float* query_scales;  // one for each row, unless QUERY_SCALE_STRIDE is 0
     const float *frequencies, *axes;
     const int* mrope_positions;  // if MROPE: where each row's M-RoPE positions are in `token_inputs`, or -1
     const float* token_inputs;
 
+    // N neighbouring outputs of a projection.
+    template <int N> INLINE Vector<float, N> projected(int which, i64 row, int column) const {
+        auto values = load_values<N>(Type(INPUTS[which]), of[which], row * INPUT_STRIDES[which] + column);
+        if (!BIASED[which]) return values;
+        const auto bias = load_values<N>(F32, biases[which], column);
+        UNROLL for (int i = 0; i < N; i++) values.at[i] += bias.at[i];
+        return values;
+    }
+
     // With the weight of a norm that spans the heads. Its factor is in `scales`.
     INLINE float load(int which, i64 row, int column) const {
-        const float value = load_value(Type(INPUTS[which]), of[which], row * INPUT_STRIDES[which] + column);
+        const float value = projected<1>(which, row, column).at[0];
         return SPANNED[which] ? value * norms[which][column] : value;
     }
 
@@ -39,8 +49,7 @@ struct QkvInputs {
             };
             for_pieces([&](int which, int piece, float& own) {
                 const int column = piece * PIECE + lane_index() * 8;
-                const i64 index = row * INPUT_STRIDES[which] + smaller(column, WIDTHS[which] - 8);
-                UNROLL for (float x : load_values<8>(Type(INPUTS[which]), of[which], index).at) own += x * x;
+                UNROLL for (float x : projected<8>(which, row, smaller(column, WIDTHS[which] - 8)).at) own += x * x;
                 own = column < WIDTHS[which] ? own : 0;
             });
             for_pieces([&](int which, int piece, float own) {

@@ -36,8 +36,7 @@ struct Row {
 INLINE void store_across(const Args& args, const Row& row) {
     const int first = (warp_index() * 32 + blockIdx.x % 32) * 8;
     for (int column = first; row.page >= 0 && column < KV_HEADS * DIM; column += WARPS * 32 * 8) {
-        const i64 index = row.index * INPUT_STRIDES[2] + column;
-        const auto values = load_values<8>(Type(INPUTS[2]), args.qkv.of[2], index);
+        const auto values = args.qkv.projected<8>(2, row.index, column);
         u8* const to = args.cache + page_offset(row.page, column / DIM);
         UNROLL for (int i = 0; i < 8; i++)
             store_cached(to, true, row.position % PAGE_TOKENS, column % DIM + i, values.at[i]);
@@ -48,9 +47,7 @@ INLINE void store_across(const Args& args, const Row& row) {
 INLINE void store_normed_across(const Args& args, const Row& row) {
     __shared__ float of_warp[ceil_div(KV_HEADS, 32)][WARPS][32];
     for (int head = blockIdx.x % 32; head < KV_HEADS; head += 32) {
-        const auto load = [&](int column) {
-            return load_values<8>(Type(INPUTS[2]), args.qkv.of[2], row.index * INPUT_STRIDES[2] + head * DIM + column);
-        };
+        const auto load = [&](int column) { return args.qkv.projected<8>(2, row.index, head * DIM + column); };
         float own = 0, squares = 0;
         _Pragma("unroll 4") for (int column = warp_index() * 8; column < DIM; column += WARPS * 8)
             UNROLL for (float value : load(column).at) own += value * value;
@@ -88,8 +85,7 @@ INLINE void finish_octets(const QkvInputs& from, i64 row, int head, float scale,
     const int octets[2] = {ADJACENT ? 2 * own : own, ADJACENT ? 2 * own + 1 : own + HEAD_LANES};
     Vector<float, 8> values[2];
     UNROLL for (int side = 0; side < 2; side++)
-        values[side] = load_values<8>(Type(INPUTS[WHICH]), from.of[WHICH],
-                                      row * INPUT_STRIDES[WHICH] + head * DIM + octets[side] * 8);
+        values[side] = from.projected<8>(WHICH, row, head * DIM + octets[side] * 8);
     const auto at = [&](int i) -> float& { return values[i / 8].at[i % 8]; };
     const auto of_pair = [&](int pair, int side) -> float& { return at(ADJACENT ? 2 * pair + side : pair + 8 * side); };
     if (SPANNED[WHICH]) {

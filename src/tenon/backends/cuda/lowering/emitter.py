@@ -38,13 +38,14 @@ class TensorRef:
     type: Type = Type.F32
     stride: int = 0  # in values; 0 for a vector that all rows share
     rows: int = 0  # only of FP8_LINES, whose layout depends on them
+    bias: int = 0  # the address of a vector that readers must add to each row: see `StatefulOp.adds_bias`
 
     def with_scales(self) -> tuple["Argument", "Argument", int]:
         """The arguments for a kernel's `Fp8Rows`."""
         return self, self.from_column(self.rows * self.stride) if self.rows else 0, self.rows
 
     def from_column(self, column: int) -> "TensorRef":
-        return replace(self, offset=self.offset + column * self.type.size)
+        return replace(self, offset=self.offset + column * self.type.size, bias=self.bias and self.bias + 4 * column)
 
 
 Argument = int | TensorRef
@@ -151,6 +152,10 @@ class StatefulOp(FusedOp):
     def mapped_buffer(self) -> str | None:
         """The name of the mapped buffer through which this op's output passes, if any."""
         return None
+
+    def adds_bias(self, value: Value) -> bool:
+        """Whether this op can add the bias of one of its inputs, which spares a pass after cuBLAS."""
+        return False
 
     @abstractmethod
     def lower(self, emit: "RowEmitter") -> None: ...

@@ -20,7 +20,14 @@ from tenon.backends.cuda.fusion.row_ops import (
     width_of,
 )
 from tenon.backends.cuda.lowering.bf16x3 import lower_bf16x3, takes_bf16x3
-from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Argument, StatefulOp, TensorRef, norm_constants
+from tenon.backends.cuda.lowering.emitter import (
+    MAX_SMALL_STEP_ROWS,
+    ROW_THREADS,
+    Argument,
+    StatefulOp,
+    TensorRef,
+    norm_constants,
+)
 from tenon.backends.cuda.lowering.fp8_matmul import lower_cublas_fp8_matmul, lower_fp8_matmul
 from tenon.backends.cuda.lowering.fp8_tiling import takes_cublas_fp8
 from tenon.backends.cuda.lowering.gemv_registers import fits_registers, lower_gemv_registers
@@ -408,8 +415,26 @@ class Lowering(RowEmitter):
             return output
         return self.buffer(self.rows(fused.output), fused.parts * padded(fused.output.width), written)
 
+    def _leaves_bias_to_readers(self, fused: Matmul) -> bool:
+        """Only in a large step, as the readers then need kernels of their own."""
+        program, output = self.target.program, fused.output
+        if self.rows(output) <= MAX_SMALL_STEP_ROWS or fused.formula not in RESIDUAL_ADDS or fused.parts > 1:
+            return False
+        [operand] = fused.operands
+        is_bias = not isinstance(operand, Value) and width_of(operand) == output.width
+        if not is_bias or program.whole(program.result)[0] is output:
+            return False
+        return all(
+            isinstance(reader, StatefulOp) and reader.adds_bias(value)
+            for reader in program.readers[output]
+            for value in reader.reads()
+            if program.whole(value)[0] is output
+        )
+
     def _epilogue(self, fused: Matmul, sums: TensorRef) -> None:
         """Applies a matmul's formula to cuBLAS's `sums`, unless those are the output already."""
-        if sums != self.tensor(fused.output):
+        if self._leaves_bias_to_readers(fused):
+            self.bind(fused.output, replace(sums, bias=self.tensor(fused.operands[0]).offset))
+        elif sums != self.tensor(fused.output):
             parts = [sums.from_column(part * padded(fused.output.width)) for part in range(fused.parts)]
             self.map(fused.output, fused.formula, parts, fused.operands)

@@ -79,6 +79,7 @@ class QkvInputs:
             "has_keys": self.sources[1] is not None,
             "inputs": tuple(x.type for x in tensors),
             "input_strides": tuple(x.stride for x in tensors),
+            "biased": tuple(x.bias != 0 for x in tensors),
             "normed": tuple(norm is not None and norm.weight.columns == dim for norm in self.norms),
             "spanned": tuple(norm is not None and norm.weight.columns != dim for norm in self.norms),
             "query_scale_stride": emit.tensor(self.query_scale).stride if self.query_scale else 0,
@@ -90,7 +91,8 @@ class QkvInputs:
     def arguments(self, emit: Emitter) -> list[Argument]:
         """The fields of `QkvInputs` in kernels/attention.cuh."""
         resident = emit.resident
-        sources = [emit.tensor(source) if source else 0 for source in self.sources]
+        sources = [emit.tensor(source) if source else TensorRef(None, 0) for source in self.sources]
+        query_scale = emit.tensor(self.query_scale) if self.query_scale else 0
         axes = emit.tensor((axes_of(self.rope),)) if self.rope and self.rope.axes else 0
         rope = (
             resident.frequencies.get(self.rope, 0),
@@ -98,7 +100,7 @@ class QkvInputs:
             emit.section(emit.sections.mrope_positions),
             resident.token_inputs,
         )
-        return [*sources, *map(emit.norm, self.norms), emit.tensor(self.query_scale) if self.query_scale else 0, *rope]
+        return [*sources, *(x.bias for x in sources), *map(emit.norm, self.norms), query_scale, *rope]
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,9 @@ class Store(StatefulOp):
 
     def small_weights(self) -> Sequence[Stack | ops.Rope]:
         return self.qkv.small_weights()
+
+    def adds_bias(self, value: Value) -> bool:
+        return self.reads().count(value) == self.qkv.values().count(value)
 
     @property
     def query_heads(self) -> int:
