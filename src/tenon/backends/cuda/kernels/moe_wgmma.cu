@@ -206,7 +206,7 @@ template <int N> struct WarpTile {
         UNROLL for (int first = 0; first < N; first += AT_ONCE) {
             u32 matrices[4];
             UNROLL for (int i = 0; i < 4; i++) {
-                const int octet = i % OCTETS, tokens = first / 8 + i / OCTETS;
+                const int octet = i % OCTETS, tokens = smaller(first / 8 + i / OCTETS, N / 8 - 1);
                 matrices[i] = to_pair(Type(OUTPUT), result(octet, tokens, 0), result(octet, tokens, 1));
             }
             __syncwarp();

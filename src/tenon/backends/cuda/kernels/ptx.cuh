@@ -223,6 +223,7 @@ template <int PITCH> struct SharedOperand {
 // its registers. These list the sums of one with so many columns.
 #define FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
 #define SUMS_16(x) FOUR((x)[0]), FOUR((x)[1])
+#define SUMS_24(x) SUMS_16(x), FOUR((x)[2])
 #define SUMS_32(x) SUMS_16(x), SUMS_16(x + 2)
 #define SUMS_48(x) SUMS_32(x), SUMS_16(x + 4)
 #define SUMS_64(x) SUMS_48(x), SUMS_16(x + 6)
@@ -233,7 +234,8 @@ template <int PITCH> struct SharedOperand {
 #define SUMS_144(x) SUMS_128(x), SUMS_16(x + 16)
 #define SUMS_160(x) SUMS_144(x), SUMS_16(x + 18)
 #define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_24 NAMES_16 ",%8,%9,%10,%11"
+#define NAMES_32 NAMES_24 ",%12,%13,%14,%15"
 #define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
@@ -261,8 +263,9 @@ template <int N, bool ADDS> INLINE void wgmma_shared(float (*sums)[4], u64 a, u6
     if constexpr (N == COLUMNS && BF16) WGMMA(COLUMNS, "bf16", OPERANDS ", 1, 1, 1, 0", A_AND_B); \
     else if constexpr (N == COLUMNS) WGMMA(COLUMNS, "f16", OPERANDS ", 1, 1, 1, 0", A_AND_B)
 template <int N, bool BF16 = false> INLINE void wgmma_registers(float (*sums)[4], const u32 (&a)[4], u64 b) {
-    static_assert(N % 16 == 0 && N <= 160);
+    static_assert((N % 16 == 0 || N == 24) && N <= 160);
     WGMMA_IF(16, "{%8,%9,%10,%11}, %12");
+    WGMMA_IF(24, "{%12,%13,%14,%15}, %16");
     WGMMA_IF(32, "{%16,%17,%18,%19}, %20");
     WGMMA_IF(48, "{%24,%25,%26,%27}, %28");
     WGMMA_IF(64, "{%32,%33,%34,%35}, %36");

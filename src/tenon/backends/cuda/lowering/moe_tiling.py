@@ -13,7 +13,7 @@ LEAST_STAGES = 3
 SMALLER_GROUP_SIZES = 32, 64, 96, 128  # each is a copy of the kernel's main loop, which takes time to compile
 LARGEST_GROUP, CRAMPED_LARGEST_GROUP = 160, 144  # above 128, so that a mean load of 128 seldom takes two groups
 # Up to this load, decoding the weights takes longer than multiplying them, so smaller groups leave room for more warps.
-LIGHT_LOAD, LIGHT_GROUP_SIZES = 16, (16, 32, 48, 64)
+LIGHT_LOAD, LIGHT_GROUP_SIZES = 16, (16, 24, 32, 48, 64)
 
 
 @dataclass(frozen=True)

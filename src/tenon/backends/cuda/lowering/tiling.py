@@ -367,7 +367,9 @@ def tile_f32_matmul(card: Card, tuning: Tuning, columns: int, width: int, tokens
     threads = min(max(1 << (columns // 16).bit_length(), 32), F32_THREADS)
     octets = ceil_div(columns, 8 * threads)  # of a row, in each thread's registers
     if tokens > F32_TOKENS:
-        return F32Tiling(threads, rows=4 if octets <= 2 else 1, tokens=F32_TOKENS, registers=128)
+        rows = 4 if octets <= 2 else 1
+        is_narrow = ceil_div(width, rows) * ceil_div(1 << (tokens - 1).bit_length(), F32_TOKENS // 2) <= card.processors
+        return F32Tiling(threads, rows, F32_TOKENS // 2 if is_narrow else F32_TOKENS, registers=128)
     most_rows = {1: 8, 2: 4}.get(octets, 1) if tokens <= tuning.fused_launch_rows else 0
     fitting = [
         (rows, own)
