@@ -26,7 +26,8 @@ class Recorder(Listener):
 
 
 def backend_of(model, **budget):
-    return CudaBackend(model, Recorder(CARDS["sm_90"], memory=80 << 30), 1, False, budget=Budget(**budget))
+    device = Recorder(CARDS["sm_90"], memory=80 << 30)
+    return CudaBackend(model, device, 1, False, budget=Budget(**budget), fp8_activations=True)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,10 @@ def test_the_host_goes_on_before_the_tail_of_a_step_that_ends_no_prompt(outputs,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "quant", "with_mtp"), [("gpt-oss-20b", "q8_0", False), ("qwen3.5-0.8b", None, True)])
+@pytest.mark.parametrize(
+    ("name", "quant", "with_mtp"),
+    [("gpt-oss-20b", "q8_0", False), ("qwen3.5-0.8b", None, True), ("llama-3.1-8b", "fp8", False)],
+)
 def test_after_warming_up_no_batch_needs_a_new_graph(name, quant, with_mtp):
     config, tensors = models.random_sources(name, quant)
     backend = backend_of(models.build(Config(config.settings | {"num_hidden_layers": 1}), tensors, with_mtp))

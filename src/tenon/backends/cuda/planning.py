@@ -9,7 +9,7 @@ from tenon.backends.cuda.fusion.row_ops import Embed, Matmul
 from tenon.backends.cuda.lowering.emitter import StatefulOp
 from tenon.backends.cuda.lowering.target import Target
 from tenon.backends.cuda.lowering.tiling import Tuning
-from tenon.backends.cuda.runtime.batch import BatchSpec, Bucket
+from tenon.backends.cuda.runtime.batch import LARGE_BATCH, BatchSpec, Bucket
 from tenon.backends.cuda.runtime.device import Card, Type
 from tenon.backends.cuda.runtime.weight_layouts import layout_of, padded
 from tenon.backends.cuda.runtime.weights import Stack, half_type, stack_bytes
@@ -119,6 +119,7 @@ def edge_buckets(target: Target, most_rows: int, most_outputs: int, more: Sequen
     if target.batch_spec.gives_logits:
         buckets += [Bucket(count, count, mixed=False) for count in counts]
         buckets += [Bucket(most_rows, count, mixed=True) for count in counts]
+        buckets += [Bucket(count, count, mixed=True) for count in counts if count == LARGE_BATCH]
     else:
         buckets.append(Bucket(most_rows, most_outputs, mixed=True))
     if target.batch_spec.drafts:

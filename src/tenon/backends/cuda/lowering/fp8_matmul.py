@@ -28,7 +28,7 @@ def lower_fp8_matmul(emit: RowEmitter, fused: Matmul, residual: TensorRef | None
     fp8_output = output.type == Type.FP8_LINES
     tiling = tile_fp8_matmul(card, tuning, scaling, columns, fused.parts, width, rows, fp8_output)
     token_blocks = ceil_div(rows, TOKENS)
-    cluster = 2 if tiling.wgmma and rows >= tuning.fp8_cluster_rows and token_blocks % 2 == 0 else 1
+    cluster = 2 if tiling.wgmma and token_blocks * TOKENS >= tuning.fp8_cluster_rows and token_blocks % 2 == 0 else 1
     kernel = specialise(
         "matmul_fp8_wgmma" if tiling.wgmma else "matmul_fp8_mma",
         tiling.threads,
