@@ -22,20 +22,11 @@ template <class Keys> INLINE void score(float (&dots)[4], const Octet (&queries)
     UNROLL for (int e = 0; e < 2; e++) dots[e] = first[e] + second[2 + e];
 }
 
-INLINE Split own_split(const Args& args) {
-    const u32 each = args.window_splits;
-    if (!WINDOW || !each) return args.splits[blockIdx.y];
-    Split split = args.splits[0];
-    ROLLED for (u32 token = blockIdx.y / each, entry = 0; token; token--) split = args.splits[entry += split.count];
-    split.index = blockIdx.y % each;
-    return split;
-}
-
 KERNEL(DIM <= 128 ? larger(12 / WARPS, 1) : 1) {
     let_next_kernel_start();
     __shared__ OwnHeads own;
     __shared__ float own_scores[OWN];
-    Split split = own_split(args);
+    Split split = args.splits[blockIdx.y];
     if (blockIdx.x + blockIdx.y == 0) OwnHeads::warm(args);
     // If STORED, an earlier kernel has written this step's tokens, and some of them may be in this one's context.
     if (split.count ? STORED : blockIdx.y == 0) wait_for_inputs();

@@ -17,7 +17,6 @@ struct Args {
     u32* arrivals;  // [split, gridDim.x], zero between kernels
     QkvInputs qkv;
     Extras extras;
-    i64 window_splits;  // unless this is 0, each token has so many values of y, and not one for each of its `splits`
 };
 
 constexpr int BLOCKS_PER_KV_HEAD = ceil_div(GROUP, 8);

@@ -44,7 +44,7 @@ MAX_LATENT_DIM = 576  # of keys that are their own values, which divide between 
 WARP_QUERIES = 16  # of a warp of attention_prefill.cu
 DECODE_HEADS = 8  # the query heads of a block of attention_decode.cu
 OCTET_THREADS = 128
-MERGE_BLOCKS = 2  # of merge_split_kv.cu for a multiprocessor, with wide heads
+MERGE_BLOCKS = 2  # of merge_split_kv.cu for a multiprocessor, with latent rows
 SMALL_PAGE_BYTES = 8 << 10  # of one KV head: with more, a block of two warps would spill registers
 ROWS_FOR_A_PAGE_AHEAD, AHEAD_BYTES = 64, 16 << 10  # that a warp of decode attention prefetches at its start
 MAX_SLICES, SLICE_BYTES = 4, 2048
@@ -335,7 +335,6 @@ class Attention(Store):
         if at.is_large_batch and page_bytes <= SMALL_PAGE_BYTES:
             wanted = tuning.large_batch_decode_warps
         constants = self._constants(emit) | {"stored": stored}
-        window_splits = self._window_splits(emit)
         if tuning.deterministic:
             warp_bytes = page_bytes + 4 * min(self.group, DECODE_HEADS) * (cache.dim + 2)
             warps = min(wanted, SPAN_PAGES, pages_that_fit(emit.target.card, warp_bytes))
@@ -360,21 +359,9 @@ class Attention(Store):
             emit.resident.arrivals,
             *self.qkv.arguments(emit),
             *self._extras(emit),
-            window_splits,
         ]
-        grid = cache.heads * ceil_div(self.group, DECODE_HEADS), window_splits * at.decode_tokens or at.split_count
+        grid = cache.heads * ceil_div(self.group, DECODE_HEADS), at.split_count
         emit.call(kernel, grid, arguments)
-
-    def _window_splits(self, emit: Emitter) -> int:
-        """The most KV splits of a sliding window, if so many for each token are fewer than the step's; or else 0.
-
-        Even a block with nothing to do waits for room, and the next kernel cannot start before it has had that.
-        """
-        window, tuning, at = self.cache.window, emit.target.tuning, emit.sections
-        if not window or tuning.deterministic:
-            return 0
-        most = ceil_div(ceil_div(window - 1, PAGE_TOKENS) + 1, tuning.split_pages)
-        return most if most * at.decode_tokens < at.split_count else 0
 
     def _attend_tiles(self, emit: Emitter, queries: TensorRef) -> None:
         """Emits attention for the step's prefills: in the last layer, only for their rows that have outputs."""
@@ -414,9 +401,8 @@ class Attention(Store):
         """Emits merge_split_kv.cu, for the first `count` of the KV splits."""
         kernel = specialise("merge_split_kv", padded_dim(self.cache), **self._constants(emit), tile_tokens=work.tokens)
         arguments = self._output(emit), work.entries, work.partials or 0, *work.splits, count
-        # Decodes with wide heads have so many splits that a block for each, mostly idle, would take many waves.
-        has_few = self.suits_a_warp or (self.cache.values and work.splits.most)
-        most = count if has_few else ceil_div(MERGE_BLOCKS * emit.target.card.processors, self.query_heads)
+        # Latent rows have so many heads and splits that a block for each, mostly idle, would take many waves.
+        most = count if self.cache.values else ceil_div(MERGE_BLOCKS * emit.target.card.processors, self.query_heads)
         emit.call(kernel, (self.query_heads, min(count, most)), arguments)
 
     def _block_constants(self, emit: Emitter, work: PrefillWork, block: PrefillBlock) -> dict[str, Constant]:
