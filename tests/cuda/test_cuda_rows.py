@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from platforms import HOPPER, both_backends, cases, error, everywhere, random_f16, random_vector, rows_of
 
+from tenon.backends.cuda.fusion import row_ops
 from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.runtime.device import Type
 from tenon.core.chunk import Chunk, InputKind, TokenInput
 from tenon.core.ir import ops
 from tenon.core.ir.formula import clip, gelu_tanh, log, maximum, sigmoid, silu, softplus, sqrt, tanh, where
@@ -167,6 +169,22 @@ def test_a_router_of_many_tokens_on_the_tensor_cores(platform, shape):
         names = [getattr(x.work, "name", "") for x in cuda.lowering(chunks, cuda.choices).launches(0)]
         assert names.count("matmul_bf16x3") == 2
         assert error(rows_of(cuda, chunks), rows_of(reference, chunks)) < F32
+
+
+@pytest.mark.parametrize(("platform", "is_bf16"), cases(True, False, quick=(), gpu_only=[False]))
+def test_a_large_router_is_read_in_bf16_only_if_that_is_exact(platform, is_bf16, monkeypatch):
+    monkeypatch.setattr(row_ops, "MAX_F32_VALUES", 1000)
+    bits = random_f32(37, 150, 2).values().view(np.uint32)
+    router = Weight.of("router", (bits >> 16 << 16 if is_bf16 else bits).view(np.float32))
+
+    def work(x, tokens):
+        scores = ops.linear(x, router)
+        return ops.concat(scores, ops.topk(scores, 1))
+
+    with backends_of(platform, work) as (cuda, reference):
+        launches = cuda.lowering([Chunk([0], 0, [0], 1, ())], cuda.choices).launches(0)
+        assert any(f"int MATRIX = {Type.BF16:d};" in launch.work.source for launch in launches) == is_bf16
+        assert error(results(cuda, 3), results(reference, 3)) < F32
 
 
 TOP_KS = (1, 70, 70), (1, 600, 600), (7, 5, 5), (2, 300, 3), (1, 290, 10), (8, 32, 2), (3, 70, 70), (1, 512, 32)

@@ -15,6 +15,7 @@ from tenon.core.ir.graph import Node, Op, Value
 from tenon.formats.weight import Weight
 
 IDENTITY = Formula("input", number=0)
+MAX_F32_VALUES = 1 << 19  # a larger router is worth a second copy, in bf16
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,19 @@ class F32Matmul(Matmul):
         ]
         return (Weight.of(self.weights[0].name, np.vstack(parts)),)
 
+    @functools.cached_property
+    def small_table(self) -> Stack:
+        """The same for a few tokens, which wait for its bytes: as pairs of bf16, if it is large and that is exact."""
+        halves = self.table[0].values().view(np.uint16)
+        if halves.size <= 2 * MAX_F32_VALUES or halves[:, ::2].any():
+            return self.table
+        return (Weight.of(self.weights[0].name, halves[:, 1::2].copy().view(np.float32)),)
+
     def rounds(self) -> Sequence[Value]:
         return []
 
     def small_weights(self) -> Sequence[Stack]:
-        return [self.table, *super().small_weights()]
+        return [self.table, self.small_table, *super().small_weights()]
 
     def matrices(self) -> Sequence[Stack]:
         return []

@@ -5,7 +5,7 @@
 
 struct Args {
     void* output;
-    const float* matrix;  // WIDTH rows of MATRIX_STRIDE values, padded with zeros
+    const void* matrix;  // WIDTH rows of MATRIX_STRIDE values of the type MATRIX, padded with zeros
     const void* input;
     const float* norm;  // if NORMED
     i64 tokens;
@@ -17,8 +17,10 @@ KERNEL(1) {
     const int first_row = blockIdx.x * ROWS, first_token = blockIdx.y * TOKENS;
     const int tokens = smaller(TOKENS, args.tokens - first_token);
     RowInRegisters weights[ROWS];
-    UNROLL for (int row = 0; row < ROWS; row++)
-        weights[row] = load_row(F32, args.matrix + i64(smaller(first_row + row, WIDTH - 1)) * MATRIX_STRIDE);
+    UNROLL for (int row = 0; row < ROWS; row++) {
+        const i64 start = i64(smaller(first_row + row, WIDTH - 1)) * MATRIX_STRIDE;
+        weights[row] = load_row(Type(MATRIX), row_at(Type(MATRIX), args.matrix, start));
+    }
     if constexpr (NORMED) {
         const RowInRegisters norm = load_row(F32, args.norm);
         UNROLL for (int row = 0; row < ROWS; row++)

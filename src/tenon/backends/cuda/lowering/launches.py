@@ -375,6 +375,7 @@ class Lowering(RowEmitter):
             threads,
             **norm_constants(norm),
             columns=columns,
+            matrix=Type.F32 if fused.small_table is fused.table else Type.BF16,
             matrix_stride=padded(columns),
             width=fused.output.width,
             rows=rows,
@@ -386,7 +387,7 @@ class Lowering(RowEmitter):
         )
         sums_bytes = 4 * tokens * (rows + 1) * threads // 32
         kernel = with_resources(kernel, static_bytes=sums_bytes, registers=tiling.registers)
-        arguments = output, self.tensor(fused.table), source, self.norm(norm), count
+        arguments = output, self.tensor(fused.small_table), source, self.norm(norm), count
         self.call(kernel, (ceil_div(fused.output.width, rows), ceil_div(count, tokens)), arguments)
 
     def _cublas_f32_matmul(self, fused: F32Matmul) -> None:

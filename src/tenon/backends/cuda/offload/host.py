@@ -82,13 +82,13 @@ class Host(CpuBackend):
     def targets_like(self, whole: Sequence[Target]) -> list[Target]:
         """The targets of what is left for the GPU, in the types that the `whole` model would have there."""
         targets = []
-        routers = {x.weights: x.table for one in whole for x in one.program.fused_ops if isinstance(x, F32Matmul)}
+        routers = {x.weights: x for one in whole for x in one.program.fused_ops if isinstance(x, F32Matmul)}
         for plan, target in zip(self._plans_left, whole, strict=True):
             program = patterns.fuse(plan, match_stateful, target.tuning.fused)
             program.unbounded = {part for weight in target.program.unbounded if (part := self.gpu_part(weight))}
             for fused in program.fused_ops:
-                if isinstance(fused, F32Matmul) and fused.weights in routers:  # so that they share its memory
-                    fused.table = routers[fused.weights]
+                if isinstance(fused, F32Matmul) and (first := routers.get(fused.weights)):  # to share its memory
+                    fused.table, fused.small_table = first.table, first.small_table
             targets.append(replace(target, program=program))
         return targets
 
