@@ -30,7 +30,7 @@ from tenon.tools.tune.cuda import TENSOR, CudaAdapter
 from tenon.tools.tune.work import Ceilings
 
 PROMPT, DEPTH, VOCAB, CONTEXT = 2048, 128, 1024, 1 << 15
-DECODE_STEPS, DECODE_RUNS, PREFILL_RUNS = 8, 9, 3
+DECODE_STEPS, DECODE_RUNS, PREFILL_RUNS = 8, 20, 3
 METHOD = (
     "Microseconds for a layer, on average over a few with the model's own mix of kinds, with random weights: in a "
     f"decode step at depth {DEPTH}, and in a prefill of {PROMPT:,} tokens. Each is the best of several runs by the "
@@ -171,9 +171,9 @@ def layers_seconds(gpu: TimedGpu, launches: Sequence[Launch], steps: int, runs: 
 def measure(shape: str) -> Timing:
     with opened(model := cut_model(shape), gpu := TimedGpu()) as backend:
         weight_bytes = benchmark.weight_bytes(model, 1, True, backend.packed_weights)
-        return Timing(
-            prefill=layers_seconds(gpu, run_step(backend, gpu, 0, PROMPT), 1, PREFILL_RUNS),
+        return Timing(  # the decode comes first, since a prefill's power can lower the clock for a while
             decode=layers_seconds(gpu, run_step(backend, gpu, DEPTH, 1), DECODE_STEPS, DECODE_RUNS),
+            prefill=layers_seconds(gpu, run_step(backend, gpu, 0, PROMPT), 1, PREFILL_RUNS),
             decode_bytes=weight_bytes + benchmark.kv_bytes(model, backend, DEPTH, 1),
             ceilings=CudaAdapter(backend, model, Gpu).ceilings(),
             hardware=recording.hardware_of(backend.describe()),
