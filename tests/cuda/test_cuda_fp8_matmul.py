@@ -202,6 +202,12 @@ def test_a_gated_block(platform, case):
     assert check(platform, model, expected, KERNELS[kernel], counts_on(platform)) == {SCALINGS[scaling]}
 
 
+@pytest.mark.gpu
+def test_clusters_share_their_weights_with_any_scaling():
+    for scaling in SCALINGS:
+        check("gpu", *mlp(scaling, 256, 1408), replace(FP8, fp8_cluster_rows=512), [2048])
+
+
 @pytest.mark.parametrize(("platform", "case"), cases(*EVERY, quick=(), gpu_only=set(EVERY) - {"wgmma-rows"}))
 def test_a_mixture(platform, case):
     kernel, scaling = case.split("-")

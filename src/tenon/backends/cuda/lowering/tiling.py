@@ -84,7 +84,7 @@ class Tuning:
     fp8_after_tokens: int = 64
     fp8_expert_load: float = 16
     fp8_attention_rows: int = 512  # above so many, attention rounds its own output to FP8
-    fp8_cluster_rows: int = 512  # from so many on, pairs of an FP8 matmul's blocks share their weights
+    fp8_cluster_rows: int = 4096  # from so many on, pairs of an FP8 matmul's blocks share their weights
     fp8_wgmma: bool = True  # without it, Hopper's FP8 matmuls are those of the other cards
     fp8_cublas: bool = False  # with it, any card's are those of a B200
     fp8_cublas_expert_load: float = 256  # stands for `fp8_expert_load` there, as each expert is copied first
