@@ -1,6 +1,12 @@
 // The plain twin of kernels/ptx.cuh.
 #pragma once
 
+#ifdef PRODUCER_THREADS
+#define __syncthreads() barrier_sync(1, THREADS)
+#else
+#define PRODUCER_THREADS 0
+#endif
+
 #define KERNEL(BLOCKS) void NAME(const Args args)
 #define INLINE inline
 #define UNROLL

@@ -22,6 +22,7 @@ struct Args {
     Operands operands;
 };
 
+constexpr bool BULK = PRODUCER_THREADS > 0;
 constexpr bool SINGLE = TOKENS == 1;  // then the block keeps the input in shared memory, and can normalise it itself
 constexpr bool USES_GEMV_UNIT = GEMV && !PACKED;  // for 16-bit weights, both paths have the same sums
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
@@ -66,7 +67,7 @@ INLINE Octet load_input(const Args& args, int token_tile, int unit, int chunk) {
     return COLUMNS % 8 ? keep_first(octet, COLUMNS - column) : octet;
 }
 
-using Bulk = BulkRing<STAGES, ROW_TILES, STAGE_UNITS>;
+using Bulk = BulkRing<STAGES, ROW_TILES, STAGE_UNITS, IN_FLIGHT>;
 
 // Of one of a pass's tiles, in the warp's own `stage`, or in this `unit` of the block's.
 INLINE Fragment fragment_of(const u8* stage, const Bulk& bulk, int tile, int unit, int chunk, int lane) {
@@ -87,24 +88,31 @@ KERNEL(BLOCKS_AT_ONCE) {
     u8* const ring = shared_memory() + warp * STAGES * STAGE_BYTES;
     Bulk bulk;
 
-    // Fetches a stage of a pass, or of a later one if it has too few. The block's tiles alternate between the parts.
-    const u8* const source = opaque_global(lane_source(args.matrix, 0, warp, lane));
-    const auto fetch = [&](u8* stage, int slot, u32 pass, u32 index) {
-        pass += index / PASS_STAGES, index %= PASS_STAGES;
-        const auto tile_of = [&](int i) -> u32 {
-            const u32 own = pass * ROW_TILES + i, in_part = first_tile + own / PARTS;
-            return own % PARTS * PART_TILES +
-                   (PART_TILES % ROW_BLOCK_TILES ? smaller(in_part, PART_TILES - 1) : in_part);
-        };
-        if constexpr (BULK) {
-            const u32 first = index * STAGE_UNITS;
-            const u32 count = UNITS % STAGE_UNITS ? smaller(STAGE_UNITS, UNITS - first) : STAGE_UNITS;
-            if (pass < passes) Bulk::fetch<UNITS>(slot, args.matrix, args.headers, tile_of, first, count, warp);
+    // The block's tiles alternate between the parts.
+    const auto tile_of = [&](u32 pass, u32 i) -> u32 {
+        const u32 own = pass * ROW_TILES + i, in_part = first_tile + own / PARTS;
+        return own % PARTS * PART_TILES + (PART_TILES % ROW_BLOCK_TILES ? smaller(in_part, PART_TILES - 1) : in_part);
+    };
+    if constexpr (BULK) {
+        Bulk::prepare();
+        if (warp >= WARPS) {
+            ROLLED for (u32 item = 0; item < passes * PASS_STAGES; item++) {
+                const u32 pass = item / PASS_STAGES, first = item % PASS_STAGES * STAGE_UNITS;
+                const u32 count = UNITS % STAGE_UNITS ? smaller(STAGE_UNITS, UNITS - first) : STAGE_UNITS;
+                const auto own_tile = [&](u32 i) { return tile_of(pass, i); };
+                bulk.fill<UNITS>(args.matrix, args.headers, own_tile, first, count, warp - WARPS);
+            }
             return;
         }
+    }
+
+    // A warp fetches its own stage of a pass, or of a later one if it has too few.
+    const u8* const source = opaque_global(lane_source(args.matrix, 0, warp, lane));
+    const auto fetch = [&](u8* stage, u32 pass, u32 index) {
+        pass += index / PASS_STAGES, index %= PASS_STAGES;
         if (pass < passes && (UNITS % WARPS == 0 || index * WARPS + warp < UNITS))
             UNROLL for (int i = 0; i < ROW_TILES; i++) {
-                const u32 tile = tile_of(i);
+                const u32 tile = tile_of(pass, i);
                 const u8* const from = source + u64(tile) * TILE_STEP + index * (WARPS * UNIT_STEP);
                 const UnitHeader* const header = args.headers + (tile * UNITS + index * WARPS + warp);
                 if constexpr (PACKED) fetch_packed<2 * PADDED_COLUMNS>(stage + i * FETCHED_BYTES, from, header, lane);
@@ -115,8 +123,7 @@ KERNEL(BLOCKS_AT_ONCE) {
     const GridShare<GEMV && SCALES_LAST> grid;
     RowInRegisters norm;
     if constexpr (NORMED) norm = load_row(F32, args.norm);
-    if constexpr (BULK) Bulk::prepare();
-    UNROLL for (int slot = 0; slot < STAGES; slot++) fetch(ring + slot * STAGE_BYTES, slot, 0, slot);
+    UNROLL for (int index = 0; index < STAGES && !BULK; index++) fetch(ring + index * STAGE_BYTES, 0, index);
     stage_grid(grid);
     wait_for_inputs();
 
@@ -168,12 +175,11 @@ KERNEL(BLOCKS_AT_ONCE) {
                     }
                 }
             }
-            if (BULK) __syncthreads();
-            else __syncwarp();
-            if (MAX_PASSES * PASS_STAGES > STAGES) fetch(stage, bulk.slot, pass, index + STAGES);
+            __syncwarp();
+            if constexpr (BULK) bulk.release();
+            else if (MAX_PASSES * PASS_STAGES > STAGES) fetch(stage, pass, index + STAGES);
             else commit_copies();
             stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
-            bulk.advance();
         }
         if (USES_GEMV_UNIT) gemv_finish(sums[0][0]);
         if (SUMS_REUSE_RING) __syncthreads();

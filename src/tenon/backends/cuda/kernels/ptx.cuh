@@ -8,8 +8,16 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+// A block may have PRODUCER_THREADS beyond its THREADS, which only start copies, and are left out of its barrier.
+#ifdef PRODUCER_THREADS
+#define __syncthreads() barrier_sync(1, THREADS)
+#else
+#define PRODUCER_THREADS 0
+#endif
+
 // A kernel takes one `Args`, whose fields are 8 bytes each. BLOCKS of it should fit on one multiprocessor.
-#define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(const Args args)
+#define KERNEL(BLOCKS) \
+    extern "C" __global__ void __launch_bounds__(THREADS + PRODUCER_THREADS, BLOCKS) NAME(const Args args)
 #define INLINE __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")

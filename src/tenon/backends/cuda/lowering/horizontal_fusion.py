@@ -99,7 +99,9 @@ def _as_part(call: Call, named: set[Buffer]) -> _Part | None:
     tensors = [x for x in arguments if isinstance(x, TensorRef) and x.stride]
     buffers = {x.buffer: x for x in tensors if x.buffer}
     writes = {buffer: x for buffer, x in buffers.items() if buffer not in named}
-    if not isinstance(work, Kernel) or work.name not in PARTS or not writes or not all(x.buffer for x in tensors):
+    if not isinstance(work, Kernel) or work.name not in PARTS or work.has_producers:
+        return None
+    if not writes or not all(x.buffer for x in tensors):
         return None
     return _Part(work, grid, arguments, {buffer: x for buffer, x in buffers.items() if buffer in named}, writes)
 

@@ -48,7 +48,7 @@ from tenon.backends.cuda.lowering.tiling import (
 )
 from tenon.backends.cuda.runtime.batch import Bucket
 from tenon.backends.cuda.runtime.device import Gemm, Launch, Type, Work
-from tenon.backends.cuda.runtime.kernel import Kernel, specialise, strictly, with_resources
+from tenon.backends.cuda.runtime.kernel import Kernel, specialise, strictly, with_producers, with_resources
 from tenon.backends.cuda.runtime.weight_layouts import TILE_ROWS, layout_of, padded, tiles_for
 from tenon.backends.cuda.runtime.weights import stack_bytes, tile_bytes
 from tenon.backends.passes import plan_buffers
@@ -229,7 +229,7 @@ class Lowering(RowEmitter):
             row_tiles=tiling.row_tiles,
             stages=tiling.stages,
             stage_steps=tiling.stage_steps,
-            bulk=tiling.bulk,
+            in_flight=tiling.in_flight,
             held=tiling.held,
             max_row_blocks=tiling.max_row_blocks,
             gemv=tiling.gemv,
@@ -238,6 +238,8 @@ class Lowering(RowEmitter):
         )
         registers = 64 if tiling.gemv and fused.source.width <= LONG_INPUT_COLUMNS else 128
         kernel = with_resources(kernel, tiling.unused_bytes, registers=registers)
+        if tiling.producers:
+            kernel = with_producers(kernel, tiling.producers)
         matrix = self.resident.matrices[fused.weights]
         arguments: list[Argument] = [output, matrix, source, self.norm(norm), rows, headers, *operands]
         self.call(kernel, (tiling.grid, ceil_div(rows, tokens)), arguments)

@@ -59,6 +59,8 @@ class Tuning:
     packed_ring_bytes: int = 200 << 10  # if bulk copies fill it, and the block has a multiprocessor to itself
     bulk_tokens: int = 16  # on Hopper, those fetch packed weights for up to so many tokens
     bulk_steps: int = 2  # for one token, they bring each warp this many units at a time
+    bulk_flight_bytes: int = 96 << 10  # of bulk copies that are on their way to a block at once
+    producer_warps: int = 4  # that start them
     quantised_ring_bytes: int = 64 << 10
     exclusive_sm_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
     exclusive_sm_share: float = 0.5  # as does, on Hopper, any of one token's if they need over this share of them
@@ -130,7 +132,8 @@ class MatmulTiling:
     row_tiles: int
     stages: int
     stage_steps: int
-    bulk: bool
+    in_flight: int
+    producers: int  # warps that start bulk copies, if any
     held: bool
     max_row_blocks: int
     gemv: bool
@@ -296,14 +299,16 @@ def tile_matmul(
     )
     # Room for two lets the next kernel start early. But decoding a large matrix does better with the registers.
     is_large = grid <= card.processors and 2 * (shared_bytes + unused_bytes) > card.block_shared_bytes
-    is_roomy = (is_large and layout.low_bits + layout.high_bits <= tuning.roomy_bits) or columns > LONG_INPUT_COLUMNS
+    is_roomy = is_large and (bulk or layout.low_bits + layout.high_bits <= tuning.roomy_bits)
+    is_roomy |= columns > LONG_INPUT_COLUMNS
     at_once = 1 if tokens > 1 or is_roomy or not (layout.dense or card.has_warpgroups) else 2  # timed on Hopper only
     return MatmulTiling(
         warps=warps,
         row_tiles=row_tiles,
         stages=stages,
         stage_steps=stage_steps,
-        bulk=bulk,
+        in_flight=max(round(tuning.bulk_flight_bytes / stage_bytes), 2) if bulk else 0,
+        producers=tuning.producer_warps if bulk else 0,
         held=held,
         max_row_blocks=max_row_blocks,
         gemv=gemv,

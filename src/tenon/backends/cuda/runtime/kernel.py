@@ -45,6 +45,7 @@ class Kernel:
     unused_bytes: int = 0  # the end of `shared_bytes`, which only keeps other blocks off the multiprocessor
     static_bytes: int = 0  # the shared memory that printed code declares
     registers: int = 64  # with fewer for each thread, it would spill
+    has_producers: bool = False
 
 
 @functools.cache
@@ -54,6 +55,13 @@ def with_resources(kernel: Kernel, unused_bytes: int = 0, static_bytes: int = 0,
     return replace(
         kernel, shared_bytes=shared_bytes, unused_bytes=unused_bytes, static_bytes=static_bytes, registers=registers
     )
+
+
+@functools.cache
+def with_producers(kernel: Kernel, warps: int) -> Kernel:
+    """The same kernel with so many more warps, as PRODUCER_THREADS."""
+    source = f"#define PRODUCER_THREADS {32 * warps}\n{kernel.source}"
+    return replace(kernel, source=source, threads=kernel.threads + 32 * warps, has_producers=True)
 
 
 @functools.cache
