@@ -12,7 +12,7 @@ from tenon.backends.cuda.runtime import packed_bf16
 from tenon.backends.cuda.runtime.packed_bf16 import LONG_RUN_STEPS, PackedMatrices
 from tenon.core.ir import ops
 
-PACKING = Tuning(packed_rows=16, least_packed_bytes=0)
+PACKING = Tuning(packed_rows=16, least_packed_bytes=0, packed_ring_bytes=0)  # so that the shortest ring wraps round
 ON_A_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 

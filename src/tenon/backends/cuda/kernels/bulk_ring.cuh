@@ -21,7 +21,7 @@ template <int SLOTS, int TILES, int UNITS, int IN_FLIGHT> struct BulkRing {
     // By the producers too.
     static INLINE void prepare() {
         if (const int slot = threadIdx.x - THREADS; slot >= 0 && slot < SLOTS)
-            prepare_signal(signal_of(FULL, slot), COPIES), prepare_signal(signal_of(EMPTY, slot), WARPS);
+            prepare_signal(signal_of(FULL, slot), COPIES), prepare_signal(signal_of(EMPTY, slot), THREADS);
         barrier_sync(0, THREADS + PRODUCER_THREADS);
     }
 
@@ -61,9 +61,10 @@ template <int SLOTS, int TILES, int UNITS, int IN_FLIGHT> struct BulkRing {
         return unpack_octets(load_as<Octet>(low), load_as<CodeWords>(codes), header, chunk, lane);
     }
 
-    // Once all of the warp's lanes have read the stage.
+    // Each lane signals for its own loads, which racecheck can follow.
     INLINE void release() {
-        if (lane_index() == 0) signal(signal_of(EMPTY, slot));
+        random_delay();
+        signal(signal_of(EMPTY, slot));
         advance();
     }
 };
