@@ -119,6 +119,11 @@ template <int N> void wgmma_registers(float (*sums)[4], const u32 (&a)[4], u64 b
     wgmma_with<N>(sums, a, [&](int n, int k) { return operand_pair(b, n, k); });
 }
 
+template <int N> void wgmma_registers_anew(float (*sums)[4], const u32 (&a)[4], u64 b) {
+    __builtin_memset(sums, 0, N / 8 * sizeof *sums);
+    wgmma_registers<N>(sums, a, b);
+}
+
 template <int N> void wgmma_transposed(float (*sums)[4], const u32 (&a)[4], u64 b) {
     const auto at = [&](int k, int n) { return operand_pair(b + n / 32 * 512, k, n & 30) >> n % 2 * 16 & 0xffff; };
     wgmma_with<N>(sums, a, [&](int n, int k) { return at(k, n) | at(k + 1, n) << 16; });

@@ -14,14 +14,17 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? (FP8 ? 56 : 32) : (FP8 ? 88 
 constexpr int CONSUMER_REGISTERS = ((CONSUMERS == 3 ? 512 : 504) - PRODUCER_REGISTERS) / CONSUMERS;
 static_assert(QUERIES * SLICES == 64 * CONSUMERS && 4 % BLOCK_PAGES == 0 && !PLAIN_ROWS && STAGES >= 2);
 
+// Where a consumer has registers to spare for its queries, the tensor cores need not read them anew for each block.
+constexpr bool HOLDS_QUERIES = !SPLIT && !EXTENT && !FP8 && PADDED_DIM == 128;
+
 using BlockRing = Ring<STAGES, BLOCK_BYTES>;
 
 struct Rings {
     static constexpr int SIGNALS_AT = QUERY_BYTES + 2 * STAGES * BLOCK_BYTES;
     static_assert(SHARED_BYTES >= 1024 + SIGNALS_AT + 16 * (1 + 2 * STAGES));
 
-    Ring<1, QUERY_BYTES> queries;  // laid out like keys
-    BlockRing keys, values;        // pages side by side, as the f16 cache has them
+    Ring<1, QUERY_BYTES, HOLDS_QUERIES> queries;  // laid out like keys
+    BlockRing keys, values;                       // pages side by side, as the f16 cache has them
 
     INLINE explicit Rings(u8* start) {
         u64* const signals = reinterpret_cast<u64*>(start + SIGNALS_AT);
@@ -205,9 +208,13 @@ struct Consumer {
         };
 
         rings.queries.wait_until_full();
+        auto queries = [&] {
+            if constexpr (HOLDS_QUERIES) return HeldQueries(own_queries());
+            else return own_queries();
+        }();
         rings.keys.wait_until_full();
         wait_for_turn();
-        start_scores(scores, own_queries(), rings.keys.buffer());
+        start_scores(scores, queries, rings.keys.buffer());
         pass_turn();
         wgmma_wait<0>();
         take_scores();
@@ -215,7 +222,7 @@ struct Consumer {
 
         ROLLED while (start < work.keys.stop) {
             wait_for_turn();
-            start_scores(scores, own_queries(), rings.keys.buffer());
+            start_scores(scores, queries, rings.keys.buffer());
             start_output(output, weights);  // for the block before
             pass_turn();
             wgmma_wait<1>();

@@ -10,8 +10,8 @@ constexpr int OUTPUT_STEP = OWN_DIM % 128 == 0 ? 128 : OWN_DIM % 96 == 0 ? 96 : 
 using Output = float[OWN_DIM / 8][4];
 
 // A warp's position in a ring of buffers. It takes `filling` signals to make one full, and `emptying` to make it
-// empty again.
-template <int SLOTS, int BYTES> struct Ring {
+// empty again. A warp gives one, or if EVERY_LANE one for each, which racecheck needs to follow ordinary reads.
+template <int SLOTS, int BYTES, bool EVERY_LANE = false> struct Ring {
     u8* buffers;
     u64* signals;
     u32 slot = 0, phase = 0;
@@ -22,8 +22,8 @@ template <int SLOTS, int BYTES> struct Ring {
 
     INLINE void initialise(int filling, int emptying) const {
         UNROLL for (int i = 0; i < SLOTS; i++) {
-            prepare_signal(full() + i, filling);
-            prepare_signal(empty() + i, emptying);
+            prepare_signal(full() + i, EVERY_LANE ? 32 * filling : filling);
+            prepare_signal(empty() + i, EVERY_LANE ? 32 * emptying : emptying);
         }
     }
 
@@ -42,7 +42,7 @@ template <int SLOTS, int BYTES> struct Ring {
     INLINE void publish() {
         fence_async_proxy();
         __syncwarp();
-        if (lane_index() == 0) signal(full());
+        if (EVERY_LANE || lane_index() == 0) signal(full());
         advance();
     }
 
@@ -50,7 +50,7 @@ template <int SLOTS, int BYTES> struct Ring {
     INLINE void release() {
         random_delay();
         __syncwarp();
-        if (lane_index() == 0) signal(empty());
+        if (EVERY_LANE || lane_index() == 0) signal(empty());
         advance();
     }
 };
@@ -83,5 +83,29 @@ INLINE void start_scores(Scores& scores, const u8* first_query, const u8* first_
         const int offset = step / 2 * ATOM_BYTES + step % 2 * 32;
         wgmma_shared<BLOCK_KEYS, true>(scores, queries.descriptor(offset), keys.descriptor(offset));
     }
+    wgmma_commit();
+}
+
+// A warp's 16 queries, as the first operands of the scores' WGMMAs.
+struct HeldQueries {
+    u32 steps[PADDED_DIM / 16][4];
+
+    // `first` is the warpgroup's.
+    INLINE explicit HeldQueries(const u8* first) {
+        const int row = warp_index() % 4 * 16 + lane_index() % 16;
+        UNROLL for (int step = 0; step < PADDED_DIM / 16; step++) {
+            const int octet = swizzled(row % 8 * 4 + step % 2 * 2 + lane_index() / 16);
+            load_matrices<false>(steps[step], first + row / 8 * ATOM_ROW_BYTES + step / 2 * ATOM_BYTES + octet * 16);
+        }
+    }
+};
+
+template <int N = BLOCK_KEYS> INLINE void start_scores(Scores& scores, HeldQueries& queries, const u8* first_key) {
+    const SharedOperand<ATOM_ROW_BYTES> keys(first_key);
+    pin(scores);
+    wgmma_fence();
+    wgmma_registers_anew<N>(scores, queries.steps[0], keys.descriptor(0));
+    UNROLL for (int step = 1; step < PADDED_DIM / 16; step++)
+        wgmma_registers<N>(scores, queries.steps[step], keys.descriptor(step / 2 * ATOM_BYTES + step % 2 * 32));
     wgmma_commit();
 }

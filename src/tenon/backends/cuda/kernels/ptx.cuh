@@ -285,7 +285,13 @@ template <int N, bool BF16 = false> INLINE void wgmma_registers(float (*sums)[4]
     WGMMA_IF(160, "{%80,%81,%82,%83}, %84");
 }
 
-// The same in f16 for b[16, N], which starts at an atom. The atoms of its further columns lie next to that one.
+// The same in f16, without the old sums.
+template <int N> INLINE void wgmma_registers_anew(float (*sums)[4], const u32 (&a)[4], u64 b) {
+    static_assert(N == 128);
+    WGMMA(128, "f16", "{%64,%65,%66,%67}, %68, 0, 1, 1, 0", A_AND_B);
+}
+
+// `wgmma_registers` in f16 for b[16, N], which starts at an atom. The atoms of its further columns lie next to that one.
 template <int N> INLINE void wgmma_transposed(float (*sums)[4], const u32 (&a)[4], u64 b) {
     static_assert(N % 32 == 0 && N <= 128);
     b += (512 / 16 - 1) << 16;
