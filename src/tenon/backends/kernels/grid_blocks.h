@@ -8,7 +8,9 @@ INLINE u32 u16_in(const u8* bytes) { return bytes[0] | bytes[1] << 8; }
 INLINE u32 u32_in(const u8* bytes) { return u16_in(bytes) | u16_in(bytes + 2) << 16; }
 
 // Field i of a run of fields of 1, 2 or 4 bits.
-INLINE u32 field_in(const u8* bytes, int i, int bits) { return bytes[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1); }
+INLINE u32 field_in(const u8* bytes, int i, int bits) {
+  return bytes[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1);
+}
 
 // The XXS formats have a word for each 32 weights, with their signs and their multiple.
 INLINE u32 xxs_word(const u8* block, int group) {
@@ -32,7 +34,8 @@ INLINE u32 grid_index(const u8* block, int i) {
 INLINE u32 grid_signs(const u8* block, int octet) {
     if (GRID_FORMAT == IQ2_S) return block[34 + octet];
     if (GRID_FORMAT == IQ3_S) return block[74 + octet];
-    const u32 seven = GRID_FORMAT == IQ2_XS ? block[3 + 2 * octet] >> 1 : xxs_word(block, octet / 4) >> octet % 4 * 7 & 127;
+    const u32 seven =
+        GRID_FORMAT == IQ2_XS ? block[3 + 2 * octet] >> 1 : xxs_word(block, octet / 4) >> octet % 4 * 7 & 127;
     return seven | (0x6996 >> ((seven ^ seven >> 4) & 15) & 1) << 7;
 }
 

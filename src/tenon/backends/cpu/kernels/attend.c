@@ -12,17 +12,19 @@
 #define STREAMS 4
 typedef struct { const char *streams[STREAMS]; } Soon;
 
-// What to fetch in the `nth` pass over a page, if each takes `passes`: of `count` numbers from `offset` on in every page.
+// What to fetch in the `nth` pass over a page, if each takes `passes`: of every page's `count` numbers from `offset`.
 INLINE Soon share_of(u16 *const *pages, i64 offset, int count, int passes, int nth) {
   Soon soon;
   int pieces = passes * STREAMS;
   UNROLLED for (int s = 0; s < STREAMS; s++)
-    soon.streams[s] = (const char *)(keys_of(pages[nth / pieces * STREAMS + s]) + offset + nth % pieces * count / pieces);
+    soon.streams[s] =
+        (const char *)(keys_of(pages[nth / pieces * STREAMS + s]) + offset + nth % pieces * count / pieces);
   return soon;
 }
 
 // Whichever are fewer, the factors or the row's vectors, wait in registers.
-INLINE void add_row(vf sum[][MOST_WIDE], int queries, int wide, const float *factors, int factor_stride, const Stored *stored) {
+INLINE void add_row(vf sum[][MOST_WIDE], int queries, int wide, const float *factors, int factor_stride,
+                    const Stored *stored) {
   vf row[MOST_WIDE], factor[TILE];
   UNROLLED for (int q = 0; q < queries; q++) if (queries < wide) factor[q] = splat(factors[q * factor_stride]);
   UNROLLED for (int w = 0; w < wide; w++) {
@@ -33,8 +35,8 @@ INLINE void add_row(vf sum[][MOST_WIDE], int queries, int wide, const float *fac
 }
 
 // sum[q] += the rows `from` to `to` of a matrix, each times a factor of query q. Fetches as much as it reads.
-INLINE void add_rows(vf sum[][MOST_WIDE], int queries, int wide, const float *factors, int factor_stride, const Stored *matrix,
-                     int stride, i64 from, int to, int is_cold, const Soon soon) {
+INLINE void add_rows(vf sum[][MOST_WIDE], int queries, int wide, const float *factors, int factor_stride,
+                     const Stored *matrix, int stride, i64 from, int to, int is_cold, const Soon soon) {
   const int row_bytes = wide * LANES * sizeof(Stored), cold_end = is_cold ? to : 0;
   ROLLED for (i64 fetched = Q8_0 ? from / STREAMS * row_bytes : 0; from + STREAMS <= cold_end; fetched += row_bytes)
     UNROLLED for (int s = 0; s < STREAMS; s++, from++) {
@@ -56,8 +58,8 @@ INLINE void score(Scratch *own, const float *query, const Reach *reach, int quer
     ROLLED for (int first = 0; first < DIM; first += block) {
       vf sum[TILE][MOST_WIDE];
       EACH(q, w, wide) sum[q][w] = splat(0);
-      add_rows(sum, queries, wide, query, DIM, keys_of(reach->keys[page]) + slot, PAGE_TOKENS, first, MIN(first + block, DIM),
-               reach->is_cold, values);
+      add_rows(sum, queries, wide, query, DIM, keys_of(reach->keys[page]) + slot, PAGE_TOKENS, first,
+               MIN(first + block, DIM), reach->is_cold, values);
       const vhalf *scales = (const vhalf *)(reach->keys[page] + first / KEY_BLOCK * PAGE_TOKENS + slot);
       EACH(q, w, wide) {
         vf *score = (vf *)(own->weights[q] + page * PAGE_TOKENS + slot) + w;
@@ -88,7 +90,8 @@ INLINE void mix_values(Scratch *own, const Reach *reach, int queries) {
     EACH_PAGE(page, reach) {
       int start = page * PAGE_TOKENS;
       Soon keys = share_of(reach->afterwards, 0, PAGE_TOKENS * DIM, DIM_VECTORS / wide, nth++);
-      add_rows(sum, queries, wide, own->weights[0] + start, SEGMENT + 16, keys_of(reach->keys[page]) + PAGE_TOKENS * DIM + v * LANES,
+      add_rows(sum, queries, wide, own->weights[0] + start, SEGMENT + 16,
+               keys_of(reach->keys[page]) + PAGE_TOKENS * DIM + v * LANES,
                PADDED(DIM), MAX(reach->from - start, 0), MIN(reach->to - start, PAGE_TOKENS), reach->is_cold, keys);
     }
     EACH(q, w, wide) own->latest[q].values[v + w] = sum[q][w];
@@ -107,7 +110,8 @@ TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
 INLINE void prepare_query(float *query) {}
 
 INLINE void take_tile(Scratch *own, const float *query, const Reach *reach, int queries) {
-  static void (*const tiles[])(Scratch *, const float *, const Reach *) = {tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
+  static void (*const tiles[])(Scratch *, const float *, const Reach *) = {
+      tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
   tiles[queries - 1](own, query, reach);
 }
 

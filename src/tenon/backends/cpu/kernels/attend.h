@@ -74,7 +74,9 @@ INLINE void finish(Mix *mix, char *const *arg, i64 row, int head) {
 
 #if MERGING
 
-int count_tasks(const Step *step, char *const *arg) { return splits(step) == 1 ? 0 : splits(step) < 16 ? 1 : MIN(HEADS, step->threads); }
+int count_tasks(const Step *step, char *const *arg) {
+  return splits(step) == 1 ? 0 : splits(step) < 16 ? 1 : MIN(HEADS, step->threads);
+}
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   Mix *merged = ((Scratch *)scratch)->merged;
@@ -117,7 +119,8 @@ typedef struct {
 INLINE vf mask_scores(float *scores, const Reach *reach, int q) {
   int from = reach->from / LANES * LANES, first = reach->first[q], last = reach->last[q];
   if (EXTENT && reach->bias[q])
-    for (int i = MAX(last + 1 - EXTENT, reach->from); i < MIN(last + 1, reach->to); i++) scores[i] += reach->bias[q][last - i];
+    for (int i = MAX(last + 1 - EXTENT, reach->from); i < MIN(last + 1, reach->to); i++)
+      scores[i] += reach->bias[q][last - i];
   vf largest = splat(-INFINITY);
   int is_whole = first <= 0 && last >= SEGMENT - 1;  // then nothing is masked
   if (is_whole) {
@@ -155,7 +158,8 @@ static void take_segment(const Task *task, Reach *reach, int base, int from, int
   for (int queries, left = CEIL_DIV(to - from, TILE); left; from += queries, left--) {
     queries = (to - from) / left;
     for (int q = 0; q < queries; q++) {
-      int row = task->run->first_row + (from + q) / SHARING, last = last_visible(task->step, row), head = task->first_head + (from + q) % SHARING;
+      int row = task->run->first_row + (from + q) / SHARING, last = last_visible(task->step, row);
+      int head = task->first_head + (from + q) % SHARING;
       reach->first[q] = (count ? 0 : first_visible(task->step, row)) - base;
       reach->last[q] = (count ? MIN(count, (last + 1) / MAX(STRIDE, 1)) - 1 : last) - base;
       reach->bias[q] = EXTENT && !count ? ROW(task->arg[5], BIAS_STRIDE, row) + head * EXTENT : 0;
@@ -168,7 +172,8 @@ static void take_segment(const Task *task, Reach *reach, int base, int from, int
       if (reach->last[q] < 0 || reach->first[q] >= SEGMENT) continue;
       int nth = base / SEGMENT - (base + reach->first[q]) / SEGMENT;
       if (task->is_split)
-        *split_mix(task->arg, task->run->first_row + (from + q) / SHARING, task->first_head + (from + q) % SHARING, nth) = own->latest[q];
+        *split_mix(task->arg, task->run->first_row + (from + q) / SHARING, task->first_head + (from + q) % SHARING,
+                   nth) = own->latest[q];
       else
         merge(&own->merged[from + q], &own->latest[q], !count && nth == 0);
     }
@@ -190,7 +195,8 @@ static void take_own_keys(const Task *task, int part) {
 #define KEYS_AT(position, head) (page_at(task->step, run->block_tables, location, position) + (i64)(head) * OWN_HALVES)
   for (int base = start; base < (task->is_split ? MIN(start + 1, end) : end); base += SEGMENT) {
     Reach reach = {.is_cold = !PLAIN};
-    for (int at = MAX(base, PLAIN ? first : first / PAGE_TOKENS * PAGE_TOKENS); at < MIN(base + SEGMENT, end); at += PLAIN ? 1 : PAGE_TOKENS)
+    for (int at = MAX(base, PLAIN ? first : first / PAGE_TOKENS * PAGE_TOKENS); at < MIN(base + SEGMENT, end);
+         at += PLAIN ? 1 : PAGE_TOKENS)
       if (PLAIN)
         gather(task->own, &reach, at - base,
                plain_row(task->step, run->block_tables, location, at, 1, KV_HEADS, DIM) + kv_head * DIM_VECTORS);
@@ -210,7 +216,8 @@ static void take_compressed(const Task *task, int from, int to, int count, const
     Reach reach = {0};
     for (int i = base; i < MIN(base + SEGMENT, count); i++) {
       int n = chosen ? chosen[i] : i;
-      gather(task->own, &reach, i - base, plain_row(task->step, task->run->block_tables, (const Location *)task->arg[6], n, MAX(STRIDE, 1), 1, DIM));
+      gather(task->own, &reach, i - base,
+             plain_row(task->step, task->run->block_tables, (const Location *)task->arg[6], n, MAX(STRIDE, 1), 1, DIM));
     }
     take_segment(task, &reach, base, from, to, count);
   }
@@ -224,7 +231,8 @@ int count_tasks(const Step *step, char *const *arg) { return TEAMS * step->runs 
 void run_task(const Step *step, char *const *arg, int number, void *scratch) {
   int parts = tasks_a_run(step);
   const Chunk *run = &step->run[number / parts % step->runs];
-  const Task task = {step, arg, scratch, run, .first_head = number / parts / step->runs * SHARING, .is_split = parts > 1};
+  const Task task = {step, arg, scratch, run, .first_head = number / parts / step->runs * SHARING,
+                     .is_split = parts > 1};
   int queries = run->rows * SHARING;
   for (int q = 0; q < queries; q++) {
     const float *query = ROW(arg[0], X_STRIDE, run->first_row + q / SHARING) + (task.first_head + q % SHARING) * DIM;

@@ -1,7 +1,7 @@
 // Attention on AMX, for all of a task's queries at once. It is for results that are next rounded to 8 bits.
 //
-// bf16 is enough for the weights and the values, but an error in a score is exponentiated. So each query and key becomes
-// integers of 16 bits with one scale, and a score is three products of their bytes: all but that of the low ones.
+// bf16 is enough for the weights and the values, but an error in a score is exponentiated. So each query and key
+// becomes integers of 16 bits with one scale, and a score is three products of their bytes: all but low by low.
 // A query's sums never depend on a tile's other rows, and decoding takes this path too, so its bits are a prefill's.
 #define BLOCK 32  // the queries, the outputs and the depth that are multiplied together
 #define TILE (CEIL_DIV(RUN_ROWS * SHARING, BLOCK) * BLOCK)
@@ -14,7 +14,8 @@ _Static_assert(LANES == 16 && DIM % BLOCK == 0 && PAGE_TOKENS == BLOCK, "the blo
 INLINE void configure_for(int queries) {
   u8 rows = MIN(queries, 16);
   const _Alignas(64) TileSettings settings = {
-      .palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {rows, rows, rows, rows, rows, rows, 16, 16}};
+      .palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+      .rows = {rows, rows, rows, rows, rows, rows, 16, 16}};
   CONFIGURE_TILES(settings);
 }
 
@@ -58,7 +59,8 @@ INLINE void find_limits(vf limits[2], const u16 *head) {
   }
 #else  // as integers, sizes in f16 have their order
   union { vi all; vhalf halves[2]; } largest = {0};
-  _Pragma("GCC unroll 8") for (int i = 0; i < DIM; i++) largest.all = larger_pairs(largest.all, ((const vi *)head)[i] & 0x7fff7fff);
+  _Pragma("GCC unroll 8") for (int i = 0; i < DIM; i++)
+    largest.all = larger_pairs(largest.all, ((const vi *)head)[i] & 0x7fff7fff);
   UNROLLED for (int w = 0; w < 2; w++) limits[w] = from_f16(largest.halves[w]);
 #endif
 }
@@ -75,9 +77,11 @@ static void prepare_keys(Keys keys[2], const u16 *head, int is_cold) {
   _Pragma("GCC unroll 2") for (u64 quad = 0; quad < DIM / 4; quad++, rows += 4 * PAGE_TOKENS) {
     if (is_cold) prefetch_far(rows + PAGE_TOKENS * DIM, 4 * PAGE_TOKENS * sizeof(Stored));
     UNROLLED for (int w = 0; w < 2; w++) {
-      vf inverse = inverses[w] * (Q8_0 ? load_f16((const vhalf *)(head + 4 * quad / KEY_BLOCK * PAGE_TOKENS) + w) : splat(1));
+      vf inverse =
+          inverses[w] * (Q8_0 ? load_f16((const vhalf *)(head + 4 * quad / KEY_BLOCK * PAGE_TOKENS) + w) : splat(1));
       vu four[4];
-      UNROLLED for (int i = 0; i < 4; i++) four[i] = to_integer(load_stored(rows + i * PAGE_TOKENS + w * LANES), inverse);
+      UNROLLED for (int i = 0; i < 4; i++)
+        four[i] = to_integer(load_stored(rows + i * PAGE_TOKENS + w * LANES), inverse);
       vu even = (four[0] & 0xffff) | four[2] << 16, odd = (four[1] & 0xffff) | four[3] << 16;
       keys[w].bytes[quad / 16][HIGH][quad % 16] = (even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00);
       keys[w].bytes[quad / 16][LOW][quad % 16] = ((even & 0x00ff00ff) | (odd << 8 & 0xff00ff00)) ^ 0x80808080;
@@ -104,7 +108,8 @@ INLINE void multiply_bytes(Products products, const float *queries, const Keys *
 }
 
 // BLOCK outputs for 16 queries, or for 32 if there are `two` tiles of them.
-INLINE void multiply_block(char *y, i64 y_stride, const char *left, i64 stride, const Right *right, int depth, int two) {
+INLINE void multiply_block(char *y, i64 y_stride, const char *left, i64 stride, const Right *right, int depth,
+                           int two) {
 #define SECOND(instructions) if (two) instructions
 #define FETCH(quarter) UNROLLED for (int r = 0; r < 8 * two; r++) prefetch(next + (8 * (quarter) + r) * stride, 64)
   ZERO_TILE(0), ZERO_TILE(1);
@@ -135,7 +140,8 @@ INLINE void multiply(char *y, i64 y_stride, const char *left, i64 stride, const 
 #define FIRST_KEY(reach) ((reach)->from / BLOCK * BLOCK)
 #define EACH_BLOCK(key, reach) for (int key = FIRST_KEY(reach), end = (reach)->to; key < end; key += BLOCK)
 
-INLINE void store_scores(Scratch *own, Products products, const float *query, const Keys *keys, i64 first, i64 count, int key) {
+INLINE void store_scores(Scratch *own, Products products, const float *query, const Keys *keys, i64 first, i64 count,
+                         int key) {
   const vf scales[2] = {keys[0].scale, keys[1].scale};
   _Pragma("GCC unroll 2") for (i64 q = 0; q < count; q++) {
     float scale = ((const Query *)(query + (first + q) * QUERY_FLOATS))->scale;
@@ -161,7 +167,8 @@ static void score(Scratch *own, const float *query, const Reach *reach, int quer
 // e^x for x up to 0, to 13 bits. It is exactly 0 at -INFINITY.
 INLINE vf rough_exponential(vf x) {
   vf twos = larger(splat(-127), x * 1.44269504f), shifted = twos + ROUNDER, rest = twos - (shifted - ROUNDER);
-  vf power = fused(fused(fused(splat(0.05500893f), rest, splat(0.24221096f)), rest, splat(0.69328293f)), rest, splat(1));
+  vf power =
+      fused(fused(fused(splat(0.05500893f), rest, splat(0.24221096f)), rest, splat(0.69328293f)), rest, splat(1));
   return (vf)((vu)power + ((vu)shifted << 23));
 }
 
@@ -195,10 +202,12 @@ INLINE int prepare_values(Right *values, const Reach *reach, i64 column) {
     _Pragma("GCC unroll 4") for (i64 i = 0; i < LANES; i++, soon += 2 * BLOCK) {
       if (is_cold) prefetch_far(soon, 2 * BLOCK * sizeof(Stored));
       UNROLLED for (int w = 0; w < 2; w++)
-        block->rows[w][i] = rounded_pair(load_stored(rows + i * DIM + w * LANES), load_stored(rows + (i + LANES) * DIM + w * LANES));
+        block->rows[w][i] = rounded_pair(load_stored(rows + i * DIM + w * LANES),
+                                         load_stored(rows + (i + LANES) * DIM + w * LANES));
     }
     for (int i = 0; i < BLOCK && (key < from || key + BLOCK > to); i++)  // what nobody sees may not even be a number
-      for (int w = 0; w < 2 && (key + i < from || key + i >= to); w++) block->rows[w][i % LANES] &= i < LANES ? 0xffff0000 : 0xffff;
+      for (int w = 0; w < 2 && (key + i < from || key + i >= to); w++)
+        block->rows[w][i % LANES] &= i < LANES ? 0xffff0000 : 0xffff;
     block++;
   }
   return block - values;
@@ -208,7 +217,8 @@ static void mix_values(Scratch *own, const Reach *reach, int queries) {
   _Alignas(64) Right values[SEGMENT / BLOCK];
   ROLLED for (i64 column = 0; column < DIM; column += BLOCK) {
     int depth = prepare_values(values, reach, column);
-    multiply((char *)((float *)own->latest->values + column), sizeof(Mix), (const char *)own->weights, sizeof own->weights[0], values, depth, queries);
+    multiply((char *)((float *)own->latest->values + column), sizeof(Mix), (const char *)own->weights,
+             sizeof own->weights[0], values, depth, queries);
   }
 }
 

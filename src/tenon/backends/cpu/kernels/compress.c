@@ -1,4 +1,5 @@
-// Pools each group of tokens into one row. Operands: the values, the scores, the output, the conv state, the scores' offsets.
+// Pools each group of tokens into one row.
+// Operands: the values, the scores, the output, the conv state, the scores' offsets.
 #include "maths.h"
 #include "conv_state.h"
 
@@ -6,7 +7,8 @@
 
 void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   const Chunk *chunk = &step->chunk[task / CHUNK_TASKS];
-  const ConvInput values = {arg[0], X_STRIDE, (const Location *)arg[3], 0}, scores = {arg[1], SCORE_STRIDE, values.state, WIDTH};
+  const ConvInput values = {arg[0], X_STRIDE, (const Location *)arg[3], 0};
+  const ConvInput scores = {arg[1], SCORE_STRIDE, values.state, WIDTH};
   int from = task % CHUNK_TASKS * TASK_CHANNELS, to = MIN(from + TASK_CHANNELS, CHANNELS);
   for (int row = 0; row < chunk->rows; row++) {
     int end = chunk->start + row + 1, first = end % GROUP ? end : MAX(end - GROUP * (1 + OVERLAP), 0);

@@ -28,7 +28,8 @@ INLINE const float *input_at(const Step *step, const Chunk *chunk, ConvInput inp
 INLINE void remember(const Step *step, const Chunk *chunk, ConvInput input, int from, int to) {
   for (int stop = chunk->start + 1, end = chunk->start + chunk->rows; stop <= end; stop++) {
     const i32 *block_tables = stop == end ? chunk->block_tables : checkpoint_at(chunk, stop);
-    for (int position = MAX(stop == end ? chunk->start : 0, stop - STATE_ROWS); block_tables && position < stop; position++)
+    for (int position = MAX(stop == end ? chunk->start : 0, stop - STATE_ROWS); block_tables && position < stop;
+         position++)
       copy_bytes(part_of(step, block_tables, input.state, position % STATE_ROWS) + input.column + from,
                  input_at(step, chunk, input, position) + from, 4 * (to - from));
   }

@@ -4,7 +4,8 @@
 #include "step.h"
 
 #define VECTORS CEIL_DIV(VALUE_DIM, LANES)
-#define STRIP (VECTORS % 4 == 0 ? 4 : 1)  // vectors of the state's columns at a time, which then stay in the first cache
+// Vectors of the state's columns at a time, which then stay in the first cache.
+#define STRIP (VECTORS % 4 == 0 ? 4 : 1)
 #define EACH(w) UNROLLED for (int w = 0; w < STRIP; w++)
 #define COUNT(w) (VALUE_DIM % LANES ? VALUE_DIM - column - (w) * LANES : LANES)
 
@@ -26,7 +27,8 @@ int count_tasks(const Step *step, char *const *arg) { return step->chunks * HEAD
 
 INLINE Lesson lesson_at(char *const *arg, const Chunk *chunk, const Head *own, int head, int key_head, int position) {
   int row = chunk->first_row + position - chunk->start, entry = position % MAX(DRAFTS, 1);
-  if (DRAFTS && position < chunk->start) return (Lesson){own->log[entry].k, own->log[entry].v, own->log[entry].decays, own->log[entry].beta};
+  if (DRAFTS && position < chunk->start)
+    return (Lesson){own->log[entry].k, own->log[entry].v, own->log[entry].decays, own->log[entry].beta};
   return (Lesson){ROW(arg[1], K_STRIDE, row) + key_head * KEY_DIM, ROW(arg[2], V_STRIDE, row) + head * VALUE_DIM,
                   ROW(arg[3], DECAY_STRIDE, row) + head * DECAYS, ROW(arg[4], BETA_STRIDE, row)[head]};
 }
@@ -43,7 +45,8 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
       if (chunk->start) state[i][w] = load_some(own->matrix[i] + column + w * LANES, COUNT(w));
     }
     for (int position = first; position < end; position++) {
-      int row = chunk->first_row + MAX(position - chunk->start, 0);  // the first row's own turn overwrites a replay's output
+      // The first row's own turn overwrites a replay's output.
+      int row = chunk->first_row + MAX(position - chunk->start, 0);
       const Lesson x = lesson_at(arg, chunk, own, head, key_head, position);
       const float *q = ROW(arg[0], Q_STRIDE, row) + key_head * KEY_DIM;
       vf recalled[STRIP], change[STRIP], y[STRIP];
@@ -59,7 +62,8 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
         y[w] = fused(state[i][w], splat(q[i]), y[w]);
       }
       EACH(w) store_some(ROW(arg[5], Y_STRIDE, row) + head * VALUE_DIM + column + w * LANES, y[w], COUNT(w));
-      const i32 *block_tables = position + 1 == chunk->certain ? chunk->block_tables : checkpoint_at(chunk, position + 1);
+      const i32 *block_tables =
+          position + 1 == chunk->certain ? chunk->block_tables : checkpoint_at(chunk, position + 1);
       if (!block_tables) continue;
       Head *kept = (Head *)part_of(step, block_tables, (const Location *)arg[6], head);
       for (int i = 0; i < KEY_DIM; i++) EACH(w) store_some(kept->matrix[i] + column + w * LANES, state[i][w], COUNT(w));

@@ -1,4 +1,5 @@
-// Chooses the compressed rows that a token will attend to. Operands: queries, their heads' weights, the output, the cache.
+// Chooses the compressed rows that a token will attend to.
+// Operands: queries, their heads' weights, the output, the cache.
 #include "kv_cache.h"
 #include "maths.h"
 
@@ -26,7 +27,8 @@ INLINE float score(Scratch *own, const vhalf *key, const float *head_weights) {
   for (int v = 0; v < PADDED(DIM) / LANES; v++) own->key[v] = from_f16(key[v]);
   vf dots[HEAD_VECTORS] = {0}, sum = splat(0);
   for (int i = 0; i < DIM; i++)
-    UNROLLED for (int h = 0; h < HEAD_VECTORS; h++) dots[h] = fused(own->queries[i][h], splat(((float *)own->key)[i]), dots[h]);
+    UNROLLED for (int h = 0; h < HEAD_VECTORS; h++)
+      dots[h] = fused(own->queries[i][h], splat(((float *)own->key)[i]), dots[h]);
   UNROLLED for (int h = 0; h < HEAD_VECTORS; h++)
     sum = fused(maximum(dots[h], splat(0)), load_some(head_weights + h * LANES, HEADS - h * LANES), sum);
   return lanes_sum(sum)[0];

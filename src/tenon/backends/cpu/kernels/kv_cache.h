@@ -25,7 +25,9 @@ INLINE void put_vectors(u16 *keys, int slot, int i, int dim, vhalf key, vhalf va
 }
 
 // Row `n` of a cache whose keys are its values.
-INLINE vhalf *plain_row(const Step *step, const i32 *block_tables, const Location *location, int n, int stride, int heads, int dim) {
+INLINE vhalf *plain_row(const Step *step, const i32 *block_tables, const Location *location, int n, int stride,
+                        int heads, int dim) {
   int position = (n + 1) * stride - 1;
-  return (vhalf *)(page_at(step, block_tables, location, position) + position % PAGE_TOKENS / stride * heads * PADDED(dim));
+  return (vhalf *)(page_at(step, block_tables, location, position) +
+                   position % PAGE_TOKENS / stride * heads * PADDED(dim));
 }

@@ -24,7 +24,8 @@ INLINE void multiply(const char *panel, const char *x, char *y, const RowOffsets
 
 // Some processors read memory much faster in several streams than in one. A task then has a panel from each of STREAMS
 // equal parts of the matrix, and `multiply` takes them in turn, a few columns at a time. They share their inputs too.
-#if INDEX_BITS || PANELS % STREAMS || (EXPERTS && OUTPUTS != PANELS * PANEL_ROWS)  // padding would overwrite the next expert's outputs
+// Padded experts have one, as the padding would overwrite the next expert's outputs.
+#if INDEX_BITS || PANELS % STREAMS || (EXPERTS && OUTPUTS != PANELS * PANEL_ROWS)
 #undef STREAMS
 #define STREAMS 1
 #endif
@@ -34,7 +35,7 @@ INLINE void multiply(const char *panel, const char *x, char *y, const RowOffsets
 
 const i64 streams = STREAMS;
 
-// A kernel may first rearrange a share's inputs, into GATHERED_BYTES that last from one of a thread's tasks to the next.
+// A kernel may first rearrange a share's inputs, into GATHERED_BYTES that last between a thread's tasks.
 #ifndef GATHERED_BYTES
 #define GATHERED_BYTES 0
 #define TASK_ROWS 288  // of a dense matmul, so that their inputs stay in the second cache from one panel to the next
@@ -63,7 +64,8 @@ static void multiply_lone_row(const char *panel, const char *x, char *y);
 #define TASK_PANEL(all, stored) (stored)
 #endif
 
-INLINE void multiply_share(Scratch *own, i64 number, i64 all, const char *panel, const char *x, char *y, const RowOffsets *at, i64 rows) {
+INLINE void multiply_share(Scratch *own, i64 number, i64 all, const char *panel, const char *x, char *y,
+                           const RowOffsets *at, i64 rows) {
 #if INDEX_BITS
   if (all == 1) return multiply_lone_row(panel, x + X_OFFSET(at, 0), y + Y_OFFSET(at, 0));
 #endif
@@ -91,7 +93,8 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
     multiply_share(scratch, start + first, all, panel, x + first * X_STRIDE, y + first * Y_STRIDE, 0, rows);
 }
 
-#else  // An expert's panel is read once for all the rows that chose it. There are MATRICES sets of experts, such as gate and up.
+#else  // An expert's panel is read once for all the rows that chose it.
+// There are MATRICES sets of experts, such as gate and up.
 
 #define USED_PANELS CEIL_DIV(OUTPUTS, STREAMS * PANEL_ROWS)
 #define GROUP_TASKS (MATRICES * USED_PANELS)
@@ -106,12 +109,14 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
   if (task >= groups->count * GROUP_TASKS) {
     char *outputs = arg[2] + task % GROUP_TASKS * MATRIX_OUTPUT_BYTES;
     for (const i32 *member = groups->member; member < groups->member + groups->absent; member++)
-      __builtin_memset(ROW(outputs, Y_STRIDE, *member / CHOSEN) + *member % CHOSEN * OUTPUTS, 0, OUTPUTS * sizeof(float));
+      __builtin_memset(ROW(outputs, Y_STRIDE, *member / CHOSEN) + *member % CHOSEN * OUTPUTS, 0,
+                       OUTPUTS * sizeof(float));
     return;
   }
   const Group group = groups->group[task / GROUP_TASKS];
   const i64 matrix = task / USED_PANELS % MATRICES;
-  const char *panel = TASK_PANEL(group.members, arg[0] + ((matrix * EXPERTS + group.expert) * PANELS + task % USED_PANELS) * PANEL_BYTES);
+  const char *stored = arg[0] + ((matrix * EXPERTS + group.expert) * PANELS + task % USED_PANELS) * PANEL_BYTES;
+  const char *panel = TASK_PANEL(group.members, stored);
   char *outputs = arg[2] + matrix * MATRIX_OUTPUT_BYTES, *spare = ((Scratch *)scratch)->spare_outputs[0];
   int column = task % USED_PANELS * PANEL_ROWS, is_short = OUTPUTS % PANEL_ROWS && column + PANEL_ROWS > OUTPUTS;
   FOR_SHARES(first, rows, group.members, MOST_ROWS) {
@@ -124,7 +129,8 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
       at.y[r] = is_short ? r * PANEL_ROWS * sizeof(float) : y[r];  // its padding would overwrite the next expert's
     }
     multiply_share(scratch, group.first + first, group.members, panel, arg[1], is_short ? spare : outputs, &at, rows);
-    for (int r = 0; is_short && r < rows; r++) copy_bytes(outputs + y[r], spare + at.y[r], OUTPUTS % PANEL_ROWS * sizeof(float));
+    for (int r = 0; is_short && r < rows; r++)
+      copy_bytes(outputs + y[r], spare + at.y[r], OUTPUTS % PANEL_ROWS * sizeof(float));
   }
 }
 

@@ -18,7 +18,8 @@ _Static_assert(WIDE == 2 && LANES == 16, "the tile registers are dealt out for t
 
 static const _Alignas(64) TileSettings tile_settings = {
     .palette = 1,
-#if GROUPS == 1  // Tile registers 0 to 2 hold sums, and 3 holds inputs. 4 to 7 keep a stretch's codes for all its blocks.
+#if GROUPS == 1
+// Tile registers 0 to 2 hold sums, and 3 holds inputs. 4 to 7 keep a stretch's codes for all its blocks.
     .row_bytes = {64, 64, 64, DEPTH, 64, 64, 64, 64},
     .rows = {BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, BLOCK_ROWS, DEPTH / 4, DEPTH / 4, DEPTH / 4, DEPTH / 4},
 #else  // 0 to 3 hold sums, 4 and 5 hold inputs, and 6 and 7 hold codes.
@@ -32,7 +33,7 @@ typedef struct {
   vf scale[WIDE], minimum[WIDE];
   vi group_minimums[WIDE][GROUPS / 2];  // in pairs, as `Input` has its sums
 } Unpacked;
-// A span of a block of rows, as `gathered` lays it out: a tile's rows must be evenly spaced, and should not straddle lines.
+// A span of a block of rows, as `gathered` lays it out: a tile's rows must be evenly spaced, and within cache lines.
 typedef struct {
   i8 values[BLOCK_ROWS][SPAN];
   struct Rest {  // of an `Input`
@@ -50,7 +51,8 @@ INLINE vi weighed_byte(const Span *span, int w, int at, vi four, int byte) {
   int group = 4 * at / GROUP;
   vi biased = scale_quad(span, w, group / 4) >> group % 4 * 8 & 255;
   vpairs scale = (vpairs)(biased | biased << 16) - SCALE_ZERO;
-  vu even = (vu)(((vpairs)(four & 0x00ff00ff) - ZERO) * scale), odd = (vu)(((vpairs)(four >> 8 & 0x00ff00ff) - ZERO) * scale);
+  vu even = (vu)(((vpairs)(four & 0x00ff00ff) - ZERO) * scale);
+  vu odd = (vu)(((vpairs)(four >> 8 & 0x00ff00ff) - ZERO) * scale);
   return (vi)(byte ? (even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00) : (even & 0x00ff00ff) | (odd << 8 & 0xff00ff00));
 #endif
 }
@@ -71,12 +73,14 @@ INLINE void unpack_span(Unpacked *restrict to, const Span *restrict span) {
       UNROLLED for (int w = 0; w < WIDE; w++) {
         int at = unit * UNIT / 4 + q;
         vi four = code_quad(span->codes[unit][w], q);
-        UNROLLED for (int byte = 0; byte < BYTES; byte++) to->codes[byte][w][at] = weighed_byte(span, w, at, four, byte);
+        UNROLLED for (int byte = 0; byte < BYTES; byte++)
+          to->codes[byte][w][at] = weighed_byte(span, w, at, four, byte);
       }
 }
 
 // Adds row `r` of the totals to its outputs.
-INLINE void add_row(vf *restrict y, Totals *restrict totals, int r, const Unpacked *restrict spans, const Block *restrict x, int count) {
+INLINE void add_row(vf *restrict y, Totals *restrict totals, int r, const Unpacked *restrict spans,
+                    const Block *restrict x, int count) {
   vf sum[WIDE] = {y[0], y[1]};
   UNROLLED for (int s = 0; s < count; s++)
     UNROLLED for (int w = 0; w < WIDE; w++) {
@@ -105,7 +109,8 @@ INLINE const char *gathered(void *room, int is_there, const char *x, const RowOf
     const Input *input = (const Input *)(x + X_OFFSET(at, row));
     const Input *next = (const Input *)(x + X_OFFSET(at, MIN(row + 2, rows - 1)));
     ROLLED for (u64 s = 0; s < SPANS; s++) {
-      Block *block = (Block *)room + s / STRETCH * STRETCH * blocks + row / BLOCK_ROWS * MIN(STRETCH, SPANS - s / STRETCH * STRETCH) + s % STRETCH;
+      Block *block = (Block *)room + s / STRETCH * STRETCH * blocks +
+                     row / BLOCK_ROWS * MIN(STRETCH, SPANS - s / STRETCH * STRETCH) + s % STRETCH;
       prefetch_far(next + s, sizeof(Input));
       copy_bytes(block->values[row % BLOCK_ROWS], input[s].values, SPAN);
       copy_bytes(block->rest + row % BLOCK_ROWS, &input[s].scale, sizeof(struct Rest));
@@ -122,8 +127,8 @@ INLINE void fetch_share(const Span *span, int r) {
 
 #if GROUPS == 1
 
-// Tiles reach the vector registers only through memory, which is slow to turn round. So a block's totals are added to the
-// sums between the instructions that make the next block's.
+// Tiles reach the vector registers only through memory, which is slow to turn round. So a block's totals are added to
+// the sums between the instructions that make the next block's.
 INLINE const Block *multiply_stretch(const Span *span, const Block *x, vf sums[][WIDE], i64 rows, int count) {
 #define ADD_ROWS(from, to) \
   if (first) UNROLLED for (int r = from; r < to; r++) { \
@@ -195,7 +200,8 @@ static void multiply_panel(const Span *span, const Block *x, char *y, const RowO
   __builtin_memset(sums, 0, rows * sizeof *sums);
   enum { stretches = SPANS / STRETCH };
   ROLLED for (i64 stretch = 0, row = 0; stretch < stretches; stretch++, span += STRETCH) {
-    for (; row < rows * (stretch + 1) / MAX(stretches, 1); row++) prefetch_to_write(y + Y_OFFSET(at, row), sizeof *sums);
+    for (; row < rows * (stretch + 1) / MAX(stretches, 1); row++)
+      prefetch_to_write(y + Y_OFFSET(at, row), sizeof *sums);
     x = multiply_stretch(span, x, sums, rows, STRETCH);
   }
   if (SPANS % STRETCH) multiply_stretch(span, x, sums, rows, SPANS % STRETCH);
@@ -206,6 +212,7 @@ INLINE void multiply(const char *panel, const char *x, char *y, const RowOffsets
   if (rows < LEAST_ROWS) return multiply_tiles(panel, x, y, at, rows);
   CONFIGURE_TILES(tile_settings);
   for (int stream = 0; stream < STREAMS; stream++)
-    multiply_panel((const Span *)(panel + stream * STREAM_BYTES), (const Block *)x, y + stream * STREAM_OUTPUT_BYTES, at, rows);
+    multiply_panel((const Span *)(panel + stream * STREAM_BYTES), (const Block *)x, y + stream * STREAM_OUTPUT_BYTES,
+                   at, rows);
   RELEASE_TILES();
 }

@@ -2,8 +2,8 @@
 // sums a lane: a "part", which must be widened before it overflows.
 //
 // A part may wrap on its way, so a CENTRED one, which starts at -ZERO times the sum of its inputs, takes twice as many
-// quads. Codes of 8 bits could overflow at once, but not where the two inputs' signs differ. So their inputs are FLIPPED:
-// where the signs agree, `quantize` negates the second, and its code c must become 255 - c. `starts` has the difference.
+// quads. Codes of 8 bits could overflow, but not where the two inputs' signs differ. So the inputs are FLIPPED:
+// where the signs agree, `quantize` negates the second, and its code c must become 255 - c. `starts` has the rest.
 #include "input_int.h"
 #include "tiles.h"
 
@@ -29,12 +29,13 @@ typedef Across Copy[SPAN / 4];
     vi products; \
     __asm__ volatile(multiply " %3, %2, %1\n" add " %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b)); \
   } while (0)
-#define IN_ORDER(mnemonic, result, a, place, b) __asm__ volatile(mnemonic " %2, %1, %0" : "=x"(result) : "x"(a), place(b))
+#define IN_ORDER(mnemonic, result, a, place, b) \
+  __asm__ volatile(mnemonic " %2, %1, %0" : "=x"(result) : "x"(a), place(b))
 #define LEAVE_IN_MEMORY(sum) __asm__ volatile("" : "+m"(sum))
 
 // Adds 32 columns' products to `total`. `scales` has those of the unit's groups.
-INLINE void multiply_unit(const Span *span, Source source, Across *copy, const Input *x, int unit, Across *scales, Across *total,
-                          const Offsets at, int rows) {
+INLINE void multiply_unit(const Span *span, Source source, Across *copy, const Input *x, int unit, Across *scales,
+                          Across *total, const Offsets at, int rows) {
   const char *values = (const char *)x->values + unit * UNIT;
   __asm__("" : "+r"(values));  // an address without an index is a shorter instruction
   Across part[MAX(TILE, 2)], codes, scale;
@@ -86,7 +87,8 @@ INLINE void add_totals(vf *sums, Across *total, const vf *factor, const Input *x
   }
 }
 
-INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, const Input *x, const Offsets at, int rows) {
+INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, const Input *x, const Offsets at,
+                     int rows) {
   _Alignas(32) Across total[MAX(TILE, 2)], scales[GROUPS];  // a scale is in both halves of its lane, unless FLIPPED
   vf factor[4];
   UNROLLED for (int group = 0; group < GROUPS; group++) EACH_VECTOR(v) {
@@ -95,7 +97,8 @@ INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, co
 #elif FLIPPED
     scales[group][v] = (scale_quad(SPAN_OF(v), v % WIDE, group / 4) >> group % 4 * 8 & 255) - SCALE_ZERO;
 #else
-    scales[group][v] = (vi)((vpairs)byte_in_both_halves(scale_quad(SPAN_OF(v), v % WIDE, group / 4), group % 4) - SCALE_ZERO);
+    scales[group][v] =
+        (vi)((vpairs)byte_in_both_halves(scale_quad(SPAN_OF(v), v % WIDE, group / 4), group % 4) - SCALE_ZERO);
 #endif
   }
 #if MINIMUM
@@ -110,7 +113,8 @@ INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, co
 #endif
   EACH_SUM(r, v) total[r][v] = splat_int(0);
   ROLLED for (int unit = 0; unit < SPAN / UNIT; unit++)
-    multiply_unit(span, source, source == PACKED ? 0 : copy + unit * (UNIT / 4), x, unit, scales + unit * (UNIT / GROUP), total, at, rows);
+    multiply_unit(span, source, source == PACKED ? 0 : copy + unit * (UNIT / 4), x, unit,
+                  scales + unit * (UNIT / GROUP), total, at, rows);
   EACH_VECTOR(v) factor[v] = span_scale(SPAN_OF(v), v % WIDE);
   add_totals(sums, total, factor, x, at, rows);
 }
@@ -120,44 +124,49 @@ INLINE void add_span(vf *sums, const Span *span, Source source, Across *copy, co
 INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets at, int rows) {
   _Alignas(32) vf sums[TILE * STREAMS * WIDE];
   for (int i = 0; i < rows * STREAMS * WIDE; i++) sums[i] = splat(0);
-  ROLLED for (const Span *span = (const Span *)panel; span < (const Span *)panel + SPANS; span++, inputs += sizeof(Input))
+  ROLLED for (const Span *span = (const Span *)panel; span < (const Span *)panel + SPANS;
+              span++, inputs += sizeof(Input))
     ROLLED for (i64 v = 0; v < STREAMS * WIDE; v += TOGETHER(rows) * WIDE)
       add_span(sums + v, SPAN_OF(v), PACKED, 0, (const Input *)inputs, at, rows);
   ROLLED for (int v = 0; v < STREAMS * WIDE; v++)
     UNROLLED for (int r = 0; r < rows; r++) STREAM_OUTPUT(y + at.y[r], v) = SUM(r, v);
 }
 
-#if FLIPPED  // A row needs two vectors of input for each quad, so tiles are low and wide, and take turns on a slab of spans.
+#if FLIPPED
+// A row needs two vectors of input for each quad, so tiles are low and wide, and take turns on a slab of spans.
 
 #define SLAB_SPANS (256 / SPAN)
 #define ROWS_AHEAD 2  // whose inputs are fetched
 
-INLINE void add_slab(vf *sums, const Span *span, i64 spans, Source source, Copy *copy, const char *x, i64 second_row, int rows) {
+INLINE void add_slab(vf *sums, const Span *span, i64 spans, Source source, Copy *copy, const char *x, i64 second_row,
+                     int rows) {
   ROLLED for (const Span *end = span + spans; span < end; span++, copy++, x += sizeof(Input)) {
     UNROLLED for (int r = 0; r < rows && !EXPERTS; r++) prefetch(x + (ROWS_AHEAD + r) * X_STRIDE, sizeof(Input));
     add_span(sums, span, source, *copy, (const Input *)x, (Offsets){{0, second_row}}, rows);
   }
 }
 
-__attribute__((noinline)) static void multiply_slabs(const char *panel, const char *inputs, char *y, const RowOffsets *at, i64 rows) {
+__attribute__((noinline)) static void multiply_slabs(const char *panel, const char *inputs, char *y,
+                                                     const RowOffsets *at, i64 rows) {
   _Alignas(64) Copy copy[SLAB_SPANS];
   _Alignas(64) vf sums[MOST_ROWS * STREAMS * WIDE];
   __builtin_memset(sums, 0, rows * STREAMS * WIDE * sizeof(vf));
   i64 most = MIN(CEIL_DIV(rows, 4), SLAB_SPANS);  // a few rows wait for memory, and must ask for it evenly
-  ROLLED for (i64 first = 0; first < SPANS; first += most) ROLLED for (i64 v = 0; v < STREAMS * WIDE; v += TOGETHER(2) * WIDE) {
-    const Span *span = (const Span *)panel + first;
-    i64 spans = MIN(most, SPANS - first);
+  ROLLED for (i64 first = 0; first < SPANS; first += most)
+    ROLLED for (i64 v = 0; v < STREAMS * WIDE; v += TOGETHER(2) * WIDE) {
+      const Span *span = (const Span *)panel + first;
+      i64 spans = MIN(most, SPANS - first);
 #define ADD_SLAB(row, source, count) \
   add_slab(&SUM(row, v), SPAN_OF(v), spans, source, copy, inputs + X_OFFSET(at, row) + first * sizeof(Input), \
            X_OFFSET(at, (row) + count - 1) - X_OFFSET(at, row), count)
-    if (rows % 2) ADD_SLAB(0, KEEPING, 1);
-    else ADD_SLAB(0, KEEPING, 2);
-    ROLLED for (i64 row = 2 - rows % 2; row < rows; row += 2) {
-      for (int i = 0; first + spans == SPANS && i < 2 * TOGETHER(2); i++)
-        __builtin_prefetch(&STREAM_OUTPUT(y + Y_OFFSET(at, row + i % 2), v + i / 2 * WIDE), 1);
-      ADD_SLAB(row, KEPT, 2);
+      if (rows % 2) ADD_SLAB(0, KEEPING, 1);
+      else ADD_SLAB(0, KEEPING, 2);
+      ROLLED for (i64 row = 2 - rows % 2; row < rows; row += 2) {
+        for (int i = 0; first + spans == SPANS && i < 2 * TOGETHER(2); i++)
+          __builtin_prefetch(&STREAM_OUTPUT(y + Y_OFFSET(at, row + i % 2), v + i / 2 * WIDE), 1);
+        ADD_SLAB(row, KEPT, 2);
+      }
     }
-  }
   for (i64 row = 0; row < rows; row++)
     UNROLLED for (int v = 0; v < STREAMS * WIDE; v++) STREAM_OUTPUT(y + Y_OFFSET(at, row), v) = SUM(row, v);
 }

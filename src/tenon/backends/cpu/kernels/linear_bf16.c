@@ -23,7 +23,9 @@ INLINE void add_columns(vf sum[][WIDE], const vbf16 *values, const char *x, i64 
   }
 }
 
-INLINE const PanelHeader *panel_of(const char *panels, i64 stream) { return (const PanelHeader *)(panels + stream * STREAM_BYTES); }
+INLINE const PanelHeader *panel_of(const char *panels, i64 stream) {
+  return (const PanelHeader *)(panels + stream * STREAM_BYTES);
+}
 
 INLINE void multiply_few(const char *panels, const char *x, char *y, const RowOffsets *offsets, int rows) {
   Offsets at;
@@ -52,7 +54,8 @@ INLINE void multiply_few(const char *panels, const char *x, char *y, const RowOf
       }
       EACH(r, w) sums[stream][r][w] = sum[r][w];
     }
-  ROLLED for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
+  ROLLED for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES)
+    EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
 }
 
 // What `tile` takes for its weights.
@@ -76,7 +79,8 @@ INLINE void tile(const char *weights, const char *x, char *y, const Offsets at, 
 }
 
 // Short runs stay in the first cache. With many rows, it matters more that each row's inputs come in long runs.
-__attribute__((noinline)) static void multiply_many(const char *panels, const char *x, char *y, const RowOffsets *at, i64 rows) {
+__attribute__((noinline)) static void multiply_many(const char *panels, const char *x, char *y, const RowOffsets *at,
+                                                    i64 rows) {
   _Alignas(64) Unpacked unpacked;
   const Patch *patches[STREAMS];
   for (int stream = 0; stream < STREAMS; stream++) patches[stream] = panel_of(panels, stream)->patches;
@@ -87,8 +91,10 @@ __attribute__((noinline)) static void multiply_many(const char *panels, const ch
       const i64 strips = MIN(run, STRIPS - first);
       ROLLED for (i64 strip = 0; strip < strips; strip++)
         patches[stream] = unpack_strip(unpacked.columns + strip * STRIP_COLUMNS, panel, first + strip, patches[stream]);
-      unpacked.count = strips * STRIP_COLUMNS, unpacked.is_first = !first, unpacked.next = packed_strip(panel, first + strips);
-      multiply_tiles((const char *)&unpacked, x + first * STRIP_COLUMNS * sizeof(float), y + stream * STREAM_OUTPUT_BYTES, at, rows);
+      unpacked.count = strips * STRIP_COLUMNS, unpacked.is_first = !first;
+      unpacked.next = packed_strip(panel, first + strips);
+      multiply_tiles((const char *)&unpacked, x + first * STRIP_COLUMNS * sizeof(float),
+                     y + stream * STREAM_OUTPUT_BYTES, at, rows);
     }
 }
 

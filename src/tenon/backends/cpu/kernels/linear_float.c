@@ -64,5 +64,6 @@ INLINE void tile(const char *panel, const char *x, char *y, const Offsets at, in
       add_strips(sum, panel + stream * STREAM_BYTES, x, at, rows, from, MIN(from + turn, strips));
       EACH(r, w) sums[stream][r][w] = sum[r][w];
     }
-  ROLLED for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
+  ROLLED for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES)
+    EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
 }

@@ -1,6 +1,6 @@
 // What the matmuls do with a panel in a grid format: see panel_grid.h.
 //
-// For several rows of inputs it is expanded once, and the target's own kernel multiplies that. A lone row's products are
+// For several input rows it is expanded once, and the target's own kernel multiplies that. A lone row's products are
 // taken straight from the grid's entries. The integer sums are the same, and so are the bits of the result.
 #pragma once
 
@@ -79,6 +79,7 @@ static void multiply_lone_row(const char *panel, const char *inputs, char *y) {
   const GridSpan *span = (const GridSpan *)panel;
   ROLLED for (const Input *x = (const Input *)inputs; x < (const Input *)inputs + SPANS; x++, span++)
     ROLLED for (int w = 0; w < WIDE; w++)
-      sums[w] = fused(to_float(span_total(span, w, x)), load_f16(span->scale + w) * (1.f / DIVISOR) * x->scale, sums[w]);
+      sums[w] = fused(to_float(span_total(span, w, x)), load_f16(span->scale + w) * (1.f / DIVISOR) * x->scale,
+                      sums[w]);
   copy_bytes(y, sums, sizeof sums);
 }

@@ -1,6 +1,6 @@
 // linear_grid.h's `span_total` for IQ2 on AVX2, where loads set the pace. This has about half as many.
 //
-// Entries are bytes, ready to be multiplied, and the signs go to the inputs instead. So an octet of LANES rows fills two
+// Entries are bytes, ready to be multiplied, and the signs go to the inputs instead. An octet of LANES rows fills two
 // vectors, its halves: one has rows 0, 1, 4 and 5, and the other has the rest.
 #pragma once
 
@@ -79,7 +79,8 @@ INLINE vi span_total(const GridSpan *span, int w, const Input *x) {
         parts[half] = column % PART_COLUMNS ? (vi)((vpairs)parts[half] + (vpairs)products) : products;
         if ((column + 8) % PART_COLUMNS == 0) {
           vi byte = half_of(LANE_NUMBERS % 4 * 4, LANE_NUMBERS % 4 * 4, half) + group % 4;
-          totals[half] = dot2(totals[half], parts[half], shuffle_bytes(multiples[group / 4], byte * 0x10001 | (i32)0x80008000));
+          totals[half] = dot2(totals[half], parts[half],
+                              shuffle_bytes(multiples[group / 4], byte * 0x10001 | (i32)0x80008000));
           __asm__ volatile("" : "+x"(totals[half]));  // or the compiler would regroup the sums, and spill them
         }
       }

@@ -19,7 +19,8 @@ INLINE vi add_products(vi sum, vi codes, const i8 *values, int q) {
 }
 
 // Adds 32 columns' products to `total`. `scales` has those of the unit's groups.
-INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE], const Offsets at, int rows) {
+INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE],
+                          const Offsets at, int rows) {
   vi part[TILE][WIDE];  // a group's sums
   UNROLLED for (int q = 0; q < UNIT / 4; q++) {
     fetch_ahead(span, unit, q);
@@ -66,7 +67,8 @@ INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets a
     multiply_unit(span, x, 0, 0, total, at, rows);
     EACH(r, w) sum[r][w] = fused(to_float(total[r][w]), span_scale(span, w) * INPUT(r)->scale, sum[r][w]);
   }
-  for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
+  for (int stream = 0; stream < STREAMS; stream++, y += STREAM_OUTPUT_BYTES)
+    EACH(r, w) OUTPUT(r, w) = sums[stream][r][w];
 }
 
 #else
@@ -74,7 +76,8 @@ INLINE void tile(const char *panel, const char *inputs, char *y, const Offsets a
 // The sums stay in the output, as the registers are needed for the totals and the parts.
 INLINE void tile(const char *panel, const char *inputs, char *outputs, const Offsets at, int rows) {
   const Span *first = (const Span *)panel;
-  for (char *y = outputs; y < outputs + STREAMS * STREAM_OUTPUT_BYTES; y += STREAM_OUTPUT_BYTES) EACH(r, w) OUTPUT(r, w) = splat(0);
+  for (char *y = outputs; y < outputs + STREAMS * STREAM_OUTPUT_BYTES; y += STREAM_OUTPUT_BYTES)
+    EACH(r, w) OUTPUT(r, w) = splat(0);
   EACH_SPAN {
     const Span *span = STREAM_SPAN;
     char *y = outputs + stream * STREAM_OUTPUT_BYTES;

@@ -13,6 +13,7 @@ INLINE int adapter_of(char *adapters, int row) { return *ROW(adapters, ADAPTER_S
 // TILE, if so many rows from `row` on have one adapter. Otherwise 1.
 INLINE int rows_alike(char *adapters, int row, int end) {
   for (int next = row; next < row + TILE; next++)
-    if (next >= end || adapter_of(adapters, next) < 0 || adapter_of(adapters, next) != adapter_of(adapters, row)) return 1;
+    if (next >= end || adapter_of(adapters, next) < 0 || adapter_of(adapters, next) != adapter_of(adapters, row))
+      return 1;
   return TILE;
 }

@@ -19,7 +19,8 @@ INLINE void multiply(char *const *arg, const u16 *down, int first_row, int rows,
     }
   }
   UNROLLED for (int row = 0; row < rows; row++)
-    UNROLLED for (int i = 0; i < AT_ONCE; i++) ROW(arg[2], Y_STRIDE, first_row + row)[rank + i] = lanes_sum(sums[row][i])[0];
+    UNROLLED for (int i = 0; i < AT_ONCE; i++)
+      ROW(arg[2], Y_STRIDE, first_row + row)[rank + i] = lanes_sum(sums[row][i])[0];
 }
 
 int count_tasks(const Step *step, char *const *arg) { return CEIL_DIV(rows_of(step), RUN) * ROW_TASKS; }

@@ -20,7 +20,8 @@ INLINE void multiply(char *const *arg, const vhalf *up, int first_row, int rows,
     }
   }
   UNROLLED for (int row = 0; row < rows; row++)
-    UNROLLED for (int i = 0; i < VECTORS; i++) ((vf *)ROW(arg[2], Y_STRIDE, first_row + row))[tile * VECTORS + i] = sums[row][i];
+    UNROLLED for (int i = 0; i < VECTORS; i++)
+      ((vf *)ROW(arg[2], Y_STRIDE, first_row + row))[tile * VECTORS + i] = sums[row][i];
 }
 
 int count_tasks(const Step *step, char *const *arg) { return CEIL_DIV(rows_of(step), RUN) * ROW_TASKS; }

@@ -27,7 +27,8 @@ INLINE vf logarithm(vf x) {
 }
 
 INLINE vf any_logarithm(vf x) {
-  return choose(x == 0, splat(-INFINITY), choose((x > 0) & (x < INFINITY), logarithm(x), choose(x < 0, x * __builtin_nanf(""), x)));
+  return choose(x == 0, splat(-INFINITY),
+                choose((x > 0) & (x < INFINITY), logarithm(x), choose(x < 0, x * __builtin_nanf(""), x)));
 }
 
 // The quotient undoes the rounding of 1 + x.

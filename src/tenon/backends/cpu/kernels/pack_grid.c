@@ -9,7 +9,9 @@ INLINE u32 spread_signs(u32 signs) {
 }
 
 // Adds field i to a row's quads.
-INLINE void add_field(u32 *words, int i, int bits, u32 value) { words[i / 4 * bits / 8] |= value << (i % 4 * 8 + i / 4 * bits % 8); }
+INLINE void add_field(u32 *words, int i, int bits, u32 value) {
+  words[i / 4 * bits / 8] |= value << (i % 4 * 8 + i / 4 * bits % 8);
+}
 
 #define WORD_OF(member) (__builtin_offsetof(GridRows, member) / sizeof(vu))
 #define ALL_UNROLLED _Pragma("GCC unroll 64")
@@ -22,7 +24,8 @@ void pack(const u8 *restrict source, i64 rows, i64 columns, GridSpan *restrict p
       for (int row = 0; row < MIN(PANEL_ROWS, rows - first); row++) {
         const u8 *block = source + ((first + row) * spans + s) * BLOCK_BYTES;
         u32 words[sizeof(GridRows) / sizeof(vu)] = {0};
-        UNROLLED for (int i = 0; i < GRID_GROUPS; i++) add_field(words + WORD_OF(multiples), i, 4, grid_multiple(block, i));
+        UNROLLED for (int i = 0; i < GRID_GROUPS; i++)
+          add_field(words + WORD_OF(multiples), i, 4, grid_multiple(block, i));
         ALL_UNROLLED for (int i = 0; i < INDICES; i++) {
           u32 index = grid_index(block, i);
           add_field(words + WORD_OF(low), i, 8, index & 255);

@@ -101,7 +101,9 @@ INLINE void write_quads(vu *vectors, int lane, const u8 *bytes, int quads, int b
     u32 four;
     copy_bytes(&four, bytes + 4 * i, 4);
     words[i * low / 8] |= (four & ((1u << low) - 1) * 0x01010101u) << i * low % 8;
-    if (high) words[LOW_VECTORS(quads, bits) + i * high / 8] |= (four >> low & ((1u << high) - 1) * 0x01010101u) << i * high % 8;
+    if (high)
+      words[LOW_VECTORS(quads, bits) + i * high / 8] |=
+          (four >> low & ((1u << high) - 1) * 0x01010101u) << i * high % 8;
   }
   UNROLLED for (int i = 0; i < VECTORS(quads, bits); i++) copy_bytes((char *)&vectors[i] + 4 * lane, &words[i], 4);
 }
@@ -110,7 +112,8 @@ INLINE void write_quads(vu *vectors, int lane, const u8 *bytes, int quads, int b
 INLINE void pair_codes(vu *unit) {
   i32 words[LANES][UNIT / 4];
   UNROLLED for (int q = 0; q < UNIT / 4; q++)
-    for (int lane = 0; lane < LANES; lane++) words[LANE_OF(q, lane)][QUAD_OF(q, lane)] = quad(unit, q, UNIT / 4, BITS)[lane];
+    for (int lane = 0; lane < LANES; lane++)
+      words[LANE_OF(q, lane)][QUAD_OF(q, lane)] = quad(unit, q, UNIT / 4, BITS)[lane];
   for (int lane = 0; lane < LANES; lane++) write_quads(unit, lane, (const u8 *)words[lane], UNIT / 4, BITS);
 }
 

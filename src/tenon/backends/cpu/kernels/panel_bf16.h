@@ -56,7 +56,9 @@ INLINE void unpack_vectors(vbf16 *restrict values, const vbf16 *packed, const vb
 }
 
 // Whether `patch`, which is in no earlier strip, is in this one.
-INLINE int is_in_strip(const Patch *patch, i64 strip) { return patch->place < (strip + 1) * STRIP_COLUMNS * PANEL_ROWS; }
+INLINE int is_in_strip(const Patch *patch, i64 strip) {
+  return patch->place < (strip + 1) * STRIP_COLUMNS * PANEL_ROWS;
+}
 
 // A panel's strips are unpacked in order. `patch` is the first that is yet to come, and the result is the next such.
 static const Patch *unpack_strip(Block *restrict to, const PanelHeader *panel, i64 strip, const Patch *patch) {
@@ -67,8 +69,10 @@ static const Patch *unpack_strip(Block *restrict to, const PanelHeader *panel, i
     return patch;
   }
   const vbf16 *packed = packed_strip(panel, strip);
-  UNROLLED for (int four = 0; four < STRIP_VECTORS / 4; four++) unpack_vectors(values + 4 * four, packed + 3 * four, panel->bases);
-  for (; is_in_strip(patch, strip); patch++) ((Element *)to)[patch->place % (STRIP_COLUMNS * PANEL_ROWS)] = patch->value;
+  UNROLLED for (int four = 0; four < STRIP_VECTORS / 4; four++)
+    unpack_vectors(values + 4 * four, packed + 3 * four, panel->bases);
+  for (; is_in_strip(patch, strip); patch++)
+    ((Element *)to)[patch->place % (STRIP_COLUMNS * PANEL_ROWS)] = patch->value;
   return patch;
 }
 

@@ -6,9 +6,12 @@
 #define PANEL_ROWS (WIDE * LANES)
 
 // An e4m3 number's bits, moved into an f16, are that number over 256.
-INLINE vf from_e4m3_over_256(vbyte bytes) { return from_f16((vhalf)__builtin_convertvector(bytes, VECTOR(i16, LANES)) << 7 & 0xbfff); }
+INLINE vf from_e4m3_over_256(vbyte bytes) {
+  return from_f16((vhalf)__builtin_convertvector(bytes, VECTOR(i16, LANES)) << 7 & 0xbfff);
+}
 
-// Each format's `column_vector` gives column `k` of a block's `octet`th eight. Apart, the compiler sees what these share.
+// Each format's `column_vector` gives column `k` of a block's `octet`th eight.
+// Apart, the compiler sees what these share.
 #if FORMAT_FP8
 
 typedef struct {
@@ -16,7 +19,9 @@ typedef struct {
   vbyte codes[BLOCK][WIDE];
 } Block;
 
-INLINE vf column_vector(const Block *block, u64 octet, int k, int w) { return from_e4m3_over_256(block->codes[8 * octet + k][w]) * block->scale[w]; }
+INLINE vf column_vector(const Block *block, u64 octet, int k, int w) {
+  return from_e4m3_over_256(block->codes[8 * octet + k][w]) * block->scale[w];
+}
 
 #elif FORMAT_NVFP4_SCALED
 
@@ -75,6 +80,7 @@ INLINE vf column_vector(const Block *column, u64 octet, int k, int w) {
 #ifdef COLUMNS
 INLINE void unpack_row(const char *weights, i64 row, float *out) {
   const Block *panel = (const Block *)weights + row / PANEL_ROWS * (COLUMNS / BLOCK);
-  for (int k = 0; k < COLUMNS; k++) out[k] = column_vector(panel + k / BLOCK, k % BLOCK / 8, k % 8, row % PANEL_ROWS / LANES)[row % LANES];
+  for (int k = 0; k < COLUMNS; k++)
+    out[k] = column_vector(panel + k / BLOCK, k % BLOCK / 8, k % 8, row % PANEL_ROWS / LANES)[row % LANES];
 }
 #endif

@@ -27,12 +27,15 @@ static const u32 grid[1 << INDEX_BITS] = {GRID};
 // The entry for each lane's index, which is its lane's first byte at `indices`, or its first two.
 // The gather instructions are slower than this on Zen, and on Intel's processors that are patched for Downfall.
 INLINE vu entries_of(const u8 *indices) {
-#define ENTRY(lane, first) grid[HIGH_INDEX_BITS ? *(const u16 *)(indices + 4 * (first + lane)) : indices[4 * (first + lane)]]
+#define ENTRY(lane, first) \
+  grid[HIGH_INDEX_BITS ? *(const u16 *)(indices + 4 * (first + lane)) : indices[4 * (first + lane)]]
 #if __AVX2__ && LANES >= 8
   VECTOR(u32, 8) eights[LANES / 8], one;
   UNROLLED for (int i = 0; i < LANES / 8; i++) {
 #define BROADCAST(to, lane) __asm__("vpbroadcastd %1, %0" : "=x"(to) : "m"(ENTRY(lane, 8 * i)))
-#define BLEND_IN(lane) BROADCAST(one, lane); __asm__("vpblendd %2, %1, %0, %0" : "+x"(eights[i]) : "x"(one), "i"(1 << lane))
+#define BLEND_IN(lane) \
+  BROADCAST(one, lane); \
+  __asm__("vpblendd %2, %1, %0, %0" : "+x"(eights[i]) : "x"(one), "i"(1 << lane))
     BROADCAST(eights[i], 0);
     BLEND_IN(1); BLEND_IN(2); BLEND_IN(3); BLEND_IN(4); BLEND_IN(5); BLEND_IN(6); BLEND_IN(7);
   }
@@ -61,7 +64,8 @@ INLINE vu octet_codes(const GridRows *rows, const WholeIndices *whole, i64 unit,
   vu codes = {0};
   UNROLLED for (int i = 0; i < OCTET_INDICES; i++) {
     i64 own = octet * OCTET_INDICES + i, four = unit * OCTET_INDICES + own / 4;
-    const u8 *low = (const u8 *)&rows->low[four] + own % 4, *both = (const u8 *)&whole->of[four][own % 2] + own % 4 / 2 * 2;
+    const u8 *low = (const u8 *)&rows->low[four] + own % 4;
+    const u8 *both = (const u8 *)&whole->of[four][own % 2] + own % 4 / 2 * 2;
     codes |= entries_of(HIGH_INDEX_BITS ? both : low) << 4 * i;
   }
   if (GRID_SIGNS) codes |= rows->signs[unit] << (3 - octet) & 0x88888888;
@@ -92,7 +96,8 @@ INLINE void expand_span(Span *restrict to, const GridSpan *restrict from) {
         vu codes = octet_codes(rows, &whole, unit, octet);
 #if PAIRED
         vu first = codes & 0x0f0f0f0f, second = codes >> 4 & 0x0f0f0f0f;
-        codes = __builtin_shufflevector(first, second, 0, 4, 1, 5) | __builtin_shufflevector(first, second, 2, 6, 3, 7) << 4;
+        codes = __builtin_shufflevector(first, second, 0, 4, 1, 5) |
+                __builtin_shufflevector(first, second, 2, 6, 3, 7) << 4;
 #endif
         to->codes[unit][w][octet] = codes;
       }

@@ -286,7 +286,8 @@ INLINE int quantize_span(u8 *to, const u8 *from, int count) {
 int quantize(u8 *restrict blocks, const u8 *restrict source, i64 values) {
   int refused = 0;
   for (i64 first = 0; TARGET != FORMAT_FP8 && first < values; first += SPAN)
-    refused |= quantize_span(blocks + first / BLOCK_VALUES * BLOCK_BYTES, source + source_bytes(first), MIN(values - first, SPAN));
+    refused |= quantize_span(blocks + first / BLOCK_VALUES * BLOCK_BYTES, source + source_bytes(first),
+                             MIN(values - first, SPAN));
   return refused;
 }
 
@@ -301,7 +302,8 @@ int quantize_fp8(u8 *restrict blocks, const u8 *source, i64 rows, i64 columns, c
       peak = MAX(largest, peak);
     }
     if (peak >= F32_INFINITY) return 1;
-    for (i64 column = 0; column < columns; column += BLOCK_VALUES, source += source_bytes(BLOCK_VALUES), blocks += BLOCK_BYTES) {
+    for (i64 column = 0; column < columns;
+         column += BLOCK_VALUES, source += source_bytes(BLOCK_VALUES), blocks += BLOCK_BYTES) {
       load_source(values, source, BLOCK_VALUES);
       encode_fp8(values, float_of(peak), blocks);
     }

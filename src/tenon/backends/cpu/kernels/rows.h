@@ -71,7 +71,8 @@ INLINE float total(const float *x, int width) {
 
 INLINE void softmax(float *restrict y, const float *x, int width) {
   vf largest = splat(x[0]);
-  for (int i = 0; i < width; i += LANES) largest = choose(LANE_NUMBERS < width - i, larger(*(const vf *)(x + i), largest), largest);
+  for (int i = 0; i < width; i += LANES)
+    largest = choose(LANE_NUMBERS < width - i, larger(*(const vf *)(x + i), largest), largest);
   largest = lanes_max(largest);
   for (int i = 0; i < width; i += LANES) store_some(y + i, exponential(*(const vf *)(x + i) - largest), width - i);
   float sum = total(y, width);
@@ -92,7 +93,8 @@ INLINE void top_k(float *restrict y, const float *x, int groups, int width, int 
   }
 }
 
-INLINE void mix(float *restrict y, const float *weights, const float *x, int sums, int parts, int width, int transposed) {
+INLINE void mix(float *restrict y, const float *weights, const float *x, int sums, int parts, int width,
+                int transposed) {
   for (int s = 0; s < sums; s++)
     for (int i = 0; i < width; i += LANES) {
       vf sum = splat(0);
@@ -118,7 +120,8 @@ INLINE void sinkhorn(float *restrict y, const float *x, int size, int rounds, fl
 // A page never holds an infinity or a NaN. Attention multiplies what is left in it from other sequences by zero.
 INLINE vhalf finite_f16(vf x) { return to_f16(smaller(larger(x, splat(-65504)), splat(65504))); }
 
-INLINE void store(const Step *step, int row, const Location *location, const float *k, const float *v, int heads, int dim) {
+INLINE void store(const Step *step, int row, const Location *location, const float *k, const float *v, int heads,
+                  int dim) {
   u16 *keys = page_at(step, step->block_tables[row], location, step->position[row]);
   int slot = step->position[row] % PAGE_TOKENS;
   for (int head = 0; head < heads; head++, k += dim, v += dim, keys += HEAD_HALVES(dim))
@@ -126,7 +129,7 @@ INLINE void store(const Step *step, int row, const Location *location, const flo
       put_vectors(keys, slot, i, dim, finite_f16(load_within(k, i, dim)), finite_f16(load_within(v, i, dim)));
 }
 
-// Rounds `count` values, and zeros up to a whole vector. Returns their f16 scale, which is rounded up so that none clips.
+// Rounds `count` values, and zeros up to a whole vector. Returns their f16 scale, rounded up so that none clips.
 INLINE u16 round_to_bytes(i8 *codes, const float *x, int count) {
 #define FINITE(i) smaller(larger(load_within(x, i, count), splat(-65504)), splat(65504))
   vi largest = {0};
@@ -137,7 +140,8 @@ INLINE u16 round_to_bytes(i8 *codes, const float *x, int count) {
   return scale[0];
 }
 
-INLINE void store_q8_0(const Step *step, int row, const Location *location, const float *k, const float *v, int heads, int dim) {
+INLINE void store_q8_0(const Step *step, int row, const Location *location, const float *k, const float *v, int heads,
+                       int dim) {
   u16 *scales = page_at(step, step->block_tables[row], location, step->position[row]);
   int slot = step->position[row] % PAGE_TOKENS;
   for (int head = 0; head < heads; head++, k += dim, v += dim, scales += Q8_HEAD_HALVES(dim)) {
@@ -151,7 +155,8 @@ INLINE void store_q8_0(const Step *step, int row, const Location *location, cons
   }
 }
 
-INLINE void store_plain(const Step *step, int row, const Location *location, const float *k, int heads, int dim, int stride) {
+INLINE void store_plain(const Step *step, int row, const Location *location, const float *k, int heads, int dim,
+                        int stride) {
   if ((step->position[row] + 1) % stride) return;
   vhalf *out = plain_row(step, step->block_tables[row], location, step->position[row] / stride, stride, heads, dim);
   for (int head = 0; head < heads; head++, k += dim)
@@ -163,7 +168,8 @@ INLINE void store_plain(const Step *step, int row, const Location *location, con
 INLINE void flip(char *input, char *starts, int span, int group, const vf *x, vf inverse) {
   typedef VECTOR(i8, 32) Bytes;
   char *masks = starts + span / 8, *variants = masks + span;
-  vpairs pairs = (vpairs)to_bytes(nearest(x[0] * inverse), nearest(x[1] * inverse), nearest(x[2] * inverse), nearest(x[3] * inverse));
+  vpairs pairs = (vpairs)to_bytes(nearest(x[0] * inverse), nearest(x[1] * inverse), nearest(x[2] * inverse),
+                                  nearest(x[3] * inverse));
   vpairs flips = (pairs ^ pairs << 8) >= 0;
   Bytes seconds = ((Bytes *)masks)[group] = (Bytes)(flips << 8);
   ((Bytes *)input)[group] = ((Bytes)pairs ^ seconds) - seconds;
@@ -188,7 +194,8 @@ INLINE void quantize(char *restrict y, const float *x, int width, int span, int 
     float scale = limit[0] * (1 / 127.f);
     copy_bytes(y + span, &scale, 4);
 #if TARGET_AVX2
-    UNROLLED for (int g = 0; g < span / group && flipped; g++) flip(y, y + rest_at, span, g, (const vf *)(x + g * group), inverse);
+    UNROLLED for (int g = 0; g < span / group && flipped; g++)
+      flip(y, y + rest_at, span, g, (const vf *)(x + g * group), inverse);
 #endif
     UNROLLED for (int g = 0; g < span / group && (!flipped || has_minimum); g++) {
       vu sums = {0};

@@ -43,7 +43,8 @@ static float weight_within(const struct Candidate *candidates, int count, float 
 static float gap_holding(struct Candidate *candidates, int count, float wanted) {
   typedef union { float value; i32 bits; } Gap;
   Gap low = {.bits = -1}, high = {4};
-  for (; high.value < INFINITY && weight_within(candidates, count, high.value) < wanted; high.value *= high.value < 16 ? 2 : high.value)
+  for (; high.value < INFINITY && weight_within(candidates, count, high.value) < wanted;
+       high.value *= high.value < 16 ? 2 : high.value)
     low = high;
   for (int shrunk = 1; high.bits - low.bits > 1;) {
     if (shrunk) {
@@ -174,5 +175,6 @@ void run_task(const Step *step, char *const *arg, int task, void *scratch) {
     add_noise(own->scores, sampler, MIN(gap, HOPELESS));
   }
   choice->token = first_equal(own->scores, largest_of(own->scores));
-  if (sampler->logprobs >= 0 && choice->token != NO_TOKEN) report_logprobs(logits, own->scores, sampler->logprobs, choice);
+  if (sampler->logprobs >= 0 && choice->token != NO_TOKEN)
+    report_logprobs(logits, own->scores, sampler->logprobs, choice);
 }

@@ -6,8 +6,15 @@
 #define NAP_MS 4
 
 typedef struct { i32 job, closed; } Mailbox;  // as in cuda/kernels/mailbox.cuh
-typedef struct { const void *phase; i64 phases; const i32 *message; const char *results; i64 rows, width, stride, padded_width; } Job;
-typedef void RunStep(void *pool, const void *phase, int phases, const i32 *message, const void *sampler, int samples, void *choice);
+typedef struct {
+  const void *phase;
+  i64 phases;
+  const i32 *message;
+  const char *results;
+  i64 rows, width, stride, padded_width;
+} Job;
+typedef void RunStep(void *pool, const void *phase, int phases, const i32 *message, const void *sampler, int samples,
+                     void *choice);
 
 void serve(Mailbox *mailbox, const Job *jobs, float *results, RunStep *run_step, void *pool) {
   for (i64 last = now(); !__atomic_load_n(&mailbox->closed, __ATOMIC_RELAXED);) {

@@ -55,12 +55,14 @@ typedef struct {
 
 // A layer's part of the page that holds `position`.
 INLINE u16 *page_at(const Step *step, const i32 *block_tables, const Location *location, int position) {
-  return (u16 *)(step->pages + block_tables[block_tables[1 + location->index] + position / PAGE_TOKENS] * step->page_bytes + location->offset);
+  const i32 page = block_tables[block_tables[1 + location->index] + position / PAGE_TOKENS];
+  return (u16 *)(step->pages + page * step->page_bytes + location->offset);
 }
 
 // A row of a conv state, or a head of a recurrent state.
 INLINE float *part_of(const Step *step, const i32 *block_tables, const Location *locations, int part) {
-  return (float *)(step->pages + block_tables[block_tables[0] + locations[part].index] * step->page_bytes + locations[part].offset);
+  const i32 page = block_tables[block_tables[0] + locations[part].index];
+  return (float *)(step->pages + page * step->page_bytes + locations[part].offset);
 }
 
 INLINE int checkpoint_words(const i32 *block_tables) { return 2 + block_tables[1] - block_tables[0]; }
@@ -86,4 +88,5 @@ extern const i64 scratch_bytes;
 // For kernels that work a row at a time: a few rows are not worth handing to another core.
 INLINE int row_tasks(const Step *step, int rows) { return MIN(CEIL_DIV(rows, 4), 2 * step->threads); }
 #define FOR_TASK_ROWS(row, rows) \
-  for (i64 tasks = row_tasks(step, rows), row = (rows) * task / tasks, end = (rows) * (task + 1) / tasks; row < end; row++)
+  for (i64 tasks = row_tasks(step, rows), row = (rows) * task / tasks, end = (rows) * (task + 1) / tasks; row < end; \
+       row++)

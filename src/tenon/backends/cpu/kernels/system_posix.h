@@ -12,7 +12,8 @@ typedef struct { long seconds, nanoseconds; } Time;
 int pthread_create(void **, const void *, void *(*)(void *), void *), pthread_join(void *, void **);
 int pthread_mutex_init(Opaque *, const void *), pthread_mutex_lock(Opaque *), pthread_mutex_unlock(Opaque *);
 int pthread_cond_init(Opaque *, const void *), pthread_cond_wait(Opaque *, Opaque *), pthread_cond_broadcast(Opaque *);
-int pthread_mutex_destroy(Opaque *), pthread_cond_destroy(Opaque *), sched_yield(void), clock_gettime(int, Time *), usleep(unsigned);
+int pthread_mutex_destroy(Opaque *), pthread_cond_destroy(Opaque *);
+int sched_yield(void), clock_gettime(int, Time *), usleep(unsigned);
 
 INLINE i64 now(void) {
   Time time;
@@ -21,7 +22,9 @@ INLINE i64 now(void) {
 }
 
 // Returns an error number.
-INLINE int start_thread(void **handle, void *(*run)(void *), void *argument) { return pthread_create(handle, 0, run, argument); }
+INLINE int start_thread(void **handle, void *(*run)(void *), void *argument) {
+  return pthread_create(handle, 0, run, argument);
+}
 INLINE void join_thread(void *handle) { pthread_join(handle, 0); }
 INLINE void yield_core(void) { sched_yield(); }
 INLINE void nap(int milliseconds) { usleep(1000 * milliseconds); }

@@ -17,7 +17,8 @@
 #define STORE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
 #define ADD(x, amount) __atomic_add_fetch(&(x), amount, __ATOMIC_SEQ_CST)
 
-// `thread_pool.py` writes these. The next matmul has a task for each panel of a stream, and of each expert that was chosen.
+// `thread_pool.py` writes these.
+// The next matmul has a task for each panel of a stream, and of each expert that was chosen.
 typedef struct {
   const char *weights;
   const Groups *groups;  // if they are experts
@@ -124,14 +125,16 @@ static int claim(Thread *owner, int stealing, int *phase) {
 
 // Finds the weights that the thread will be dealt first.
 static void look_ahead(Thread *me, const Upcoming *next, int own, int threads) {
-  i64 tasks = next->panels * (next->groups ? next->groups->count : 1), first = tasks * own / threads, end = tasks * (own + 1) / threads;
+  i64 tasks = next->panels * (next->groups ? next->groups->count : 1);
+  i64 first = tasks * own / threads, end = tasks * (own + 1) / threads;
   me->ahead_end = me->ahead = 0;
   if (first == end) return;
   const Group *groups = next->groups ? next->groups->group : 0;
   i64 expert = groups ? groups[first / next->panels].expert : 0, panel = first % next->panels;
   me->streams = next->streams, me->stream_bytes = next->panels * next->panel_bytes;
   me->ahead = next->weights + expert * me->streams * me->stream_bytes + panel * next->panel_bytes;
-  me->ahead_end = me->ahead + MIN(AHEAD_BYTES / me->streams, MIN(end - first, next->panels - panel) * next->panel_bytes);
+  i64 share_bytes = MIN(end - first, next->panels - panel) * next->panel_bytes;
+  me->ahead_end = me->ahead + MIN(AHEAD_BYTES / me->streams, share_bytes);
 }
 
 static void work(Pool *pool, Thread *me) {
@@ -184,7 +187,7 @@ static void *serve(void *thread) {
   return 0;
 }
 
-// `pool` is zeroed memory at first. Starts its threads up to `end`, which inherit the caller's affinity mask. Returns an
+// `pool` is zeroed memory at first. Starts threads up to `end`, which inherit the caller's affinity mask. Returns an
 // error number, after which the pool must still be stopped.
 int start_pool(Pool *pool, int threads, char *scratch, i64 scratch_stride, int end) {
   if (!pool->started) pool->step.threads = threads, monitor_init(&pool->monitor);
@@ -205,31 +208,36 @@ void stop_pool(Pool *pool) {
   monitor_destroy(&pool->monitor);
 }
 
-// What `thread_pool.py` writes for each chunk. Its tokens, block tables, checkpoints, bidirectional spans and inputs follow.
+// What `thread_pool.py` writes for each chunk.
+// Its tokens, block tables, checkpoints, bidirectional spans and inputs follow.
 typedef struct { i32 start, rows, outputs, drafts, table_words, checkpoints, spans, inputs; } Header;
 typedef struct { i32 start, stop; } Span;
 typedef struct { i32 kind, first, rows, width; u32 address[2]; } TokenInput;
 
 static const i32 *read_chunk(Step *step, Chunk *chunk, const Header *header) {
-  const i32 *tokens = (const i32 *)(header + 1), *block_tables = tokens + header->rows, start = header->start, rows = header->rows;
+  const i32 *tokens = (const i32 *)(header + 1), *block_tables = tokens + header->rows;
+  const i32 start = header->start, rows = header->rows;
   const i32 *checkpoints = block_tables + header->table_words;
   const Span *spans = (const Span *)(checkpoints + header->checkpoints * checkpoint_words(block_tables));
   const TokenInput *input = (const TokenInput *)(spans + header->spans);
   step->longest = MAX(step->longest, start + rows), step->spans += header->spans;
-  *chunk = (Chunk){step->rows, rows, start, block_tables, start + rows - header->drafts, header->checkpoints, checkpoints};
+  *chunk =
+      (Chunk){step->rows, rows, start, block_tables, start + rows - header->drafts, header->checkpoints, checkpoints};
   for (int i = 0; i < rows; i++) {
     int row = step->rows++, position = start + i;
     step->token[row] = tokens[i], step->block_tables[row] = block_tables;
     step->position[row] = step->span_first[row] = step->span_last[row] = position;
     for (const Span *span = spans; span < spans + header->spans; span++)
-      if (span->start <= position && position < span->stop) step->span_first[row] = span->start, step->span_last[row] = span->stop - 1;
+      if (span->start <= position && position < span->stop)
+        step->span_first[row] = span->start, step->span_last[row] = span->stop - 1;
     for (int kind = 0; kind < INPUT_KINDS; kind++) step->token_inputs[kind][row] = 0;
     if (i >= rows - header->outputs) step->logits_indices[step->outputs++] = row;
     if (i % RUN_ROWS == 0) step->run[step->runs++] = (Chunk){row, MIN(RUN_ROWS, rows - i), position, block_tables};
   }
   for (const TokenInput *end = input + header->inputs; input < end; input++) {
     const float *values = (const float *)(input->address[0] | (u64)input->address[1] << 32);
-    for (i64 i = 0; i < input->rows; i++) step->token_inputs[input->kind][chunk->first_row + input->first + i] = values + i * input->width;
+    for (i64 i = 0; i < input->rows; i++)
+      step->token_inputs[input->kind][chunk->first_row + input->first + i] = values + i * input->width;
   }
   return (const i32 *)input;
 }
@@ -240,7 +248,9 @@ static void read_chunks(Step *step, const i32 *message) {
   for (int c = 0; c < step->chunks; c++) message = read_chunk(step, &step->chunk[c], (const Header *)message);
 }
 
-void set_pages(Pool *pool, char *pages, i64 page_bytes) { pool->step.pages = pages, pool->step.page_bytes = page_bytes; }
+void set_pages(Pool *pool, char *pages, i64 page_bytes) {
+  pool->step.pages = pages, pool->step.page_bytes = page_bytes;
+}
 
 void run_step(Pool *pool, const Phase *phase, int phases, const i32 *chunks, const Sampler *sampler, int samples,
               SamplerOutput *choice) {

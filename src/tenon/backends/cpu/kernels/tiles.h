@@ -6,9 +6,11 @@
 INLINE void tile(const char *panel, const char *x, char *y, const Offsets at, int rows);
 
 #define TILE_OF(count) \
-  __attribute__((noinline)) static void tile_##count(const char *panel, const char *x, char *y, const RowOffsets *offsets) { \
+  __attribute__((noinline)) static void tile_##count(const char *panel, const char *x, char *y, \
+                                                     const RowOffsets *offsets) { \
     Offsets at; \
-    UNROLLED for (int r = 0; r < MIN(count, TILE); r++) at.x[r] = X_OFFSET(offsets, r), at.y[r] = Y_OFFSET(offsets, r); \
+    UNROLLED for (int r = 0; r < MIN(count, TILE); r++) \
+      at.x[r] = X_OFFSET(offsets, r), at.y[r] = Y_OFFSET(offsets, r); \
     if (count <= TILE) tile(panel, x, y, at, MIN(count, TILE)); \
   }
 TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) TILE_OF(7) TILE_OF(8)
@@ -30,5 +32,7 @@ INLINE void multiply_tiles(const char *panel, const char *x, char *y, const RowO
 }
 
 #if MOST_ROWS == TILE
-INLINE void multiply(const char *panel, const char *x, char *y, const RowOffsets *at, i64 rows) { multiply_tile(panel, x, y, at, rows); }
+INLINE void multiply(const char *panel, const char *x, char *y, const RowOffsets *at, i64 rows) {
+  multiply_tile(panel, x, y, at, rows);
+}
 #endif

@@ -3,11 +3,14 @@
 #pragma once
 #include "input_int.h"
 
-INLINE vi halves(vi a, vi b, int high) { return high ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5); }
+INLINE vi halves(vi a, vi b, int high) {
+  return high ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5);
+}
 
 #define EACH_PAIR(r, w) UNROLLED for (int r = 0; r < rows; r += 2) UNROLLED for (int w = 0; w < WIDE; w++)
 
-INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE], const Offsets at, int rows) {
+INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[][WIDE], vi total[][WIDE],
+                          const Offsets at, int rows) {
   vi part[TILE + 1][WIDE];  // [r] has rows r and r + 1 with the lower lanes' weights, and [r + 1] with the upper lanes'
   UNROLLED for (int q = 0; q < UNIT / 4; q++) {
     fetch_ahead(span, unit, q);
@@ -15,7 +18,8 @@ INLINE void multiply_unit(const Span *span, const Input *x, int unit, vi scales[
     UNROLLED for (int w = 0; w < WIDE; w++) codes[w] = code_quad(span->codes[unit][w], q);
     EACH_PAIR(r, w) {
       int next = MIN(r + 1, rows - 1), column = unit * UNIT + q / 4 * 16;
-      vi inputs = halves(*(const vi *)(INPUT(r)->values + column), *(const vi *)(INPUT(next)->values + column), q / 2 % 2);
+      vi inputs = halves(*(const vi *)(INPUT(r)->values + column), *(const vi *)(INPUT(next)->values + column),
+                         q / 2 % 2);
       part[r + q % 2][w] = dot8_of_pairs(q % (GROUP / 4) < 2 ? splat_int(0) : part[r + q % 2][w], codes[w], inputs);
     }
     if ((q + 1) % (GROUP / 4) == 0) EACH(r, w) {

@@ -1,5 +1,5 @@
-// linear_avx2.c's way with FLIPPED inputs in many rows. It gives the same sums, with three instructions in place of four.
-// A quad has two pairs that may be flipped, so there are four variants of its codes. They are laid out once for all rows.
+// linear_avx2.c's way with FLIPPED inputs in many rows. It gives the same sums with three instructions for four.
+// A quad has two pairs that may be flipped, so there are four variants of its codes. All rows share one copy of them.
 #pragma once
 
 #define VARIANT_ROWS 40                // that repay laying them out
@@ -55,20 +55,22 @@ INLINE void add_variants(vf *sums, const Variants *variants, i64 spans, const In
   }
 }
 
-__attribute__((noinline)) static void multiply_variants(const char *panel, const char *inputs, char *y, const RowOffsets *at, i64 rows) {
+__attribute__((noinline)) static void multiply_variants(const char *panel, const char *inputs, char *y,
+                                                        const RowOffsets *at, i64 rows) {
   _Alignas(64) Variants variants[VARIANT_SPANS];
   _Alignas(64) vf sums[MOST_ROWS * STREAMS * WIDE];
   __builtin_memset(sums, 0, rows * STREAMS * WIDE * sizeof(vf));
-  ROLLED for (i64 first = 0; first < SPANS; first += VARIANT_SPANS) ROLLED for (i64 v = 0; v < STREAMS * WIDE; v += ACROSS) {
-    const Span *span = (const Span *)panel + first;
-    i64 spans = MIN(VARIANT_SPANS, SPANS - first), row = 0;
-    ROLLED for (i64 s = 0; s < spans; s++) lay_out(variants + s, SPAN_OF(v) + s);
+  ROLLED for (i64 first = 0; first < SPANS; first += VARIANT_SPANS)
+    ROLLED for (i64 v = 0; v < STREAMS * WIDE; v += ACROSS) {
+      const Span *span = (const Span *)panel + first;
+      i64 spans = MIN(VARIANT_SPANS, SPANS - first), row = 0;
+      ROLLED for (i64 s = 0; s < spans; s++) lay_out(variants + s, SPAN_OF(v) + s);
 #define ADD_VARIANTS(count) \
   add_variants(&SUM(row, v), variants, spans, (const Input *)(inputs + X_OFFSET(at, row)) + first, \
                (Offsets){{0, X_OFFSET(at, row + count - 1) - X_OFFSET(at, row)}}, count)
-    ROLLED for (; row + DOWN <= rows; row += DOWN) ADD_VARIANTS(DOWN);
-    if (row < rows) ADD_VARIANTS(1);
-  }
+      ROLLED for (; row + DOWN <= rows; row += DOWN) ADD_VARIANTS(DOWN);
+      if (row < rows) ADD_VARIANTS(1);
+    }
   for (i64 row = 0; row < rows; row++)
     UNROLLED for (int v = 0; v < STREAMS * WIDE; v++) STREAM_OUTPUT(y + Y_OFFSET(at, row), v) = SUM(row, v);
 }

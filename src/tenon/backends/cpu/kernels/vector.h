@@ -71,7 +71,8 @@ INLINE vi splat_word(const void *address) {
 #endif
 
 INLINE vf load_f16(const vhalf *address) {
-#if TARGET_AVX2 || TARGET_AVX_VNNI  // Zen 3 converts from memory without delaying multiplications, but not from a register
+// Zen 3 converts from memory without delaying multiplications, but not from a register.
+#if TARGET_AVX2 || TARGET_AVX_VNNI
   vf result;
   __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*address));
   return result;

@@ -38,7 +38,8 @@ INLINE vi look_up(const u8 *table, vi codes) {
 
 INLINE vi dot2(vi sum, vi a, vi b) {
   vi low, high;
-  __asm__("smull %0.4s, %2.4h, %3.4h\nsmull2 %1.4s, %2.8h, %3.8h\naddp %0.4s, %0.4s, %1.4s" : "=&w"(low), "=&w"(high) : "w"(a), "w"(b));
+  __asm__("smull %0.4s, %2.4h, %3.4h\nsmull2 %1.4s, %2.8h, %3.8h\naddp %0.4s, %0.4s, %1.4s"
+          : "=&w"(low), "=&w"(high) : "w"(a), "w"(b));
   return sum + low;
 }
 

@@ -60,7 +60,9 @@ INLINE vi to_bytes(vi a, vi b, vi c, vi d) {
 INLINE vi dot2(vi sum, vi a, vi b) { return sum + multiply_pairs(a, b); }
 
 // Byte `index` of each lane, as both of the lane's 16-bit numbers.
-INLINE vi byte_in_both_halves(vi x, int index) { return shuffle_bytes(x, (LANE_NUMBERS % 4 * 4 + index) * 0x10001 | (i32)0x80008000); }
+INLINE vi byte_in_both_halves(vi x, int index) {
+  return shuffle_bytes(x, (LANE_NUMBERS % 4 * 4 + index) * 0x10001 | (i32)0x80008000);
+}
 
 #else
 
@@ -104,13 +106,18 @@ INSTRUCTION(vi, larger_pairs, "vpmaxsw")
 #define CONFIGURE_TILES(settings) __asm__ volatile("ldtilecfg %0" ::"m"(settings))
 #define RELEASE_TILES() __asm__ volatile("tilerelease")
 #define ZERO_TILE(tile) ({ __asm__ volatile("tilezero %%tmm" #tile ::); })
-#define LOAD_TILE(tile, rows, stride) ({ __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(rows), "r"((i64)(stride)) : "memory"); })
-#define STORE_TILE(tile, rows, stride) ({ __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(rows), "r"((i64)(stride)) : "memory"); })
+#define LOAD_TILE(tile, rows, stride) \
+  ({ __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(rows), "r"((i64)(stride)) : "memory"); })
+#define STORE_TILE(tile, rows, stride) \
+  ({ __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(rows), "r"((i64)(stride)) : "memory"); })
 
 // Row r of `sums` += dot4 of each row q of `codes` with word q of row r of `inputs`. The inputs are signed.
-#define DOT_UNSIGNED_TILE(sums, inputs, codes) ({ __asm__ volatile("tdpbsud %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::); })
-#define DOT_SIGNED_TILE(sums, inputs, codes) ({ __asm__ volatile("tdpbssd %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::); })
+#define DOT_UNSIGNED_TILE(sums, inputs, codes) \
+  ({ __asm__ volatile("tdpbsud %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::); })
+#define DOT_SIGNED_TILE(sums, inputs, codes) \
+  ({ __asm__ volatile("tdpbssd %%tmm" #codes ", %%tmm" #inputs ", %%tmm" #sums ::); })
 // The same with words that are pairs of bf16, and sums in f32.
-#define DOT_BF16_TILE(sums, left, right) ({ __asm__ volatile("tdpbf16ps %%tmm" #right ", %%tmm" #left ", %%tmm" #sums ::); })
+#define DOT_BF16_TILE(sums, left, right) \
+  ({ __asm__ volatile("tdpbf16ps %%tmm" #right ", %%tmm" #left ", %%tmm" #sums ::); })
 
 #endif

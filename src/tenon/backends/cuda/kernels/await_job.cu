@@ -17,6 +17,7 @@ KERNEL(1) {
     const int column = blockIdx.x * THREADS + threadIdx.x;
     for (i64 row = blockIdx.y; row < args.rows && column < WIDTH; row += gridDim.y) {
         const float own = args.own ? load_value(Type(OWN), args.own, row * OWN_STRIDE + column) : 0;
-        store_value(Type(OUTPUT), args.output, row * STRIDE + column, args.results[row * RESULTS_STRIDE + column] + own);
+        store_value(Type(OUTPUT), args.output, row * STRIDE + column,
+                    args.results[row * RESULTS_STRIDE + column] + own);
     }
 }

@@ -1,4 +1,4 @@
-// A conv state (`ConvState`) is a ring buffer of RING rows, which may lie in different pages of a sequence's state slot.
+// A conv state (`ConvState`) is a ring of RING rows, which may lie in different pages of a sequence's state slot.
 // Any run of a chunk may read it, so one launch can also write it only for a chunk that has no more than one.
 #pragma once
 #include "batch.cuh"

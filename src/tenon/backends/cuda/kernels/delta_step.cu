@@ -77,7 +77,8 @@ INLINE void read_logged_update(TokenUpdate& update, const Log& log, u32 position
     const auto& from = log.ring[position % larger(DRAFTS, 1)];
     UNROLL for (int i = lane_index(); i < PADDED_KEYS; i += 32) update.heads[KEY][i] = i < KEY_DIM ? from.key[i] : 0;
     UNROLL for (int i = lane_index(); i < 16 * STRIPS; i += 32) update.values[i] = i < VALUE_DIM ? from.values[i] : 0;
-    for (int i = lane_index(); i < sizeof update.decays / 4; i += 32) update.decays[i] = i < DECAYS ? from.decays[i] : 0;
+    for (int i = lane_index(); i < sizeof update.decays / 4; i += 32)
+        update.decays[i] = i < DECAYS ? from.decays[i] : 0;
     if (lane_index() == 0) update.beta = from.beta;
 }
 

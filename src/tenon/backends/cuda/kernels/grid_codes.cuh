@@ -156,7 +156,8 @@ template <> struct GridCodes<GRID_SUBNORMALS> : RepeatedEntries<ENTRY_PAIRS / 2,
             const auto sizes = entry(stream, (8 * chunk + first) / ENTRY_PAIRS);
             UNROLL for (int i = 0; i < ENTRY_PAIRS; i++)
                 pairs[first + i] =
-                    __byte_perm(sizes.at[i / 2], signs << (first + i) & 0x80808080, sign_bytes | (i % 2 ? 0x302 : 0x100));
+                    __byte_perm(sizes.at[i / 2], signs << (first + i) & 0x80808080,
+                                sign_bytes | (i % 2 ? 0x302 : 0x100));
         }
     }
 

@@ -12,7 +12,8 @@
 constexpr int GRID_MULTIPLES_AT = 32 * LANE_BYTES, GRID_FACTORS_AT = GRID_MULTIPLES_AT + 8 * 128 / GROUP;
 // A kernel takes either values, or if BARE the codes that gemv.cuh multiplies.
 template <bool BARE = false>
-using OwnGridCodes = GridCodes<!HAS_GRID ? GRID_NIBBLES : BARE && GRID_DECODER == GRID_PAIRS ? GRID_SUBNORMALS : GRID_DECODER>;
+using OwnGridCodes =
+    GridCodes<!HAS_GRID ? GRID_NIBBLES : BARE && GRID_DECODER == GRID_PAIRS ? GRID_SUBNORMALS : GRID_DECODER>;
 
 // A thread's pieces of the grid. Loads return in order, so a kernel does well to ask for these before its weights.
 template <bool BARE> struct GridShare {

@@ -38,8 +38,11 @@ KERNEL(1) {
 
     for (int row = 0; row < tokens; row++)
         for (int column = 4 * own; column < SENT_WIDTH; column += 4 * THREADS)
-            store_values(F32, args.sent, row * SENT_STRIDE + column, load_values<4>(Type(INPUT), args.inputs, row * INPUT_STRIDE + column));
-    const auto expert_of = [&](int pair) { return to_index(args.ids[pair / TOP_K * IDS_STRIDE + pair % TOP_K], EXPERTS); };
+            store_values(F32, args.sent, row * SENT_STRIDE + column,
+                         load_values<4>(Type(INPUT), args.inputs, row * INPUT_STRIDE + column));
+    const auto expert_of = [&](int pair) {
+        return to_index(args.ids[pair / TOP_K * IDS_STRIDE + pair % TOP_K], EXPERTS);
+    };
     for (int pair = own; pair < pairs; pair += THREADS) atomicAdd(counts + expert_of(pair), 1);
     __syncthreads();
     const bool is_chosen = counts[own] > 0, is_missed = is_chosen && entry.slot < 0;
@@ -52,11 +55,18 @@ KERNEL(1) {
         const int arriving = highest(is_chosen && slots[own] < 0 ? (uses + 1) * MAX_AGE - entry.age : -1);
         const int leaving = highest(!is_chosen && slots[own] >= FIXED ? entry.age : -1);
         if (arriving < 0 || leaving < 0) break;
-        if (own == 0) args.fetches[fetch] = {arriving, slots[leaving]}, slots[arriving] = slots[leaving], slots[leaving] = -1;
+        if (own == 0) {
+            args.fetches[fetch] = {arriving, slots[leaving]};
+            slots[arriving] = slots[leaving];
+            slots[leaving] = -1;
+        }
         __syncthreads();
     }
 
-    if (own < EXPERTS) args.entries[own] = {slots[own], is_chosen ? 0 : smaller(entry.age + 1, MAX_AGE), entry.history << 1 | is_chosen};
+    if (own < EXPERTS) {
+        const auto age = is_chosen ? 0 : smaller(entry.age + 1, MAX_AGE);
+        args.entries[own] = {slots[own], age, entry.history << 1 | is_chosen};
+    }
     for (int pair = own; pair < args.rows * TOP_K; pair += THREADS) {
         const int row = pair / TOP_K, column = pair % TOP_K, slot = pair < pairs ? slots[expert_of(pair)] : -1;
         float* const routed = args.routed + row * STRIDE + column;

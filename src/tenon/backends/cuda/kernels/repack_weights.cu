@@ -62,8 +62,8 @@ INLINE void repack(const Args& args) {
     }
 }
 
-// The matrices of an expert are fetched at once, to keep the bus busy. If it is not the LEADER, only others like it come
-// between that and this kernel. The leader lets them start only when the moves are written.
+// The matrices of an expert are fetched at once, to keep the bus busy. If it is not the LEADER, only others like it
+// come between that and this kernel. The leader lets them start only when the moves are written.
 KERNEL(1) {
     if (LEADER) wait_for_inputs();
     let_next_kernel_start();

@@ -199,7 +199,9 @@ template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, c
 
 template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, const FloatScales& fields) {
     const float scale = fields.at[0][i / 4], offset = OFFSET ? fields.at[FIELDS - 1][i / 4] : 0;
-    const auto weight = [&](float value) { return ZERO_POINTS ? (value - offset) * scale : fmaf(value, scale, offset); };
+    const auto weight = [&](float value) {
+        return ZERO_POINTS ? (value - offset) * scale : fmaf(value, scale, offset);
+    };
     const u32 values = codes.values(i);
     return to_pair(TYPE, weight(f16_to_float(values)), weight(f16_to_float(values >> 16)));
 }
@@ -213,7 +215,8 @@ template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane,
         else return load_scales(unit + gap, group, lane / 4);
     }();
     Fragment weights;
-    UNROLL for (int i = 0; i < 8; i++) (i < 4 ? weights.upper : weights.lower).at[i % 4] = scaled<TYPE>(codes, i, fields);
+    UNROLL for (int i = 0; i < 8; i++)
+        (i < 4 ? weights.upper : weights.lower).at[i % 4] = scaled<TYPE>(codes, i, fields);
     return weights;
 }
 
