@@ -109,17 +109,17 @@ def rates(
             own, taken = timed(llm, [prompt] if isinstance(prompt, str) else prompt, options)
             replies[name] += own
             seconds[name] += taken
-    if ids_of(replies["n-gram lookup"]) != ids_of(replies["suffix decoding"]):
-        sys.exit("A reply changed with its drafter.")
-    tokens = sum(len(reply.token_ids) - 1 for reply in replies["n-gram lookup"])
-    steps = {name: tokens - sum(reply.accepted_tokens for reply in own) for name, own in replies.items()}
-    return [(tokens / seconds[name], tokens / steps[name]) for name in names]
+    if options.device == "cpu" and ids_of(replies["n-gram lookup"]) != ids_of(replies["suffix decoding"]):
+        sys.exit("A reply changed with its drafter.")  # a GPU's last bits depend on the size of a step
+    tokens = {name: sum(len(reply.token_ids) - 1 for reply in own) for name, own in replies.items()}
+    steps = {name: tokens[name] - sum(reply.accepted_tokens for reply in own) for name, own in replies.items()}
+    return [(tokens[name] / seconds[name], tokens[name] / steps[name]) for name in names]
 
 
 def gains(llm: tenon.LLM, workload: str, options: argparse.Namespace) -> tuple[dict[str, str], float]:
     """One workload's row, and how many times faster suffix decoding is."""
+    (_, before), (_, after) = rates(llm, workload, VerifyEveryDraft, 1, options)  # which warms up too
     lookup, suffix = rates(llm, workload, DraftLengthPolicy, options.rounds, options)
-    (_, before), (_, after) = rates(llm, workload, VerifyEveryDraft, 1, options)
     gain = suffix[0] / lookup[0]
     cells = {
         "n-gram lookup": f"{lookup[0]:.1f} ({lookup[1]:.2f})",
@@ -160,6 +160,7 @@ def main() -> None:
     parser.add_argument("part", choices=["gains", "cost"])
     parser.add_argument("model")
     parser.add_argument("--quant")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, editing and the tool loop")
     parser.add_argument("--rounds", type=int, default=8, help="through each workload, for the gains")
     parser.add_argument("--replies", type=int, default=5, help="for the cost, which is their median")
@@ -167,7 +168,7 @@ def main() -> None:
     recording.add_flag(parser)
     options = parser.parse_args()
     label, misses = recording.model_label(options.model, options.quant), []
-    with tenon.LLM(options.model, "cpu", options.quant, draft="ngram", context=2048, cache_bytes=10**9) as llm:
+    with tenon.LLM(options.model, options.device, options.quant, 2048, draft="ngram", cache_bytes=10**9) as llm:
         hardware = recording.hardware_of(runtime_of(llm).engine.backend.describe())
         if options.part == "cost":
             table = recording.Recorder("suffix-cost", COST_METHOD, options.record)
