@@ -20,7 +20,7 @@ import tenon
 from bench import recording
 from tenon.backends.cpu import choices, lowering, target
 from tenon.backends.cuda.choices import parameter_of, tuned
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime import driver
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.cuda.spaces import SPACES

@@ -23,7 +23,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench import recording
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.driver import Gpu
 from tenon.core.chunk import Chunk
 from tenon.core.ir import ops

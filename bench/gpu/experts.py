@@ -16,7 +16,7 @@ import numpy as np
 
 from bench import recording
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.cuda.lowering.tiling import ANY, Tuning
+from tenon.backends.cuda.lowering.tuning import ANY, Tuning
 from tenon.backends.cuda.runtime.device import Device, Launch
 from tenon.backends.cuda.runtime.driver import Gpu
 from tenon.core.chunk import Chunk

@@ -13,7 +13,7 @@ import tenon
 from bench.gpu.report import Report
 from tenon import models
 from tenon.backends.cuda import backend
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.llm import runtime_of
 from tenon.tools import benchmark
 

@@ -10,7 +10,7 @@ from emulated import COMPILER, Emulator
 
 import tenon
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime import libraries
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.cuda.runtime.driver import Gpu

@@ -8,7 +8,7 @@ from platforms import HOPPER, cases, error, everywhere, random_f16, random_vecto
 from sequences import DRAFTED, LONG, RAGGED, TOKENS, lengths_of, model_of, sequences, worst_error
 
 from tenon import TenonError
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.device import Card
 from tenon.core.chunk import InputKind, TokenInput
 from tenon.core.ir import ops

@@ -17,14 +17,9 @@ from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.lowering.attention_tiling import tile_flash
 from tenon.backends.cuda.lowering.emitter import TensorRef
 from tenon.backends.cuda.lowering.launches import Lowering
-from tenon.backends.cuda.lowering.tiling import (
-    MATMUL_STATIC_BYTES,
-    TOKEN_TILES,
-    Tuning,
-    tile_experts,
-    tile_groups,
-    tile_matmul,
-)
+from tenon.backends.cuda.lowering.moe_tiling import tile_experts, tile_groups
+from tenon.backends.cuda.lowering.tiling import MATMUL_STATIC_BYTES, tile_matmul
+from tenon.backends.cuda.lowering.tuning import TOKEN_TILES, Tuning
 from tenon.backends.cuda.offload.expert_cache import ExpertCache
 from tenon.backends.cuda.offload.mailbox import await_kernel
 from tenon.backends.cuda.offload.moving import copy_kernel, repack_kernel

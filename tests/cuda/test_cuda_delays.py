@@ -20,7 +20,7 @@ from test_cuda_families import FAMILIES
 from test_cuda_matmul import logits, matrix, mlp
 from test_cuda_models import OPTIONS
 
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime import nvrtc
 from tenon.backends.cuda.runtime.kernel import SOURCES
 

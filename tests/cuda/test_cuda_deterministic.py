@@ -13,7 +13,8 @@ from test_cuda_matmul import BF16, F16, FORMATS, logits, matrix, mlp
 from test_cuda_models import OPTIONS, assert_follows_reference
 
 from tenon.backends.cuda.backend import CudaBackend
-from tenon.backends.cuda.lowering.tiling import WGMMA_SHAPES, Tuning, tile_wgmma
+from tenon.backends.cuda.lowering.tiling import WGMMA_SHAPES, tile_wgmma
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.weight_layouts import layout_of
 from tenon.core.chunk import Chunk
 from tenon.core.kv_cache.spec import PAGE_TOKENS

@@ -35,7 +35,7 @@ from test_cuda_models import F16, OPTIONS
 import tenon
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.fusion import precision
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.reference import ReferenceBackend, log_softmax
 from tenon.core.ir import ops
 from tenon.core.ir.graph import trace

@@ -13,7 +13,7 @@ from test_cuda_matmul import BF16, F16, FORMATS, HALVES, logits, matrix
 
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.lowering import moe
-from tenon.backends.cuda.lowering.tiling import ANY, Tuning
+from tenon.backends.cuda.lowering.tuning import ANY, Tuning
 from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.quant_formats import QUANT_FORMATS

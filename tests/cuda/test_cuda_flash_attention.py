@@ -12,7 +12,7 @@ from sequences import TOKENS, lengths_of, model_of, sequences
 
 from tenon.backends.cuda.lowering.attention_tiling import NO_SPLITS, split_tiles
 from tenon.backends.cuda.lowering.emitter import Emitter
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.device import Card
 from tenon.core.ir import ops
 from tenon.core.ir.graph import Pass

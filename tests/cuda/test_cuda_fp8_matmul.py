@@ -14,7 +14,7 @@ from test_cuda_experts import choices, stack
 from tenon import models
 from tenon.backends.cuda import backend
 from tenon.backends.cuda.lowering.fp8_tiling import PANEL_SHAPES, has_fp8_wgmma
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
 from tenon.backends.cuda.runtime.fp8_scaling import Scaling
 from tenon.backends.cuda.runtime.kernel import Kernel

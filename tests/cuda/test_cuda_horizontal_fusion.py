@@ -12,7 +12,7 @@ from test_cuda_deterministic import rows_by_position
 
 from tenon.backends.cuda.lowering import horizontal_fusion
 from tenon.backends.cuda.lowering.launches import Lowering
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime import nvrtc
 from tenon.backends.cuda.runtime.batch import Bucket
 

@@ -7,7 +7,8 @@ import pytest
 import tiny_gguf
 from platforms import HOPPER, both_backends, cases, error, everywhere, random_f16, random_vector, rows_of, stored
 
-from tenon.backends.cuda.lowering.tiling import Tuning, tile_wgmma
+from tenon.backends.cuda.lowering.tiling import tile_wgmma
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.weight_layouts import layout_of
 from tenon.backends.cuda.runtime.weights import stack_bytes
 from tenon.core.chunk import Chunk

@@ -11,7 +11,7 @@ from platforms import cases, everywhere, open_llm
 
 import tenon
 from tenon.backends.cuda import backend
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.reference import log_softmax
 from tenon.core.kv_cache.spec import PAGE_TOKENS
 

@@ -25,7 +25,7 @@ from tenon.backends.budget import DRIVER_BYTES, LEAN_RESERVED_BYTES, RESERVED_BY
 from tenon.backends.cpu import compiler, packing
 from tenon.backends.cpu import target as cpu_targets
 from tenon.backends.cuda import backend, planning
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.offload import host, moving, placement, streaming, tables
 from tenon.backends.cuda.runtime.device import Launch, Type
 from tenon.backends.cuda.runtime.driver import Gpu

@@ -7,7 +7,7 @@ import pytest
 from platforms import HOPPER, both_backends, everywhere, open_device, stored
 from test_cuda_matmul import logits, mlp
 
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime import packed_bf16
 from tenon.backends.cuda.runtime.packed_bf16 import LONG_RUN_STEPS, PackedMatrices
 from tenon.core.ir import ops

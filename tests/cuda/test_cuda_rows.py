@@ -5,7 +5,7 @@ import pytest
 from platforms import HOPPER, both_backends, cases, error, everywhere, random_f16, random_vector, rows_of
 
 from tenon.backends.cuda.fusion import row_ops
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.device import Type
 from tenon.core.chunk import Chunk, InputKind, TokenInput
 from tenon.core.ir import ops

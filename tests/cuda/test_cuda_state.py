@@ -7,7 +7,7 @@ import pytest
 from platforms import cases, error, everywhere, random_f16, random_vector
 from sequences import DRAFTED, LONG, RAGGED, TOKENS, lengths_of, model_of, sequences, worst_error
 
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.core.chunk import Checkpoint
 from tenon.core.ir import ops
 from tenon.core.ir.formula import exp, sigmoid, silu, softplus

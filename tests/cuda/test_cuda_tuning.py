@@ -13,7 +13,7 @@ from sequences import lengths_of, sequences
 
 from tenon.backends.cuda.backend import CudaBackend
 from tenon.backends.cuda.choices import parameter_of, tuned
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.kernel import SOURCES
 from tenon.backends.cuda.spaces import FILES, SPACES, UNTUNED
 from tenon.backends.tuned import sources, wisdom

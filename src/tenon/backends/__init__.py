@@ -29,7 +29,7 @@ def open_backend(
         if kv_dtype == "q8_0":
             raise TenonError("Keys and values can be held in Q8_0 only on the CPU. On a GPU, use kv_dtype='fp8'.")
         from tenon.backends.cuda.backend import CudaBackend
-        from tenon.backends.cuda.lowering.tiling import Tuning
+        from tenon.backends.cuda.lowering.tuning import Tuning
         from tenon.backends.cuda.runtime.driver import Gpu
 
         tuning = Tuning(deterministic=True) if deterministic else None

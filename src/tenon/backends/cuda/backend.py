@@ -20,7 +20,7 @@ from tenon.backends.cuda.fusion.program import matrix_types
 from tenon.backends.cuda.lowering.fp8_tiling import TILED_STEPS, fp8_part_tiles, has_fp8_arithmetic
 from tenon.backends.cuda.lowering.resident import Resident
 from tenon.backends.cuda.lowering.target import Target
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.offload import tables
 from tenon.backends.cuda.offload.placement import Placement, fit
 from tenon.backends.cuda.runtime import batch

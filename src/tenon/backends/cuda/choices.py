@@ -9,7 +9,7 @@ from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
 from tenon.backends.cuda.lowering.launches import Lowering
 from tenon.backends.cuda.lowering.resident import Resident
 from tenon.backends.cuda.lowering.target import Target
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.batch import Bucket
 from tenon.backends.cuda.runtime.device import Card, Launch
 from tenon.backends.cuda.runtime.kernel import SOURCES, Kernel

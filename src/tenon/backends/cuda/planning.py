@@ -8,7 +8,7 @@ from tenon.backends.cuda.fusion.program import Program
 from tenon.backends.cuda.fusion.row_ops import Embed, Matmul
 from tenon.backends.cuda.lowering.emitter import StatefulOp
 from tenon.backends.cuda.lowering.target import Target
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.batch import LARGE_BATCH, BatchSpec, Bucket
 from tenon.backends.cuda.runtime.device import Card, Type
 from tenon.backends.cuda.runtime.weight_layouts import layout_of, padded

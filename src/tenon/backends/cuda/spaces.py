@@ -1,7 +1,8 @@
 """What the tuner may choose for each kind of fused op. A parameter is a field of `Tuning`, set for that op alone."""
 
 from tenon.backends.cuda.lowering.fp8_tiling import PANEL_SHAPES
-from tenon.backends.cuda.lowering.tiling import ANY, WGMMA_SHAPES
+from tenon.backends.cuda.lowering.tiling import WGMMA_SHAPES
+from tenon.backends.cuda.lowering.tuning import ANY
 from tenon.backends.tuned.keys import BATCH, DECODE, EVERY_STEP, PREFILL, Parameter, Space
 
 RING_BYTES = 32 << 10, 64 << 10, 96 << 10, 128 << 10

@@ -1,9 +1,10 @@
-"""How prefill attention is tiled for one GPU: the shape of a flash kernel's blocks, and the KV splits of a tile."""
+"""How attention is tiled for one GPU: the shape of a flash kernel's blocks, and the KV splits of a tile."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenon.backends.cuda.lowering.tiling import WGMMA_SPARE_BYTES, Tuning
+from tenon.backends.cuda.lowering.tiling import WGMMA_SPARE_BYTES
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.cuda.runtime.kv_cache import MAX_WARP_HEAD_DIM
 from tenon.core.kv_cache.spec import PAGE_TOKENS
@@ -11,6 +12,7 @@ from tenon.util.maths import ceil_div
 
 WARPGROUP_QUERIES = 64
 MAX_WGMMA_STAGES, MAX_LATENT_STAGES = 3, 6  # the barriers of more would not fit in WGMMA_SPARE_BYTES
+ATTENTION_STATIC_BYTES = 20 << 10  # room for the shared memory that the kernels declare themselves
 BLOCK_RESERVED_BYTES = 1 << 10  # of a multiprocessor's shared memory, which the driver takes for each block
 # The fewest keys that are worth a KV split: if it puts idle multiprocessors to work, and if it only evens out waves.
 MIN_SPLIT_KEYS, MIN_WAVE_SPLIT_KEYS = 128, 1024
@@ -117,3 +119,8 @@ def split_tiles(card: Card, tuning: Tuning, blocks: int, sees_everything: bool) 
     most = min(range(1, limit + 1), key=duration, default=1)
     pays = sees_everything and duration(most) < 0.9 * duration(1)
     return TileSplits(most, MIN_WAVE_SPLIT_KEYS) if pays else NO_SPLITS
+
+
+def pages_that_fit(card: Card, head_page_bytes: int) -> int:
+    """How many pages of one KV head fit in the shared memory of a block of attention."""
+    return (card.block_shared_bytes - ATTENTION_STATIC_BYTES) // head_page_bytes

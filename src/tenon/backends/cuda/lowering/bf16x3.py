@@ -4,7 +4,7 @@ from tenon.backends.cuda.fusion.row_ops import F32Matmul
 from tenon.backends.cuda.lowering.emitter import Emitter, norm_constants
 from tenon.backends.cuda.runtime.kernel import specialise
 from tenon.backends.cuda.runtime.weight_layouts import padded
-from tenon.util.maths import ceil_div
+from tenon.util.maths import ceil_div, next_power_of_two
 
 THREADS, TOKENS = 256, 64
 BLOCK_ROWS = 32, 64, 96, 128
@@ -43,4 +43,4 @@ def lower_bf16x3(emit: Emitter, fused: F32Matmul) -> None:
 
 def _blocks(emit: Emitter, fused: F32Matmul, rows: int) -> int:
     """It goes by the power of two above a step's tokens, so that like steps share a kernel."""
-    return ceil_div(1 << (emit.rows(fused.output) - 1).bit_length(), TOKENS) * ceil_div(fused.output.width, rows)
+    return ceil_div(next_power_of_two(emit.rows(fused.output)), TOKENS) * ceil_div(fused.output.width, rows)

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from tenon.backends.cuda.fusion.row_ops import Experts, Matmul
 from tenon.backends.cuda.lowering.target import Target
-from tenon.backends.cuda.lowering.tiling import WGMMA_SPARE_BYTES, Tuning
+from tenon.backends.cuda.lowering.tiling import WGMMA_SPARE_BYTES
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.cuda.runtime.fp8_scaling import Scaling
 from tenon.backends.cuda.runtime.kernel import Constant
 from tenon.backends.cuda.runtime.weight_layouts import tiles_for
 from tenon.backends.cuda.runtime.weights import Stack
 from tenon.formats.quant import fp8
-from tenon.util.maths import ceil_div
+from tenon.util.maths import ceil_div, next_power_of_two
 
 TOKENS = 128  # of a block
 GROUP_SIZES = 64, TOKENS  # a warpgroup with none of an expert's tokens rests
@@ -131,4 +132,4 @@ def _is_fp8(fused: Matmul | Experts) -> bool:
 
 
 def rounded_up(rows: int) -> int:
-    return 1 << (rows - 1).bit_length()
+    return next_power_of_two(rows)

@@ -7,9 +7,8 @@ from tenon.backends.cuda.fusion.row_ops import IDENTITY, Experts, WeightedSum
 from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Argument, TensorRef, norm_constants
 from tenon.backends.cuda.lowering.fp8_tiling import GROUP_SIZES, tile_fp8_experts
 from tenon.backends.cuda.lowering.moe_cublas import Sorted, group_tokens, lower_cublas_experts, takes_cublas
-from tenon.backends.cuda.lowering.moe_tiling import tile_moe_wgmma, wgmma_pays
+from tenon.backends.cuda.lowering.moe_tiling import tile_experts, tile_groups, tile_moe_wgmma, wgmma_pays
 from tenon.backends.cuda.lowering.row_emitter import RowEmitter
-from tenon.backends.cuda.lowering.tiling import tile_experts, tile_groups
 from tenon.backends.cuda.runtime.device import Type
 from tenon.backends.cuda.runtime.kernel import Constant, function, specialise, with_resources
 from tenon.backends.cuda.runtime.weight_layouts import layout_of, tiles_for

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tenon.backends.cuda.fusion.program import Program
-from tenon.backends.cuda.lowering.tiling import Tuning
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.batch import BatchSpec
 from tenon.backends.cuda.runtime.device import Card, Type
 

@@ -1,127 +1,28 @@
-"""How each kernel's work is tiled for one GPU. `Tuning` holds every choice that measuring can settle."""
+"""How the dense matmuls are tiled for one GPU, and the room that any matmul's block has."""
 
 import functools
 from dataclasses import dataclass, replace
 
+from tenon.backends.cuda.lowering.tuning import TOKEN_TILES, Tuning
 from tenon.backends.cuda.runtime.device import Card
 from tenon.backends.cuda.runtime.packed_bf16 import PACKED_UNIT_BYTES
 from tenon.backends.cuda.runtime.weight_layouts import TILE_ROWS, WeightLayout
 from tenon.backends.quant_formats import Codebook
-from tenon.util.maths import ceil_div, round_up
+from tenon.util.maths import ceil_div, next_power_of_two, round_up
 
-TOKEN_TILES = 1, 8, 16, 32, 64  # matmul.cu has a kernel for each
-GROUP_TOKENS = 16, 32, 64, 128  # and so has moe_grouped_gemm.cu
 # The warps and tokens of a block of matmul_wgmma.cu.
 WGMMA_SHAPES = (8, 64), (12, 64), (16, 64), (8, 128), (12, 128), (8, 192)
 SPLIT_K_TILES = 2048  # the most for which it can split K over blocks: each takes one of `Resident.arrivals`
 WGMMA_SPARE_BYTES = 1024 + 128  # to align its ring, and for its signals
-MAX_GROUP_SUMS = 128  # in a thread's registers
 MAX_STAGES = 8
 F32_THREADS, F32_TOKENS = 512, 16  # the most of a block of matmul_f32.cu
 LONG_INPUT_COLUMNS = 24 << 10  # a longer token needs all of a block's registers on its way to shared memory.
-ANY = 1 << 30  # number of tokens
 SUMS_BYTES = 16 << 10  # a block takes more row blocks only while their sums fit in this
 BATCH_SUMS_BYTES = 24 << 10  # or for eight tokens on Hopper, where two such blocks still share a multiprocessor
 BULK_SUMS_BYTES = 96 << 10  # or for several tokens through packed weights, whose block has a multiprocessor to itself
 HELD_BYTES = 96 << 10  # such a block keeps an input of up to this size in its registers, if it has eight warps or more
 # Room for the shared memory that kernels declare themselves.
-MATMUL_STATIC_BYTES, ATTENTION_STATIC_BYTES = 1 << 10, 20 << 10
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The kernels' parameters. Each must be in spaces.py: in a space of the tuner's, or among the UNTUNED."""
-
-    fused: bool = True
-    deterministic: bool = False  # batch invariance: a token gets the same bits in any step
-    pdl: bool = True  # programmatic dependent launch: from Hopper on, a kernel fetches weights while the last one runs
-    fused_launch_rows: int = 16  # from Hopper on, a decoding step of up to this many rows has horizontal fusion
-    fused_ungrouped_tokens: int = 4  # then this stands for `ungrouped_tokens`, since a top-k costs no launch
-    fused_ungrouped_load: float = 0.5  # or twice as many, if an expert's mean load is no more than this
-    small_matrix_bytes: int = 3_500_000  # a smaller matrix beside experts has `batch_warps`, to share their blocks
-    staged_row_bytes: int = 72 << 10  # and row-wise ops start by copying so much of what they read to shared memory
-    packed_rows: int = 16  # a step of up to this many rows can read bf16 matrices in 12 bits
-    least_packed_bytes: int = 30 << 20  # a smaller matrix loses more by the unpacking than it saves in reading
-    gemv_registers: int = 200  # one token's bf16 matrix waits in registers, if a thread needs no more than these
-    # A matmul of up to these many tokens is matmul.cu. Above, it goes to cuBLAS, with any matrix dequantised first.
-    mma_dense_tokens: int = 32
-    mma_quantised_tokens: int = 64
-    # But on Hopper it goes to matmul_wgmma.cu, up to these many. For quantised weights that takes over earlier.
-    wgmma_dense_tokens: int = 64
-    wgmma_quantised_tokens: int = 1024
-    wgmma_after_quantised_tokens: int = 16
-    wgmma_shape: tuple[int, int] | None = None  # one of WGMMA_SHAPES, instead of the one that fills the card best
-    dequantised_bytes: int = 256 << 20  # how much of a matrix is dequantised for cuBLAS at a time
-    # A matmul's warps fix the order of its sums, so a deterministic one has `batch_warps` for one token too.
-    single_warps: int = 16
-    batch_warps: int = 8
-    dense_ring_bytes: int = 96 << 10  # of weights on their way to a block
-    packed_ring_bytes: int = 200 << 10  # if bulk copies fill it, and the block has a multiprocessor to itself
-    bulk_tokens: int = 16  # on Hopper, those fetch packed weights for up to so many tokens
-    bulk_steps: int = 2  # for one token, they bring each warp this many units at a time
-    bulk_flight_bytes: int = 96 << 10  # of bulk copies that are on their way to a block at once
-    producer_warps: int = 4  # that start them
-    quantised_ring_bytes: int = 64 << 10
-    exclusive_sm_weights: int = 64 << 10  # a block that has more weights than this keeps its multiprocessor to itself
-    exclusive_sm_share: float = 0.5  # as does, on Hopper, any of one token's if they need over this share of them
-    roomy_bits: int = 6  # and then takes all its registers too, to decode weights of up to this many bits
-    f32_kernel_tokens: int = 16  # f32 matmuls, which are routers, go to cuBLAS above this,
-    f32_kernel_outputs: int = 4096  # if they also have more outputs than this in all,
-    bf16x3_after_tokens: int = 1024  # and on Hopper, to matmul_bf16x3.cu above this
-    ungrouped_tokens: int = 1  # up to here each token streams its own experts; more are sorted by expert
-    expert_warps: int = 16
-    expert_ring_bytes: int = 64 << 10
-    # Sorted tokens go through an expert in groups. These are a block's (warps, tiles for each warp, stages) for groups
-    # of up to 32, which are bound by memory, and for larger ones, which are bound by the tensor cores.
-    small_groups: tuple[int, int, int] = 4, 2, 4
-    large_groups: tuple[int, int, int] = 8, 4, 4
-    group_slack: float = 2  # a group has room for this many times the mean load of an expert,
-    low_bit_group_tokens: int = 64  # or at most this many, for formats of under 8 bits
-    high_bit_group_tokens: int = 128  # and for the others, whose weights cost more to fetch again
-    # On Hopper, groups go to moe_wgmma.cu above this mean load, or twice that for 16-bit weights,
-    wgmma_expert_load: float = 16
-    wgmma_expert_waves: float = 1  # if their work tiles fill the card this many times
-    # FP8 weights get FP8 activations above so many tokens, and experts from this mean load on.
-    fp8_activations: bool = False
-    fp8_after_tokens: int = 64
-    fp8_expert_load: float = 16
-    fp8_attention_rows: int = 512  # above so many, attention rounds its own output to FP8
-    fp8_cluster_rows: int = 4096  # from so many on, pairs of an FP8 matmul's blocks share their weights
-    fp8_wgmma: bool = True  # without it, Hopper's FP8 matmuls are those of the other cards
-    fp8_cublas: bool = False  # with it, any card's are those of a B200
-    fp8_cublas_expert_load: float = 256  # stands for `fp8_expert_load` there, as each expert is copied first
-    fp8_panels: tuple[int, int] | None = None  # one of PANEL_SHAPES, instead of the one that fills the card best
-    vector_rows: int = 512  # above so many rows, row-wise kernels take four columns at a time
-    decode_warps: int = 4  # of decode attention
-    small_batch_decode_warps: int = 8  # the same in a step of up to 8 tokens, which cannot fill the card
-    large_batch_decode_warps: int = 2  # and in one of 1,024 sequences or more, whose contexts have few pages each
-    split_pages: int = 8  # the fewest pages that are worth a KV split
-    wgmma_attention: bool = True  # without it, Hopper's prefill attention is that of the other cards
-    flash_mma_row_tiles: int = 2  # of 16 queries, for each warp of flash_attention_mma.cu; heads of over 128 have one
-    flash_mma_keys: int = 0  # in its blocks; with 0, as many as let two of those share a multiprocessor
-    prefill_warps: int = 8  # of attention_prefill.cu
-    prefill_stages: int = 3  # of its pipeline, and of flash_attention_wgmma.cu's
-    prefill_splits: int = 16  # the most KV splits of a short prefill
-
-    def edges(self) -> set[int]:
-        """Token counts whose steps, between them, use every kernel. A size of MoE group serves a factor of two."""
-        limits = self.mma_dense_tokens, self.mma_quantised_tokens, self.f32_kernel_tokens, self.ungrouped_tokens
-        wgmma = self.wgmma_dense_tokens, self.wgmma_quantised_tokens, self.wgmma_after_quantised_tokens
-        fused = [rows for rows in (2, 4) if rows <= self.fused_launch_rows]
-        return {*TOKEN_TILES, *fused, 128, 256, 512, 1024, *(limit for limit in (*limits, *wgmma) if limit)}
-
-    def for_card(self, card: Card) -> "Tuning":
-        """This tuning with horizontal fusion and what goes with it, or without them before Hopper."""
-        if not card.is_hopper_or_later:
-            return replace(self, fused_launch_rows=0)
-        fused = min(self.fused_ungrouped_tokens, self.fused_launch_rows) if self.ungrouped_tokens else 0
-        return replace(self, ungrouped_tokens=max(self.ungrouped_tokens, fused))
-
-    def for_batch_invariance(self) -> "Tuning":
-        """This tuning with only those kernels whose sums have one order for any number of tokens."""
-        return replace(
-            self, wgmma_dense_tokens=ANY, wgmma_quantised_tokens=ANY, f32_kernel_tokens=ANY, ungrouped_tokens=0
-        )
+MATMUL_STATIC_BYTES = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -139,7 +40,7 @@ class MatmulTiling:
     gemv: bool
     blocks_at_once: int
     shared_bytes: int
-    unused_bytes: int  # see `_claim_sm`
+    unused_bytes: int  # see `claim_sm`
     grid: int
 
 
@@ -167,32 +68,6 @@ class F32Tiling:
     registers: int
 
 
-@dataclass(frozen=True)
-class ExpertTiling:
-    """The constants of kernels/moe_gemv.cu."""
-
-    warps: int
-    stages: int
-    max_tiles: int
-    shared_bytes: int
-    unused_bytes: int
-    grid: int
-
-
-@dataclass(frozen=True)
-class GroupTiling:
-    """The constants of kernels/moe_grouped_gemm.cu."""
-
-    tokens: int
-    warps: int
-    row_tiles: int
-    stages: int
-    read_once: bool
-    blocks_at_once: int
-    shared_bytes: int
-    row_blocks: int
-
-
 def token_tile(tokens: int) -> int:
     return next((tile for tile in TOKEN_TILES if tokens <= tile), TOKEN_TILES[-1])
 
@@ -200,7 +75,7 @@ def token_tile(tokens: int) -> int:
 def matmul_warps(card: Card, tuning: Tuning, layout: WeightLayout, columns: int, tokens: int) -> int:
     """The warps of a block of matmul.cu, which are also its split-K slices."""
     units = layout.units(columns)
-    limit = _ring_limit(card, layout)
+    limit = ring_limit(card, layout)
     warps = tuning.single_warps if tokens == 1 and not tuning.deterministic else tuning.batch_warps
     input_bytes = 2 * units * layout.unit_columns if tokens == 1 or tuning.deterministic else 0
     while warps > 4 and (warps >= 2 * units or input_bytes + SUMS_BYTES + 2 * warps * layout.unit_bytes > limit):
@@ -237,7 +112,7 @@ def tile_matmul(
 ) -> MatmulTiling:
     """The tiling of matmul.cu. `tokens` is one of TOKEN_TILES."""
     units = layout.units(columns)
-    limit = _ring_limit(card, layout)
+    limit = ring_limit(card, layout)
     # On Hopper, one token goes no slower a batch's way through Q8_0, and faster through a quantised matrix of several
     # waves, such as a head. gemv.cuh would spill registers there.
     has_waves = parts * part_tiles * tuning.single_warps * TILE_ROWS * 4 > card.processors * SUMS_BYTES
@@ -294,7 +169,7 @@ def tile_matmul(
 
     if tokens == 1 and card.has_warpgroups and grid > tuning.exclusive_sm_share * card.processors:
         tuning = replace(tuning, exclusive_sm_weights=0)
-    unused_bytes = _claim_sm(
+    unused_bytes = claim_sm(
         card, tuning, shared_bytes, grid, max_row_blocks * row_block_tiles * parts * TILE_ROWS * columns
     )
     # Room for two lets the next kernel start early. But decoding a large matrix does better with the registers.
@@ -324,7 +199,7 @@ def tile_wgmma(
     card: Card, tuning: Tuning, layout: WeightLayout, columns: int, parts: int, part_tiles: int, rows: int
 ) -> WgmmaTiling:
     """The tiling of matmul_wgmma.cu: the block's shape and the split-K of the least estimated time."""
-    units, most_rows = layout.units(columns), min(1 << (rows - 1).bit_length(), 2048)  # like steps share a kernel
+    units, most_rows = layout.units(columns), min(next_power_of_two(rows), 2048)  # like steps share a kernel
     k_slices = min(matmul_warps(card, tuning, layout, columns, rows), units) if tuning.deterministic else 0
 
     def work_tiles(warps: int, tokens: int, k_blocks: int, rows: int) -> int:
@@ -352,7 +227,7 @@ def tile_wgmma(
     ]
     warps, tokens, k_blocks = min(choices, key=microseconds)
     stage_bytes = 2 * tokens * layout.unit_columns + warps * layout.unit_bytes
-    stages = min((_ring_limit(card, layout) - WGMMA_SPARE_BYTES) // stage_bytes, MAX_STAGES)
+    stages = min((ring_limit(card, layout) - WGMMA_SPARE_BYTES) // stage_bytes, MAX_STAGES)
     grid = min(work_tiles(warps, tokens, k_blocks, rows), card.processors)
     shared_bytes = stages * stage_bytes + WGMMA_SPARE_BYTES + layout.grid_bytes
     return WgmmaTiling(
@@ -373,7 +248,7 @@ def tile_f32_matmul(card: Card, tuning: Tuning, columns: int, width: int, tokens
     octets = ceil_div(columns, 8 * threads)  # of a row, in each thread's registers
     if tokens > F32_TOKENS:
         rows = 4 if octets <= 2 else 1
-        is_narrow = ceil_div(width, rows) * ceil_div(1 << (tokens - 1).bit_length(), F32_TOKENS // 2) <= card.processors
+        is_narrow = ceil_div(width, rows) * ceil_div(next_power_of_two(tokens), F32_TOKENS // 2) <= card.processors
         return F32Tiling(threads, rows, F32_TOKENS // 2 if is_narrow else F32_TOKENS, registers=128)
     most_rows = {1: 8, 2: 4}.get(octets, 1) if tokens <= tuning.fused_launch_rows else 0
     fitting = [
@@ -387,98 +262,12 @@ def tile_f32_matmul(card: Card, tuning: Tuning, columns: int, width: int, tokens
     return F32Tiling(threads, rows, own, registers=64 if (rows + own) * octets <= 5 else 128)
 
 
-def tile_experts(
-    card: Card,
-    tuning: Tuning,
-    layout: WeightLayout,
-    columns: int,
-    parts: int,
-    tiles: int,
-    top_k: int,
-    weighted_sum: bool,
-    own_inputs: bool,
-) -> ExpertTiling:
-    """The tiling of moe_gemv.cu."""
-    slots = top_k if weighted_sum else 1
-    units = layout.units(columns)
-    warps = tuning.expert_warps
-    beside_ring = (slots if own_inputs else 1) * 2 * units * layout.unit_columns + (2 * parts + 3) * warps * 64
-    room = _ring_limit(card, layout) - beside_ring
-    while warps > max(slots - 1, 4) and (
-        2 * warps * layout.unit_bytes > room or warps >= 2 * tiles * slots * parts * units
-    ):
-        warps //= 2
-
-    # A thread finishes one output, which limits a block's tiles. The blocks fill the card evenly.
-    most_tiles = 2 * warps // slots
-    row_blocks_at_once = max(card.processors * slots // top_k, 1)
-    row_blocks = min(ceil_div(tiles, most_tiles * row_blocks_at_once) * row_blocks_at_once, tiles)
-    max_tiles = ceil_div(tiles, row_blocks)
-    grid = row_blocks * top_k // slots
-
-    strips = max_tiles * slots * parts
-    while tuning.deterministic and warps >= max(2 * strips, 8):  # each has whole strips
-        warps //= 2
-    stage_bytes = warps * layout.unit_bytes
-    stages = max(
-        min(min(tuning.expert_ring_bytes, room) // stage_bytes, ceil_div(strips * units, warps), MAX_STAGES), 1
-    )
-    shared_bytes = stages * stage_bytes + beside_ring + layout.grid_bytes
-    unused_bytes = _claim_sm(card, tuning, shared_bytes, grid, strips * TILE_ROWS * columns)
-    return ExpertTiling(
-        warps=warps, stages=stages, max_tiles=max_tiles, shared_bytes=shared_bytes, unused_bytes=unused_bytes, grid=grid
-    )
-
-
-def tile_groups(card: Card, tuning: Tuning, layout: WeightLayout, parts: int, tiles: int, load: float) -> GroupTiling:
-    """The tiling of moe_grouped_gemm.cu. `load` is the mean number of tokens for an expert."""
-    most = tuning.low_bit_group_tokens if layout.low_bits < 8 else tuning.high_bit_group_tokens
-    limit = _ring_limit(card, layout)
-    sizes = [size for size in GROUP_TOKENS if 3 * (2 * size * layout.unit_columns + 8 * layout.unit_bytes) <= limit]
-    tokens = next((size for size in sizes if size >= min(tuning.group_slack * load, most)), sizes[-1])
-    warps, row_tiles, stages = tuning.small_groups if tokens <= 32 else tuning.large_groups
-    row_tiles = max(min(row_tiles, MAX_GROUP_SUMS * 2 // tokens), parts)
-
-    def stage_bytes() -> int:
-        return 2 * tokens * layout.unit_columns + warps * row_tiles * layout.unit_bytes
-
-    def row_blocks() -> int:
-        return ceil_div(tiles * parts, warps * row_tiles)
-
-    # Smaller blocks, if there is no room for a pipeline, or if a fifth of the warps would have no tiles.
-    while (
-        3 * stage_bytes() > limit or row_blocks() * warps * row_tiles > 1.25 * tiles * parts
-    ) and warps * row_tiles > 8:
-        if row_tiles > 2:
-            row_tiles //= 2
-        else:
-            warps //= 2
-    stages = max(min(stages, limit // stage_bytes()), 2)
-    limit_of_two = limit - MATMUL_STATIC_BYTES - layout.grid_bytes
-    if 2 * 3 * stage_bytes() <= limit_of_two and row_tiles * tokens <= MAX_GROUP_SUMS:
-        # With two blocks on a multiprocessor, one works while the other starts or ends.
-        stages = min(stages, limit_of_two // (2 * stage_bytes()))
-        blocks = 2
-    else:
-        blocks = 1
-    return GroupTiling(
-        tokens=tokens,
-        warps=warps,
-        row_tiles=row_tiles,
-        stages=stages,
-        read_once=load < tokens,
-        blocks_at_once=blocks,
-        shared_bytes=stages * stage_bytes() + layout.grid_bytes,
-        row_blocks=row_blocks(),
-    )
-
-
-def _ring_limit(card: Card, layout: WeightLayout) -> int:
+def ring_limit(card: Card, layout: WeightLayout) -> int:
     """The shared memory that a matmul's block has for its weights, inputs and sums."""
     return card.block_shared_bytes - MATMUL_STATIC_BYTES - layout.grid_bytes
 
 
-def _claim_sm(card: Card, tuning: Tuning, shared_bytes: int, grid: int, block_weights: int) -> int:
+def claim_sm(card: Card, tuning: Tuning, shared_bytes: int, grid: int, block_weights: int) -> int:
     """The shared memory to ask for besides, so that a block with many weights has a multiprocessor (SM) to itself.
 
     Under PDL a kernel takes the first SMs that come free, and may get two blocks on one and none on another. Asking for
@@ -486,8 +275,3 @@ def _claim_sm(card: Card, tuning: Tuning, shared_bytes: int, grid: int, block_we
     """
     is_exclusive = grid <= card.processors and block_weights > tuning.exclusive_sm_weights
     return max(card.block_shared_bytes // 2 + 512 - shared_bytes, 0) if is_exclusive else 0
-
-
-def pages_that_fit(card: Card, head_page_bytes: int) -> int:
-    """How many pages of one KV head fit in the shared memory of a block of attention."""
-    return (card.block_shared_bytes - ATTENTION_STATIC_BYTES) // head_page_bytes

@@ -20,6 +20,7 @@ from tenon.backends.cuda.runtime.weights import stack_bytes
 from tenon.backends.cuda.stateful.host_calls import SelfLowering
 from tenon.core.ir.graph import Value
 from tenon.formats.weight import Weight
+from tenon.util.maths import next_power_of_two
 
 MAX_EXPERTS = 1024  # the threads of a block
 MAX_FETCHES = 16  # for a layer in one step
@@ -58,7 +59,7 @@ class ExpertCache:
     def lookup_kernel(self, top_k: int, **strides: int) -> Kernel:
         return specialise(
             "moe_lookup",
-            max(1 << (self.experts - 1).bit_length(), 32),
+            max(next_power_of_two(self.experts), 32),
             experts=self.experts,
             fixed=self.fixed,
             top_k=top_k,

@@ -17,7 +17,7 @@ import numpy as np
 
 from tenon.core.chunk import Chunk, InputKind, Rows
 from tenon.core.kv_cache.spec import PAGE_TOKENS, pages_for
-from tenon.util.maths import ceil_div, round_up
+from tenon.util.maths import ceil_div, next_power_of_two, round_up
 
 SAMPLING_PARAMS = struct.Struct("<2Q4i6f4Q2i")  # `SamplingParams` in kernels/sampling.cuh
 LARGE_BATCH = 1024  # sequences: for so many to fit, most must have short contexts
@@ -69,7 +69,7 @@ class BatchSpec:
 def bucket_size(count: int) -> int:
     """Pads a count of tokens to 1, 2, 4 or 8, then in steps that waste little: few tokens cost what the weights do."""
     if count <= 8:
-        return 1 << (count - 1).bit_length() if count else 0
+        return next_power_of_two(count) if count else 0
     for limit, step in (32, 8), (128, 16), (512, 32):
         if count <= limit:
             return round_up(count, step)

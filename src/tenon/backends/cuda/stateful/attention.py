@@ -21,12 +21,13 @@ from tenon.backends.cuda.lowering.attention_tiling import (
     NO_SPLITS,
     FlashTiling,
     TileSplits,
+    pages_that_fit,
     split_tiles,
     tile_flash,
     tile_latent,
 )
 from tenon.backends.cuda.lowering.emitter import ROW_THREADS, Argument, Emitter, StatefulOp, TensorRef
-from tenon.backends.cuda.lowering.tiling import Tuning, pages_that_fit
+from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.device import Card, Type
 from tenon.backends.cuda.runtime.kernel import Constant, specialise
 from tenon.backends.cuda.runtime.kv_cache import MAX_WARP_HEAD_DIM, KVCachePool, padded_dim
