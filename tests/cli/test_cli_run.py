@@ -24,8 +24,8 @@ MODEL_FLAGS = {
     "--adapter", "--prefix-cache-dir", "--prefix-cache-bytes", "--fp8-activations", "--no-fp8-activations",
     "--revision", "--tokenizer",
     "--device", "--quant", "--context", "--threads", "--cache-bytes", "--prefix-cache", "--no-prefix-cache",
-    "--chat-template", "--draft", "--tp", "--kv-dtype", "--draft-tokens", "--gpu-memory", "--deterministic",
-    "--no-deterministic", "--image-tokens", "--plugin", "--special-token",
+    "--chat-template", "--draft", "--draft-quant", "--tp", "--kv-dtype", "--draft-tokens", "--gpu-memory",
+    "--deterministic", "--no-deterministic", "--image-tokens", "--plugin", "--special-token",
 }  # fmt: skip
 
 
