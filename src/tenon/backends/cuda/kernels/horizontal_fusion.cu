@@ -5,6 +5,7 @@
 // One part may be a prologue: row-wise ops that every block repeats for itself, with their results in shared memory.
 // Its readers wait for its warps as well as for the kernel before. Each part has the barrier of its number plus one.
 #include <ptx.cuh>
+#include <ptx_fp8.cuh>  // outside the parts' namespaces, as a header in angle brackets is included only once
 
 struct Args {
     const void* at[ARGUMENTS];  // counts too: the compiler knows that a pointer here is to global memory
