@@ -120,7 +120,7 @@ INLINE const char *gathered(void *room, int is_there, const char *x, const RowOf
 }
 
 // The first block's rows share the fetching of later weights.
-INLINE void fetch_share(const Span *span, int r) {
+INLINE void fetch_row_share(const Span *span, int r) {
   enum { bytes = STRETCH * sizeof(Span), share = CEIL_DIV(bytes, 64 * BLOCK_ROWS) * 64, ahead = GROUPS == 1 ? 6 : 3 };
   if (r * share < bytes) prefetch_far((const char *)span + ahead * bytes + r * share, share);
 }
@@ -132,7 +132,7 @@ INLINE void fetch_share(const Span *span, int r) {
 INLINE const Block *multiply_stretch(const Span *span, const Block *x, vf sums[][WIDE], i64 rows, int count) {
 #define ADD_ROWS(from, to) \
   if (first) UNROLLED for (int r = from; r < to; r++) { \
-    if (first == BLOCK_ROWS) fetch_share(span, r); \
+    if (first == BLOCK_ROWS) fetch_row_share(span, r); \
     add_row(sums[first - BLOCK_ROWS + r], totals[!turn], r, spans, x - count, count); \
   }
 #define SECOND(instructions) if (count == 2) instructions
@@ -157,7 +157,7 @@ INLINE const Block *multiply_stretch(const Span *span, const Block *x, vf sums[]
     SECOND(STORE_TILE(0, now[1][0][1], 64));
   }
   ROLLED for (i64 r = 0; r < rows - (first - BLOCK_ROWS); r++) {
-    if (first == BLOCK_ROWS) fetch_share(span, r);
+    if (first == BLOCK_ROWS) fetch_row_share(span, r);
     add_row(sums[first - BLOCK_ROWS + r], totals[!turn], r, spans, x - count, count);
   }
   return x;
@@ -186,7 +186,7 @@ INLINE const Block *multiply_stretch(const Span *span, const Block *x, vf sums[]
   ROLLED for (i64 first = 0; first < rows; first += BLOCK_ROWS, x++) {
     multiply_block(totals, &unpacked, x);
     ROLLED for (i64 r = 0; r < MIN(BLOCK_ROWS, rows - first); r++) {
-      if (!first) fetch_share(span, r);
+      if (!first) fetch_row_share(span, r);
       add_row(sums[first + r], &totals, r, &unpacked, x, 1);
     }
   }

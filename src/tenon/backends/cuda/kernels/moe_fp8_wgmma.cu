@@ -3,13 +3,13 @@
 #include "fp8_pipeline.cuh"
 #include "moe_fp8.cuh"
 
-constexpr int PRODUCER_THREADS = THREADS - 32 * CONSUMER_WARPS, PRODUCER_WARPS = PRODUCER_THREADS / 32;
+constexpr int PRODUCER_WARPS = WARPS - CONSUMER_WARPS, GATHER_THREADS = 32 * PRODUCER_WARPS;
 // Each of the producer's warps fetches so many tiles of each panel. One alone could not start the copies fast enough.
 constexpr int WARP_TILES = PANEL_TILES / PRODUCER_WARPS;
 
 INLINE void produce(const Args& args, const WorkTile& work, Fp8Ring& ring) {
     if (work.group.expert == ABSENT) return;
-    const InputGather<PRODUCER_THREADS> gather([&](int token) { return work.input_line(args, token); });
+    const InputGather<GATHER_THREADS> gather([&](int token) { return work.input_line(args, token); });
     const Panels panels = work.panels(args);
     const int first_tile = (ring.warp - CONSUMER_WARPS) * WARP_TILES;
     const bool is_needed = !panels.is_half() || first_tile < PANEL_TILES / 2;
@@ -41,7 +41,7 @@ INLINE void consume(const Args& args, const WorkTile& work, Fp8Ring& ring) {
 KERNEL(1) {
     let_next_kernel_start();
     Fp8Ring ring;
-    ring.initialise(PRODUCER_THREADS + PRODUCER_WARPS);
+    ring.initialise(GATHER_THREADS + PRODUCER_WARPS);
     wait_for_inputs();
     if (ring.warp >= CONSUMER_WARPS) {
         keep_registers<PRODUCER_REGISTERS>();
