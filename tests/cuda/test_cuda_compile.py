@@ -249,7 +249,7 @@ def test_latent_attention_and_mamba_at_their_true_sizes(name, wanted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_86", marks=pytest.mark.exhaustive), "sm_90"])
 def test_no_specialisation_draws_a_warning(architecture, monkeypatch):
     """A warning may depend on the constants. The compiler's front end alone is quick enough to read them all."""
     monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "--fdevice-syntax-only"))
