@@ -66,7 +66,7 @@ def takes_fp8(card: Card, tuning: Tuning, fused: Matmul | Experts, rows: int) ->
         return False
     if isinstance(fused, Experts):
         experts, width, _ = fused.weights[0].shape
-        return width % 8 == 0 and rounded_up(rows) // 2 * fused.ids.width / experts >= tuning.fp8_expert_load
+        return width % 8 == 0 and next_power_of_two(rows) // 2 * fused.ids.width / experts >= tuning.fp8_expert_load
     return True
 
 
@@ -129,7 +129,3 @@ def _stage_bytes(weight_rows: int) -> int:
 
 def _is_fp8(fused: Matmul | Experts) -> bool:
     return bool(fused.matrices()) and fused.weights[0].format == "fp8"
-
-
-def rounded_up(rows: int) -> int:
-    return next_power_of_two(rows)

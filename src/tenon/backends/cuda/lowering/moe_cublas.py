@@ -9,18 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tenon.backends.cuda.fusion.precision import LARGEST_F16
 from tenon.backends.cuda.fusion.row_ops import Experts
 from tenon.backends.cuda.lowering.emitter import Argument, TensorRef, norm_constants
-from tenon.backends.cuda.lowering.fp8_tiling import TOKENS, rounded_up, takes_cublas_fp8
+from tenon.backends.cuda.lowering.fp8_tiling import TOKENS, takes_cublas_fp8
 from tenon.backends.cuda.lowering.row_emitter import RowEmitter
 from tenon.backends.cuda.runtime.device import Gemm, Type
 from tenon.backends.cuda.runtime.kernel import Constant, specialise
 from tenon.backends.cuda.runtime.weight_layouts import TILE_ROWS
 from tenon.core.ir.formula import Formula
 from tenon.formats.quant import fp8
-from tenon.util.maths import ceil_div, round_up
+from tenon.util.maths import ceil_div, next_power_of_two, round_up
 
-LARGEST_F16 = 65504
 GROUP_WORDS = 4  # `Group` in kernels/moe_sort.cuh
 # A group has room for this share of an expert's mean load. Larger ones have more padding, and smaller ones more copies.
 GROUP_SHARE = 1 / 2
@@ -61,7 +61,7 @@ def lower_cublas_experts(
     """Takes a slab of groups at a time. `constants` are those of kernels/moe.cuh."""
     _, width, columns = fused.weights[0].shape
     rows, tokens = len(fused.weights) * width, group_tokens(emit, fused)
-    sum_scale = rounded_up(ceil_div(fp8.LARGEST**2 * columns, LARGEST_F16))  # with which no sum can overflow
+    sum_scale = next_power_of_two(ceil_div(fp8.LARGEST**2 * columns, LARGEST_F16))  # with which no sum can overflow
     unpack = specialise("moe_unpack_fp8", 8 * TILE_ROWS, 0, formula, **constants)
     pack = specialise("moe_pack_fp8", _threads(columns), **constants, **norm_constants(None), input=source.type)
     finish = specialise("moe_finish_fp8", _threads(rows), 0, formula, **constants, sum_scale=sum_scale)
@@ -91,9 +91,9 @@ def lower_cublas_experts(
 
 def _threads(values: int) -> int:
     """For a row of so many. Each thread has several loads in flight."""
-    return max(rounded_up(ceil_div(values, 32)), 32)
+    return max(next_power_of_two(ceil_div(values, 32)), 32)
 
 
 def _load(emit: RowEmitter, fused: Experts) -> float:
     """An expert's mean load. It goes by the next power of two of the rows, so that like steps share their kernels."""
-    return rounded_up(emit.rows(fused.output)) * fused.ids.width / fused.weights[0].shape[0]
+    return next_power_of_two(emit.rows(fused.output)) * fused.ids.width / fused.weights[0].shape[0]
