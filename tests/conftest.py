@@ -1,4 +1,6 @@
 import functools
+import random
+import types
 from unittest import mock
 
 import pytest
@@ -39,6 +41,14 @@ def default_drafts():
     real = engine._default_drafts
     with mock.patch.object(engine, "_default_drafts", lambda config, target: 0):
         yield real
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(request):
+    """Replies that are given no seed still differ from each other, but not between two runs of a test."""
+    source = types.SimpleNamespace(randbits=random.Random(request.node.nodeid).getrandbits)
+    with mock.patch("tenon.frontend.params.secrets", source):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from internals import prepared
 from tiny_chat import HELLO, Puppet
@@ -57,6 +57,7 @@ def test_stop_strings(puppet, parts, stop, text, stop_string):
     assert (out.text, out.finish_reason, out.stop_string) == (text, "stop", stop_string)
 
 
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.text("ab🦙", max_size=12), st.lists(st.text("ab🦙", min_size=1, max_size=4), max_size=3), st.data())
 def test_text_does_not_depend_on_how_it_is_cut_into_tokens(text, stops, data):
     raw = text.encode()

@@ -53,7 +53,7 @@ def parts(path):
     return sorted(path.parent.iterdir())
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from([b"a", "é▁".encode(), b"\xe2\x96", b"x" * 255] * 5 + [b"", b"\0" * 7, b"y" * 256])))
 def test_strings_taken_together_are_those_taken_one_by_one(items):
     stored = [struct.pack("<Q", len(item)) + item for item in items]

@@ -87,6 +87,8 @@ def until(condition):
 class ScriptedBackend(Fake):
     """Goes on with the longest start of its script that the history ends in, and then ends its turn."""
 
+    lead = 40  # of the script's logit over the others: enough that a sampled reply keeps to the script too
+
     def __init__(self):
         super().__init__(self._logits)
         self.script, self.fault = [], None
@@ -118,7 +120,7 @@ class ScriptedBackend(Fake):
         script = self.script
         said = next(n for n in range(len(script), -1, -1) if n == 0 or history[-n:] == script[:n])
         logits = np.linspace(0, -1, VOCAB, dtype=np.float32)
-        logits[script[said] if said < len(script) else self.end] = 12
+        logits[script[said] if said < len(script) else self.end] = self.lead
         return logits
 
 

@@ -103,7 +103,8 @@ def test_call_indices_go_on_from_chunk_to_chunk(site):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_chat_logprobs_cover_every_token(site, streamed):
+def test_chat_logprobs_cover_every_token(site, streamed, monkeypatch):
+    monkeypatch.setattr(site.model, "lead", 12)  # so that a logprob is not rounded to 0
     site.says("Hi 🙂")
     reply = site.openai.chat.completions.create(
         model="any", messages=HELLO, logprobs=True, top_logprobs=3, stream=streamed
@@ -143,6 +144,10 @@ def test_regex_grammar_and_json_object(real, route):
     close = {str(real.llm.tokenizer.encode("}")[0]): 100}
     text = texts_of(real, route, False, response_format={"type": "json_object"}, logit_bias=close, **off)[0]
     assert json.loads(text) == {}
+
+
+def test_a_sampled_reply_keeps_to_the_script(site):
+    assert texts_of(site, CHAT, False, temperature=1, n=64, seed=0) == ["Fine, thanks."] * 64
 
 
 def test_a_request_like_opencodes(site):
