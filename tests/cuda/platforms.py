@@ -21,6 +21,7 @@ from tenon.formats.weight import Weight
 from tenon.load.reading import build_model, read_source
 
 HOPPER = Card("emulator", "sm_90", 3, 227 << 10)
+ADA = Card("emulator", "sm_89", 3, 99 << 10)
 
 
 def cases(*values, quick=None, gpu_only=()):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from platforms import HOPPER, both_backends, cases, error, random_f16, random_vector, rows_of, stored
+from platforms import ADA, HOPPER, both_backends, cases, error, random_f16, random_vector, rows_of, stored
 from test_cuda_compile import CARDS, ELSEWHERE, Listener, assert_they_fit
 from test_cuda_experts import choices, stack
 
 from tenon import models
 from tenon.backends.cuda import backend
-from tenon.backends.cuda.lowering.fp8_tiling import PANEL_SHAPES, has_fp8_wgmma
+from tenon.backends.cuda.lowering.fp8_tiling import PANEL_SHAPES, has_fp8_wgmma, tile_fp8_experts, tile_fp8_matmul
 from tenon.backends.cuda.lowering.tuning import Tuning
 from tenon.backends.cuda.runtime.batch import Bucket, bucket_size
 from tenon.backends.cuda.runtime.fp8_scaling import Scaling
@@ -163,7 +163,7 @@ def mixture(scaling, width, inner, count=4, k=2, rounded=rounded):
 
 def check(platform, model, expected, tuning, counts):
     """Returns the scalings that the back end has found."""
-    with both_backends(platform, *model, tuning=tuning, card=HOPPER) as (cuda, _):
+    with both_backends(platform, *model, tuning=tuning, card=HOPPER if tuning.fp8_wgmma else ADA) as (cuda, _):
         if not cuda.device.card.has_fp8:
             pytest.skip("this GPU has no FP8")
         for count in counts:
@@ -326,6 +326,14 @@ def test_in_a_large_step_only_the_norms_round_for_a_matmul():
 @pytest.mark.parametrize(("architecture", "change"), [("sm_86", {}), ("sm_90", {"deterministic": True})])
 def test_where_activations_stay_in_16_bits(architecture, change):
     assert not any("fp8" in kernel.name for kernel in llama_on(architecture, replace(FP8, **change)).device.loaded)
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_every_shape_of_block_has_a_stage_to_fill_while_it_multiplies_another(card):
+    tunings = [replace(tuning, fp8_panels=shape) for tuning in KERNELS.values() for shape in PANEL_SHAPES]
+    tilings = [tile_fp8_matmul(card, tuning, Scaling.BY_ROW, 4096, 1, 4096, 2048, False) for tuning in tunings]
+    for tiling in *tilings, tile_fp8_experts(card, FP8):
+        assert tiling.stages >= 2 and tiling.shared_bytes <= card.block_shared_bytes
 
 
 @on_linux

@@ -116,6 +116,7 @@ INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 
 // Waits for this thread's committed groups of copies, but for the last PENDING.
 template <int PENDING> INLINE void wait_for_copies() {
+    static_assert(PENDING >= 0, "too few stages");
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 

@@ -119,8 +119,9 @@ def _leaves_fp8_to_cublas(card: Card, tuning: Tuning) -> bool:
 
 
 def _tiling(card: Card, tuning: Tuning, panels: int, panel_rows: int) -> Fp8Tiling:
-    stages = min((card.block_shared_bytes - WGMMA_SPARE_BYTES) // _stage_bytes(panels * panel_rows), MAX_STAGES)
-    return Fp8Tiling(has_fp8_wgmma(card, tuning), panels, panel_rows, stages)
+    wgmma = has_fp8_wgmma(card, tuning)
+    room = card.block_shared_bytes - WGMMA_SPARE_BYTES * wgmma  # 99 kB hold just two of the largest stages
+    return Fp8Tiling(wgmma, panels, panel_rows, min(room // _stage_bytes(panels * panel_rows), MAX_STAGES))
 
 
 def _stage_bytes(weight_rows: int) -> int:
