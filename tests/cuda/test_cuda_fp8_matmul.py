@@ -43,10 +43,10 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the CUDA back end
 
 
 def fp8_matrix(scaling, shape, seed):
-    """Its scales differ by up to four times, and are exact in f16."""
+    """Its scales differ by up to four times."""
     random, (*experts, rows, columns) = np.random.default_rng(seed), shape
     codes = torch.tensor(random.normal(0, 64, shape)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-    scales = (random.integers(4, 17, (*experts, rows, columns // 128)) * 2.0**-13).astype(np.float32)
+    scales = (random.uniform(4, 16, (*experts, rows, columns // 128)) * 2.0**-13).astype(np.float32)
     if scaling == "rows":
         scales[:] = scales[..., :1]
     if scaling == "blocks":
@@ -161,9 +161,13 @@ def mixture(scaling, width, inner, count=4, k=2, rounded=rounded):
     return (forward, [table, chosen, gate, up, down, norm, biases], width), expected
 
 
+def card_for(tuning):
+    return HOPPER if tuning.fp8_wgmma else ADA
+
+
 def check(platform, model, expected, tuning, counts):
     """Returns the scalings that the back end has found."""
-    with both_backends(platform, *model, tuning=tuning, card=HOPPER if tuning.fp8_wgmma else ADA) as (cuda, _):
+    with both_backends(platform, *model, tuning=tuning, card=card_for(tuning)) as (cuda, _):
         if not cuda.device.card.has_fp8:
             pytest.skip("this GPU has no FP8")
         for count in counts:
@@ -247,6 +251,21 @@ def test_rows_of_zeros_and_of_any_size(platform, kernel):
     table, weight = Weight.of("table", values), fp8_matrix("rows", (32, 256), 1)
     model = lambda tokens: ops.linear(ops.embed(tokens, table), weight), [table, weight], 32
     check(platform, model, Twin(rounded(values) @ weight.values().T), KERNELS[kernel], [30])
+
+
+@pytest.mark.parametrize(
+    ("platform", "case"), cases(*EVERY, quick=(), gpu_only=set(EVERY) - {"wgmma-groups", "mma-rows"})
+)
+def test_no_bit_of_a_scale_is_lost(platform, case):
+    """Each token picks one column, and its one value is exact in FP8."""
+    kernel, scaling = case.split("-")
+    table, weight = Weight.of("table", fp8.LARGEST * np.eye(256)[::8]), fp8_matrix(scaling, (160, 256), 1)
+    model = lambda tokens: ops.linear(ops.embed(tokens, table), weight), [table, weight], 160
+    with both_backends(platform, *model, tuning=KERNELS[kernel], card=card_for(KERNELS[kernel])) as (cuda, _):
+        if not cuda.device.card.has_fp8:
+            pytest.skip("this GPU has no FP8")
+        got = rows_of(cuda, [Chunk(list(range(32)), 0, [0], 32, ())])
+    np.testing.assert_allclose(got, fp8.LARGEST * weight.values().T[::8], rtol=2**-21)
 
 
 @pytest.mark.parametrize(("platform", "kernel"), cases(*KERNELS, quick=(), gpu_only=["mma"]))

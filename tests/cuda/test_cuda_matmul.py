@@ -63,6 +63,19 @@ def test_every_weight_comes_back_from_the_device(platform, format):
     assert (np.abs(got - expected) <= F16 * np.abs(expected).max(axis=1, keepdims=True)).all()
 
 
+@pytest.mark.parametrize(("platform", "format"), cases("fp8", nvfp4.FORMAT, quick=()))
+def test_f32_scales_keep_their_bits(platform, format):
+    """One token gets a weight in f32. Several get it rounded once to f16, but for four of that type's least steps."""
+    table, weight = stored(np.eye(256, dtype=np.float16).view(np.uint8), "f16", 256), matrix(format, 40, 256)
+    model = lambda tokens: ops.linear(ops.select_outputs(ops.embed(tokens, table)), weight), [table, weight], 40
+    expected = weight.values().T
+    with both_backends(platform, *model, tuning=MMA) as (cuda, _):
+        for token in 3, 90, 255:
+            np.testing.assert_allclose(logits(cuda, [token])[0], expected[token], rtol=2**-22)
+        errors = np.abs(logits(cuda, range(0, 256, 8)) - expected[::8])
+    assert (errors <= np.abs(expected[::8].astype(np.float16) - expected[::8]) + 2**-22).all()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_formats_stay_about_their_size(format):
     weight = matrix(format, 16, 1024)

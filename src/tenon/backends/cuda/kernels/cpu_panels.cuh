@@ -3,7 +3,7 @@
 #pragma once
 #include "pack_weights.cuh"
 
-constexpr bool IS_FP8 = FLOAT_SCALES && CODEBOOK == E4M3, IS_NVFP4 = FLOAT_SCALES && CODEBOOK == E2M1;
+constexpr bool IS_FP8 = CODEBOOK == E4M3, IS_NVFP4 = CODEBOOK == E2M1 && TWO_LEVEL;
 // The CPU holds the zero point of a long span as the multiple of each 32 columns' minimum.
 constexpr bool POINT_IS_MULTIPLE = ZERO_POINTS && SCALE_BITS;
 constexpr int GROUPS = TWO_LEVEL ? SPAN / GROUP : POINT_IS_MULTIPLE ? SPAN / 32 : 1;
@@ -53,9 +53,6 @@ struct InSpan {
     }
 
     INLINE u32 factor(int which) const {
-        if (IS_FP8) return fp8_factor(load_as<float>(span + 4 * row) / 256);
-        if (IS_NVFP4)
-            return nvfp4_factor(load_as<float>(span + 4 * row) / 128, span[(4 + column / 16) * PANEL_ROWS + row]);
         if (POWER_SCALE) return mxfp4_factor(span[row]);
         if (POINT_IS_MULTIPLE && which)
             return SCALE_TYPE == F32 ? __float_as_uint(multiple(1)) : to_pair(Type(SCALE_TYPE), multiple(1), 0);
@@ -64,6 +61,7 @@ struct InSpan {
     }
 
     INLINE int multiple(int which) const {
+        if (IS_NVFP4) return span[(4 + column / 16) * PANEL_ROWS + row];
         const u32 index = which * GROUPS + column / GROUP;
         const u8* first = span + MULTIPLES_AT + row / LANES * vectors(SCALE_QUADS, SCALE_BITS) * VECTOR_BYTES;
         const u32 quad = read_quad<SCALE_QUADS, SCALE_BITS>(first, index / 4, row % LANES);

@@ -22,7 +22,7 @@ struct Stages {
     u8 inputs[STAGES][TOKENS * LINE_BYTES];
     u8 weights[STAGES][STAGE_TILES * TILE_CODES];
     float input_scales[STAGES][TOKENS];
-    u16 weight_scales[STAGES][STAGE_TILES][16];  // of every SCALED_TILES-th tile, if `has_weight_scales`
+    float weight_scales[STAGES][STAGE_TILES][16];  // of every SCALED_TILES-th tile, if `has_weight_scales`
 };
 constexpr int SCALED_TILES = SCALING == BY_BLOCK ? PANEL_TILES : 1;
 INLINE bool has_weight_scales(int unit) { return SCALING != BY_ROW || unit == UNITS - 1; }
@@ -85,22 +85,21 @@ struct Panels {
 struct Fp8Sums {
     float at[PANELS][PANEL_OCTETS][4] = {};
 
-    // A weight's scale is stored for the 16-bit kernels, which read its code as E4M3_FACTOR times smaller.
-    static INLINE float weight_scale(u16 bits) { return f16_to_float(bits) * (1 / E4M3_FACTOR); }
-
     // What multiplies a panel's products in a stage: for tokens g and g + 8, all but the scales of groups.
+    // A weight's scale is stored for the 16-bit kernels, which read its code as E4M3_FACTOR times smaller.
     static INLINE Vector<float, 2> factors(const Stages& shared, int stage, int warp, int panel) {
         const float* const tokens = shared.input_scales[stage] + 16 * warp + lane_index() / 4;
-        const float block = SCALING == BY_BLOCK ? weight_scale(shared.weight_scales[stage][panel * PANEL_TILES][0]) : 1;
-        return {tokens[0] * block, tokens[8] * block};
+        const float block = SCALING == BY_BLOCK ? shared.weight_scales[stage][panel * PANEL_TILES][0] : 1;
+        const float factor = block * (1 / E4M3_FACTOR);
+        return {tokens[0] * factor, tokens[8] * factor};
     }
 
     // The scales of a tile's rows, in the order of a lane's eight sums.
     static INLINE Vector<float, 8> row_scales(const Stages& shared, int stage, int panel, int tile) {
-        const u16* const own = shared.weight_scales[stage][panel * PANEL_TILES + tile];
-        const auto pairs = load_as<Vector<u32, 2>>(own + lane_index() % 4 * 4);
+        const float* const own = shared.weight_scales[stage][panel * PANEL_TILES + tile];
+        const auto stored = load_as<Vector<float, 4>>(own + lane_index() % 4 * 4);
         Vector<float, 8> scales;
-        UNROLL for (int i = 0; i < 8; i++) scales.at[i] = weight_scale(pairs.at[i % 2] >> i / 4 * 16);
+        UNROLL for (int i = 0; i < 8; i++) scales.at[i] = stored.at[i % 2 * 2 + i / 4];
         return scales;
     }
 

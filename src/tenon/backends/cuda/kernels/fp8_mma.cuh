@@ -9,8 +9,8 @@ INLINE void fetch_weights(Stages& shared, int stage, const Panels& panels, int u
         const int own = first + threadIdx.x / 128, piece = threadIdx.x % 128;
         const u8* const from = panels.tile(own) + unit * UNIT_STEP + piece * 16;
         copy_async(shared.weights[stage] + own * TILE_CODES + piece * 16, from);
-        if (has_weight_scales(unit) && own % SCALED_TILES == 0 && piece < 2)
-            copy_async(shared.weight_scales[stage][own] + piece * 8, from + scales_gap(unit) + ENTRIES_AT);
+        if (has_weight_scales(unit) && own % SCALED_TILES == 0 && piece < 4)
+            copy_async(shared.weight_scales[stage][own] + piece * 4, from + scales_gap(unit) + ENTRIES_AT);
     }
 }
 

@@ -13,7 +13,7 @@ KERNEL(1) {
     const int unit = index / 16 % UNITS, tile = index / 16 / UNITS;
     if (tile >= args.tiles) return;
     const auto scale = [&](int tile, int unit, int row) {
-        return load_as<u16>(args.matrix + unit_offset(tile, unit) + scales_gap(unit) + ENTRIES_AT + 2 * row);
+        return load_as<u32>(args.matrix + unit_offset(tile, unit) + scales_gap(unit) + ENTRIES_AT + 4 * row);
     };
     if (scale(tile, unit, row) != scale(tile, 0, row)) args.differs[0] = 1;
     if (scale(tile, unit, row) != scale(tile - tile % u32(args.part_tiles) % 8, unit, 0)) args.differs[1] = 1;

@@ -36,8 +36,8 @@ INLINE u32 read_code(const u8* block, int i) {
     }
 }
 
-// The block's own factor: its scale (`which` is 0) or its offset (1). In NVFP4 each group has one.
-INLINE u32 read_factor(const u8* block, int group, int which) {
+// The block's own factor: its scale (`which` is 0) or its offset (1).
+INLINE u32 read_factor(const u8* block, int which) {
     const u32 sign = which << 15;  // K-quants subtract their offsets
     switch (FORMAT) {
         case FORMAT_Q2_K: return half_at(block + 80 + 2 * which) ^ sign;
@@ -46,18 +46,19 @@ INLINE u32 read_factor(const u8* block, int group, int which) {
         case FORMAT_Q5_K: return half_at(block + 2 * which) ^ sign;
         case FORMAT_Q6_K: return half_at(block + 208);
         case FORMAT_MXFP4: return mxfp4_factor(block[0]);
-        case FORMAT_FP8: return fp8_factor(load_as<float>(block));
-        case FORMAT_NVFP4_SCALED: return nvfp4_factor(load_as<float>(block), block[4 + group]);
+        case FORMAT_FP8: return __float_as_uint(load_as<float>(block) * E4M3_FACTOR);
+        case FORMAT_NVFP4_SCALED: return __float_as_uint(load_as<float>(block) * (E4M3_FACTOR / 2));
         default: return SCALE_TYPE == F32 ? load_as<u32>(block + 4 * which) : half_at(block + 2 * which);
     }
 }
 
-// In a two-level block, the small integer by which a group multiplies that factor.
+// In a two-level block, the small integer, or NVFP4's code, by which a group multiplies that factor.
 INLINE int read_multiple(const u8* block, int group, int which) {
     switch (FORMAT) {
         case FORMAT_Q2_K: return block[group] >> 4 * which & 15;
         case FORMAT_Q3_K: return int(field<4, 8>(block + 96, group) | field<2, 4>(block + 104, group) << 4) - 32;
         case FORMAT_Q6_K: return static_cast<signed char>(block[192 + group]);
+        case FORMAT_NVFP4_SCALED: return block[4 + group];
         case FORMAT_IQ4_XS: return int(field<4, 1>(block + 4, group) | field<2, 1>(block + 2, group) << 4) - 32;
         default:
             const u32 byte = block[4 + 4 * which + group % 4];

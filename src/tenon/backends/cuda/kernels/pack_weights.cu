@@ -9,7 +9,7 @@ struct InBlock {
     INLINE bool exists() const { return block; }
     INLINE float value(int i) const { return load_value(Type(SOURCE), block, i); }
     INLINE u32 code(int i) const { return read_code(block, index + i); }
-    INLINE u32 factor(int which) const { return read_factor(block, index / GROUP, which); }
+    INLINE u32 factor(int which) const { return read_factor(block, which); }
     INLINE int multiple(int which) const { return read_multiple(block, index / GROUP, which); }
 };
 

@@ -4,8 +4,6 @@
 #pragma once
 #include "weight_layout.cuh"
 
-constexpr int FACTOR_BYTES = SCALE_TYPE == F32 ? 4 : 2;
-
 template <class Source> INLINE void pack_dense(u8* matrix, const Source& source, int tile, int unit, int lane) {
     for (int row = tile * 16 + lane / 8; row < tile * 16 + 16; row += 4) {
         const int column = unit * UNIT_COLUMNS + lane % 8 * 8;
@@ -41,7 +39,11 @@ template <class Source> INLINE void pack_scales(u8* to, const Source& source, in
         const int lower = index % 2, which = index / 2 % FIELDS, entry = index / (2 * FIELDS);
         const auto from = source.at(tile * 16 + lower * 8 + entry % 8, unit * UNIT_COLUMNS + entry / 8 * GROUP);
         const u32 factor = from.exists() ? from.factor(which) : 0;
-        if (TWO_LEVEL) {
+        if (TWO_LEVEL && SCALE_TYPE == F32) {
+            to[ENTRIES_AT + index] = from.exists() ? from.multiple(which) : 0;
+            const int column = entry / 8 * GROUP, own = column / FACTOR_COLUMNS * 16 + index % 16;
+            if (column % FACTOR_COLUMNS == 0) store_as(to + FACTORS_AT + 4 * own, factor);
+        } else if (TWO_LEVEL) {
             to[ENTRIES_AT + index] = 128 + (from.exists() ? from.multiple(which) : 0);
             if (entry < 8) store_as<u16>(to + FACTORS_AT + 2 * index, factor);
         } else if (SCALE_TYPE == F32) {
@@ -66,9 +68,5 @@ template <class Source> INLINE void pack_unit(u8* matrix, const Source& source, 
     }
 }
 
-// The f16 scales of the formats whose codes are floats. The codebook of E2M1 holds doubled values.
+// The codebook of E2M1 holds doubled values.
 INLINE u32 mxfp4_factor(u32 power) { return f16_pair(exp2f(power - 128.0f), 0); }
-INLINE u32 fp8_factor(float scale) { return f16_pair(scale * E4M3_FACTOR, 0); }
-INLINE u32 nvfp4_factor(float scale, u32 inner) {
-    return f16_pair(scale * (f16_to_float(e4m3_pair(inner << 8)) * E4M3_FACTOR) / 2, 0);
-}

@@ -22,6 +22,6 @@ struct PlainFp8 {
                 if (first + i < UNITS) codes[(i64(row) * UNITS + first + i) * 8 + piece] = pieces[i];
         }
         if (piece) return;
-        scales[row] = f16_to_float(load_scales(from + scales_gap(0), 0, own % 8).at[0] >> own / 8 * 16) / E4M3_FACTOR;
+        scales[row] = load_as<float>(from + scales_gap(0) + ENTRIES_AT + own % 8 * 8 + own / 8 * 4) / E4M3_FACTOR;
     }
 };

@@ -8,7 +8,8 @@
 //   the codes' LOW_BITS, then their HIGH_BITS, each a plane in the order in which lanes read them,
 //   but for E4M3 a line for each row, as e4m3_lines.cuh describes;
 //   for each GROUP columns and each g: the scales of rows g and g + 8, then their offsets if OFFSET;
-//   if TWO_LEVEL those are bytes, and for each g follow the f16 that multiply them.
+//   if TWO_LEVEL those are bytes, and for each g follow the factors that multiply them.
+//   NVFP4's bytes are E4M3, and it has factors for each 64 columns.
 // But in device memory, a tile of E4M3 has all its units' codes and then their scales, as bulk copies of the codes
 // are slower if they straddle the cache's lines.
 // With ZERO_POINTS the offsets are those, and a weight is (code - zero point) * scale.
@@ -27,8 +28,9 @@ constexpr int PADDED_COLUMNS = UNITS * UNIT_COLUMNS;
 constexpr int SCALE_SHIFT = SCALE_TYPE == BF16 ? 10 : 0, FIELDS = OFFSET ? 2 : 1, ENTRIES = 8 * UNIT_COLUMNS / GROUP;
 constexpr int ENTRY_BYTES = FIELDS * (TWO_LEVEL ? 2 : SCALE_TYPE == F32 ? 8 : 4);
 constexpr int HIGH_AT = 256 * LOW_BITS, ENTRIES_AT = HIGH_AT + 256 * HIGH_BITS;
-constexpr int FACTORS_AT = ENTRIES_AT + ENTRIES * ENTRY_BYTES;
-static_assert(HAS_GRID || UNIT_BYTES == (DENSE ? 2048 : FACTORS_AT + (TWO_LEVEL ? 32 * FIELDS : 0)));
+constexpr int FACTORS_AT = ENTRIES_AT + ENTRIES * ENTRY_BYTES, FACTOR_BYTES = SCALE_TYPE == F32 ? 4 : 2;
+constexpr int FACTOR_COLUMNS = SCALE_TYPE == F32 ? 64 : 128, FACTORS = 16 * FIELDS * 128 / FACTOR_COLUMNS;
+static_assert(HAS_GRID || UNIT_BYTES == (DENSE ? 2048 : FACTORS_AT + (TWO_LEVEL ? FACTORS * FACTOR_BYTES : 0)));
 
 // A lane's 8 pairs of codes in one chunk. A pair has the same bits of a word's low half and of its high half.
 template <int BITS> struct Plane {
@@ -173,20 +175,53 @@ INLINE Vector<u32, FIELDS> load_scales(const u8* unit, int group, int g) {
     return fields;
 }
 
-// The same as floats: [field][lower].
+// Where the scales are F32: a group's, or if TWO_LEVEL their factors, for rows g and g + 8.
+INLINE Vector<float, 2 * FIELDS> load_floats(const u8* unit, int group, int g) {
+    using Floats = Vector<float, 2 * FIELDS>;
+    const int index = (TWO_LEVEL ? group * GROUP / FACTOR_COLUMNS : group) * 8 + g;
+    return load_as<Floats>(unit + (TWO_LEVEL ? FACTORS_AT : ENTRIES_AT) + index * sizeof(Floats));
+}
+
+// NVFP4's bytes for the same, as a pair.
+INLINE u32 load_multiples(const u8* unit, int group, int g) {
+    return e4m3_pair(__byte_perm(load_as<u16>(unit + ENTRIES_AT + (group * 8 + g) * ENTRY_BYTES), 0, 0x1404));
+}
+
+// Scales and offsets as floats: [field][lower].
 struct FloatScales {
     float at[FIELDS][2];
 
     INLINE FloatScales(const u8* unit, int group, int g) {
         if constexpr (SCALE_TYPE == F32) {
-            const auto fields = load_as<Vector<float, 2 * FIELDS>>(unit + ENTRIES_AT + (group * 8 + g) * ENTRY_BYTES);
+            const auto fields = load_floats(unit, group, g);
             UNROLL for (int i = 0; i < 2 * FIELDS; i++) at[i / 2][i % 2] = fields.at[i];
+            if constexpr (TWO_LEVEL)
+                UNROLL for (int i = 0; i < 2; i++) at[0][i] *= f16_to_float(load_multiples(unit, group, g) >> 16 * i);
         } else {
             const auto fields = load_scales(unit, group, g);
             UNROLL for (int i = 0; i < 2 * FIELDS; i++) at[i / 2][i % 2] = f16_to_float(fields.at[i / 2] >> i % 2 * 16);
         }
     }
 };
+
+// The F32 scales of FP8 and NVFP4, each as the sum of two f16. That gives a weight in two operations on pairs, where
+// floats take five. In NVFP4 a third comes first: a code times its group's multiple, over 8, which f16 holds exactly.
+struct SplitScales {
+    u32 high, low, multiples;
+
+    INLINE SplitScales(const u8* unit, int group, int g) {
+        const auto floats = load_floats(unit, group, g);
+        const float upper = floats.at[0] * (TWO_LEVEL ? 8 : 1), lower = floats.at[1] * (TWO_LEVEL ? 8 : 1);
+        high = f16_pair(upper, lower);
+        low = f16_pair(upper - f16_to_float(high), lower - f16_to_float(high >> 16));
+        if (TWO_LEVEL) multiples = pair_multiply(load_multiples(unit, group, g), 0x6c006c00);  // BARE_FACTOR / 8
+    }
+};
+
+template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, const SplitScales& scales) {
+    const u32 pair = TWO_LEVEL ? pair_multiply(codes.bare(i), pair_of(scales.multiples, i >= 4)) : codes.bare(i);
+    return pair_multiply_add(pair, pair_of(scales.high, i >= 4), pair_multiply(pair, pair_of(scales.low, i >= 4)));
+}
 
 template <Type TYPE, class Codes> INLINE u32 scaled(const Codes& codes, int i, const Vector<u32, FIELDS>& fields) {
     const u32 scale = pair_of(fields.at[0], i >= 4), offset = pair_of(fields.at[FIELDS - 1], i >= 4);
@@ -211,8 +246,9 @@ template <Type TYPE> INLINE Fragment decode(const u8* unit, int chunk, int lane,
     const Codes codes(unit, chunk, lane);
     const int group = GROUP < 32 ? 2 * chunk + lane % 4 / 2 : chunk * 32 / GROUP;
     const auto fields = [&] {
-        if constexpr (SCALE_TYPE == F32) return FloatScales(unit + gap, group, lane / 4);
-        else return load_scales(unit + gap, group, lane / 4);
+        if constexpr (SCALE_TYPE != F32) return load_scales(unit + gap, group, lane / 4);
+        else if constexpr (CODEBOOK != LINEAR && TYPE == F16) return SplitScales(unit + gap, group, lane / 4);
+        else return FloatScales(unit + gap, group, lane / 4);
     }();
     Fragment weights;
     UNROLL for (int i = 0; i < 8; i++)

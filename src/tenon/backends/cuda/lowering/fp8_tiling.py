@@ -125,7 +125,7 @@ def _tiling(card: Card, tuning: Tuning, panels: int, panel_rows: int) -> Fp8Tili
 
 
 def _stage_bytes(weight_rows: int) -> int:
-    return TOKENS * (fp8.BLOCK + 4) + weight_rows * (fp8.BLOCK + 2)
+    return (TOKENS + weight_rows) * (fp8.BLOCK + 4)
 
 
 def _is_fp8(fused: Matmul | Experts) -> bool:

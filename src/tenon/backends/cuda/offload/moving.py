@@ -7,7 +7,6 @@ from tenon.backends.cuda.runtime.device import Type
 from tenon.backends.cuda.runtime.kernel import Kernel, specialise
 from tenon.backends.cuda.runtime.weight_layouts import layout_of, tiles_for
 from tenon.backends.cuda.runtime.weights import PLAIN
-from tenon.backends.quant_formats import QUANT_FORMATS
 from tenon.formats.quant import blocks
 from tenon.util.maths import ceil_div
 
@@ -33,7 +32,6 @@ def repack_kernel(matrix: Matrix, half: Type, leader: bool = True) -> tuple[Kern
         integers = layout
     else:
         integers = host_layouts.Integers(layout.format, bits=0, span=blocks.SIZES[layout.format][0], group=1)
-    float_scales = layout.format in QUANT_FORMATS and QUANT_FORMATS[layout.format].float_scales
     kernel = specialise(
         "repack_weights",
         ROW_THREADS,
@@ -51,7 +49,6 @@ def repack_kernel(matrix: Matrix, half: Type, leader: bool = True) -> tuple[Kern
         span=integers.span,
         span_bytes=layout.row_bytes(integers.span),
         source=PLAIN.get(layout.format, 0),
-        float_scales=float_scales,
         code_bits=integers.bits,
         signed_codes=integers.bits == 8 and not integers.zero,
         scale_bits=integers.scale_bits,

@@ -1,4 +1,4 @@
-"""Each weight format's layout in device memory. Packing keeps every code."""
+"""Each weight format's layout in device memory. Packing keeps every code and scale."""
 
 import functools
 from dataclasses import dataclass
@@ -55,7 +55,8 @@ class WeightLayout:
         if self.dense:
             return codes
         groups = self.unit_columns // self.group
-        row_scales = groups + 2 if self.two_level else (4 if self.scale_type == Type.F32 else 2) * groups
+        factors = 2 if self.scale_type == Type.F32 else 1  # of a row, if it has two levels
+        row_scales = groups + factors * self.scale_type.size if self.two_level else groups * self.scale_type.size
         return codes + TILE_ROWS * row_scales * (2 if self.offset else 1)
 
     @property
@@ -136,10 +137,10 @@ def _quantised_layout(format: QuantFormat) -> WeightLayout:
         group=format.group,
         zero=format.zero,
         offset=format.minimum,
-        two_level=format.scale_bits > 0,
+        two_level=format.span > format.group,
         codebook=format.codebook,
         zero_points=format.zero_points,
-        scale_type=Type[format.scale_type.upper()],
+        scale_type=Type.F32 if format.float_scales else Type[format.scale_type.upper()],
     )
 
 
