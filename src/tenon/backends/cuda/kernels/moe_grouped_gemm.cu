@@ -18,6 +18,7 @@ struct Args {
 constexpr int WARP_TILES = ROW_TILES / PARTS;  // of each part
 constexpr int OCTETS = UNIT_COLUMNS / 8, COPIES = ceil_div(TOKENS * OCTETS, THREADS);
 constexpr int INPUT_BYTES = TOKENS * OCTETS * 16, STAGE_BYTES = INPUT_BYTES + WARPS * ROW_TILES * UNIT_BYTES;
+constexpr int UNROLLED_CHUNKS = CODEBOOK == E4M3 && TOKENS == 128 ? 2 : CHUNKS;  // more would spill on a B200
 static_assert(SHARED_BYTES >= STAGES * STAGE_BYTES && STAGES >= 2 && ROW_TILES % PARTS == 0 && TOKENS % 16 == 0);
 
 // Odd tokens have their chunks swapped, so that a fragment spreads over all banks.
@@ -71,7 +72,7 @@ template <int TOKEN_TILES> INLINE void multiply(const Args& args, const Group& g
         fetch_weights(unit + STAGES - 1), fetch_inputs(unit + STAGES - 1);
         if (!has_tiles) continue;
         const u8* const stage = shared_memory() + unit % STAGES * STAGE_BYTES;
-        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        _Pragma("unroll UNROLLED_CHUNKS") for (int chunk = 0; chunk < CHUNKS; chunk++) {
             Fragment weights[ROW_TILES];
             UNROLL for (int i = 0; i < ROW_TILES; i++)
                 weights[i] = fetched_fragment(stage + weights_at + i * UNIT_BYTES, chunk, lane);
