@@ -19,6 +19,7 @@ import tenon
 from bench import recording
 from bench.features.speculation import WORKLOADS, ids_of, timed
 from bench.gpu.speculation import VerifyEveryDraft
+from tenon.core.kv_cache.spec import PAGE_TOKENS
 from tenon.core.request import Request
 from tenon.core.speculative.draft_length import DraftLengthPolicy
 from tenon.core.speculative.drafters import NgramDrafter
@@ -144,11 +145,12 @@ def cost(llm: tenon.LLM, replies: int) -> float:
         next(stream)
         seconds = [0.0, 0.0]
         for turn in range(NOISE_TOKENS // TURN_STEPS):
-            engine.extensions = both[turn % 2]
+            side = (turn + turn * TURN_STEPS // PAGE_TOKENS) % 2  # or one side would start every page, which is slow
+            engine.extensions = both[side]
             started = time.perf_counter()
             for _ in range(TURN_STEPS):
                 engine.advance()
-            seconds[turn % 2] += time.perf_counter() - started
+            seconds[side] += time.perf_counter() - started
         stream.close()
         costs.append(1 - seconds[0] / seconds[1])
     print("Each reply's cost:", *(f"{one:.1%}" for one in costs))
