@@ -79,6 +79,9 @@ class SuffixSearch:
         if self._matched + copied >= LONG_COPY and copied < len(new):
             self._left_at, self._left_when = self._source + copied, known + copied
         places = self._places() | self._resumptions()
+        if self._matched and copied == len(new):  # the copy that goes on may be longer than any suffix that is sought
+            at = self._source + copied
+            places[at] = max(places.get(at, 0), self._matched + copied)
         self._matched, self._source = max(zip(places.values(), places, strict=True), default=(0, 0))
         self._note_edit()
         self._candidates = [Candidate(self._following(at), matched) for at, matched in sorted(places.items())[::-1]]
