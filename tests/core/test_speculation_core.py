@@ -1,4 +1,4 @@
-"""Verifying, accepting and draft lengths, on fake back ends that notice any trace of a rejected token."""
+"""Drafting, verifying and accepting, on fake back ends that notice any trace of a rejected token."""
 
 import copy
 import dataclasses
@@ -27,10 +27,7 @@ from tenon.core.chunk import Chunk
 from tenon.core.ir.graph import Model
 from tenon.core.request import Request
 from tenon.core.sampling import Sampler, Sampling
-from tenon.core.speculative import draft_length
-from tenon.core.speculative.draft_length import DraftLengthPolicy
 from tenon.core.speculative.drafters import ModelDrafter, NgramDrafter
-from tenon.core.speculative.queued import QueuedLengthPolicy
 from tenon.core.speculative.speculator import Draft, Speculator
 from tenon.util import suffixes
 
@@ -164,6 +161,14 @@ def test_ngrams_follow_the_majority_of_equal_matches():
     assert drafted(NgramDrafter(1), Request([1, 5, 10, 1, 5, 11, 1, 6, 12, 1], 99), 1) == [5]
 
 
+def test_ngrams_stay_with_a_long_copy_through_a_passage_that_comes_twice():
+    drafter, first, twice = NgramDrafter(2), [*range(10, 20)], [*range(30, 60)]
+    request = Request([*first, *twice, 1, 2, *twice, 3, 4, *first], 999)
+    drafted(drafter, request, 2)
+    request.tokens += twice
+    assert drafted(drafter, request, 2) == [1, 2]
+
+
 def test_ngrams_expect_a_replacement_to_be_made_again():
     drafter, request = NgramDrafter(6), Request([*range(10, 20), 1, 20, 21, 22, 23, 1, 24, 25, 99, 10], 99)
     for news in [], [*range(11, 20), 2, 3], [20], [21]:
@@ -222,69 +227,3 @@ def test_what_a_grammar_forces_is_drafted_without_a_drafter(is_due):
     drain(engine)
     assert all(later == earlier + 1 for earlier, later in itertools.pairwise(request.tokens[1:]) if earlier % 4 != 3)
     assert request.accepted_tokens == request.drafted_tokens > 15
-
-
-def simulated(right, step_seconds, round_seconds, requests=1, steps=1000, policy=None):
-    """(speed against plain decoding, mean drafts a request and step), on a simulated clock with some noise."""
-    policy, rng, tokens, clock, checked = policy or DraftLengthPolicy(overlaps=False), random.Random(0), 0, 0.0, 0
-    for _ in range(steps):
-        drafts, spent = [[] for _ in range(requests)], 0.0
-        while (drafts[0] or policy.is_due(requests, 64 - requests)) and len(drafts[0]) < 8:
-            spent += policy.time_round(requests, round_seconds, not drafts[0])
-            clock += round_seconds
-            for chances in drafts:
-                chances.append(policy.chance(0.6) * (chances or [1])[-1])
-            if not policy.is_worth_more(requests, 64 - requests, sum(drafts, []), drafts, spent):  # noqa: RUF017
-                break
-        counts = policy.choose(requests, 64 - requests, drafts, spent)
-        for chances, count in zip(drafts, counts, strict=True):
-            hits = list(itertools.takewhile(bool, (rng.random() < right for _ in chances[: count + 1])))
-            tokens += 1 + min(len(hits), count)
-            if chances:
-                policy.score([(0.6, hit) for hit in [*hits, False][: min(len(chances), count + 1)]])
-        seconds = step_seconds(requests + sum(counts)) * rng.choice([0.97, 1, 1, 1.03] * 8 + [3])
-        policy.time_step(requests + sum(counts), seconds)
-        clock, checked = clock + step_seconds(requests + sum(counts)), checked + sum(counts)
-    return tokens / clock * step_seconds(requests) / requests, checked / steps / requests
-
-
-def like_a_cpu(rows):
-    """Memory sets the time up to four rows, and arithmetic beyond."""
-    return max(1, rows / 4)
-
-
-def test_the_draft_length_follows_acceptance_cost_and_batch_size():
-    speed, length = simulated(0.9, lambda rows: 1, 0.02)
-    assert speed > 4.8 and length > 7  # at best 5.28
-    speed, length = simulated(0.7, like_a_cpu, 0.1)
-    assert speed > 1.8 and 2.5 < length < 3.5  # at best 1.95, with three
-    for hopeless in (0.02, like_a_cpu, 0.1), (0.5, like_a_cpu, 0.9), (0.7, lambda rows: rows, 0.1):
-        assert simulated(*hopeless)[0] > 0.97
-    speed, length = simulated(0.7, like_a_cpu, 0.1, requests=16)
-    assert speed > 0.97 and length < 0.1
-
-
-def test_a_drafter_that_was_given_up_on_is_taken_up_again():
-    policy = DraftLengthPolicy(overlaps=False)
-    assert simulated(0.02, like_a_cpu, 0.1, policy=policy)[1] < 0.1
-    simulated(0.9, like_a_cpu, 0.1, steps=6 * draft_length.PROBE_STEPS, policy=policy)
-    assert simulated(0.9, like_a_cpu, 0.1, steps=200, policy=policy)[0] > 2
-
-
-def test_a_queued_drafts_length_follows_acceptance_and_cost():
-    policy, rng = QueuedLengthPolicy(), random.Random(0)
-
-    def speed(right, drafting, each):
-        """Over that of plain steps, once it has had time to adapt."""
-        steps = []
-        for _ in range(900):
-            length = policy.length(7)
-            accepted = len(list(itertools.takewhile(bool, (rng.random() < right for _ in range(length)))))
-            steps.append((1 + accepted, 1 + (drafting + each * length if length else 0)))
-            policy.learn(length, accepted, steps[-1][1] * rng.choice([0.97, 1, 1, 1.03] * 8 + [3]))
-        tokens, seconds = map(sum, zip(*steps[500:], strict=True))
-        return tokens / seconds
-
-    assert speed(0.75, 0.3, 0) > 2.5  # at best 2.77, with all seven
-    assert speed(0.02, 0.3, 0) > 0.97
-    assert speed(0.75, 0, 0.4) > 1.15  # at best 1.28, with two; all seven would give 0.95

@@ -98,6 +98,6 @@ def test_a_grammars_drafts_pass_through_the_host(platform, name, tmp_path):
     with open_llm(platform, deterministic=True, **arguments_of(name, tmp_path)) as llm:
         always_draft(llm._runtime.engine)
         drafted = reply(llm)
-        speculator_of(llm._runtime.engine).policy.is_due = lambda rows, spare: False
+        speculator_of(llm._runtime.engine).policy.is_due = lambda rows: False
         plain = reply(llm)
     assert drafted.accepted_tokens and not plain.drafted_tokens and drafted.logprobs == plain.logprobs

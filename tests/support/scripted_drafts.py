@@ -12,7 +12,7 @@ from tenon.core.speculative.speculator import Proposal
 class Eager(DraftLengthPolicy):
     """Verifies every draft token that it can get."""
 
-    def is_due(self, rows, spare):
+    def is_due(self, rows):
         return True
 
     def is_worth_more(self, rows, spare, chances, growing, spent):

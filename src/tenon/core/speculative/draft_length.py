@@ -1,68 +1,18 @@
 """Adaptive draft length. From steps' times and acceptance rates so far, it aims for the most tokens a second."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from itertools import accumulate
 
-import numpy as np
+from tenon.core.speculative.timings import DraftCredit, Timings
 
-PROBE_STEPS = 64  # a drafter that does not pay is still asked this often, and one that does is left out as often
-FREE_SHARE = 0.0015  # of the time: a drafter is asked as often as that pays for, whether it is right or not
 MIN_CHANCE = 0.15  # a less likely token would gain less than the timings' noise
-TIMING_DECAY = 0.998  # a timing shrinks by this with each step, until its size looks worth trying again
-FRESH_STEPS = 512  # an older timing is dropped
 CONFIDENCE_BINS = 8
 ACCEPTANCE_DECAY = 0.98  # how much a draft token still counts after the next one
 FORCED = math.inf  # the confidence in a token where a grammar allows no other
 # Beside a prefill no arithmetic is free: a draft token costs a row, and if it is right saves a row and a long wait.
 MIN_CHANCE_BESIDE_PREFILL = 0.3
-SAMPLE_STEPS = 4  # a size whose time is well known is timed only so often
-ESTIMATE_STEPS = 8  # an estimate serves so many, unless a new size has been timed
 PRIOR_TRIALS = 2  # at first a drafter is believed, as if it had been tried so many times
-
-
-class Timings:
-    """Seconds by size. Noise mostly adds time, as does a first run, so low samples count, and never one alone."""
-
-    def __init__(self) -> None:
-        self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=7))
-        self.known: dict[int, tuple[float, int]] = {}  # (seconds, the step that measured them)
-        self._estimates: list[float] = []
-        self._estimated_at = -math.inf
-
-    def add(self, size: int, seconds: float, step: int) -> None:
-        samples = self._samples[size]
-        if len(samples) == samples.maxlen and step - self.known[size][1] < SAMPLE_STEPS:
-            return
-        samples.append(seconds)
-        if len(samples) > 1:
-            lower_third = sorted(samples)[(len(samples) - 1) // 3]
-            if step - self.known.get(size, (0, -math.inf))[1] > ESTIMATE_STEPS:
-                self._estimated_at = -math.inf
-            self.known[size] = min(seconds, lower_third), step
-
-    def estimate(self, step: int) -> list[float]:
-        """Seconds by size, up to twice the largest known: those are worth a try. No size is slower than a larger."""
-        if step - self._estimated_at >= ESTIMATE_STEPS:
-            sizes = sorted(size for size, (_, then) in self.known.items() if step - then < FRESH_STEPS)
-            least = math.inf
-            seconds: list[float] = []
-            for size in reversed(sizes):
-                measured, then = self.known[size]
-                least = min(least, measured)
-                seconds.insert(0, least * TIMING_DECAY ** (step - then))
-            self._estimates = _interpolated(sizes, seconds) if sizes else []
-            self._estimated_at = step
-        return self._estimates
-
-
-def _interpolated(sizes: list[int], seconds: list[float]) -> list[float]:
-    """Seconds for every size from 0. The trend from half the largest size is taken to hold until twice it."""
-    largest = sizes[-1]
-    at_half = float(np.interp(largest / 2, sizes, seconds))
-    at_double = max(3 * seconds[-1] - 2 * at_half, seconds[-1])
-    estimates: list[float] = np.interp(range(2 * largest + 1), [*sizes, 2 * largest], [*seconds, at_double]).tolist()
-    return estimates
 
 
 class AcceptanceRate:
@@ -90,26 +40,16 @@ class DraftLengthPolicy:
 
     def __init__(self, overlaps: bool) -> None:
         self._overlaps = overlaps  # then asking a drafter is never free, as the device has to wait for the host
-        self._step_timings = Timings()  # by rows
+        self.credit = DraftCredit(overlaps)
         self._round_timings = Timings(), Timings()  # by requests: of later rounds, and of the first, which may do all
         self._overall = AcceptanceRate(0.7)
         self._by_confidence = [AcceptanceRate((index + 0.5) / CONFIDENCE_BINS) for index in range(CONFIDENCE_BINS)]
         self._forced = AcceptanceRate(1.0)
-        self._step = self._last_round = 0
+        self._timing_step = -1  # asks the drafter in any case, to time it
 
-    def is_due(self, rows: int, spare: int) -> bool:
-        """Whether to ask the drafter in this step. First it has to know what a step costs without."""
-        plain_seconds, measured_at = self._step_timings.known.get(rows, (0, -PROBE_STEPS))
-        if self._step - measured_at >= PROBE_STEPS:
-            return False
-        cost, idle_steps = self._round_seconds(rows, is_first=True), self._step - self._last_round
-        is_free = cost < FREE_SHARE * plain_seconds * idle_steps and not self._overlaps
-        if is_free or idle_steps >= PROBE_STEPS:
-            return True
-        if self._overall.value < MIN_CHANCE:
-            return False
-        expected = [self._overall.value] * min(rows, spare)
-        return self._best_speed(rows, spare, expected, cost) > self._best_speed(rows, spare, [], 0)
+    def is_due(self, rows: int) -> bool:
+        """Whether to ask the drafter in this step."""
+        return self.credit.is_due(rows) or self.credit.step == self._timing_step
 
     def is_due_beside_prefill(self) -> bool:
         """A round is short beside a prefill, but the device should wait for it only if drafts have been good."""
@@ -152,32 +92,29 @@ class DraftLengthPolicy:
             self._overall.add(False)
 
     def time_round(self, requests: int, seconds: float, is_first: bool) -> float:
-        """Learns a round's time. Returns the usual one, since this one may have had a long prompt to catch up on."""
-        self._round_timings[is_first].add(requests, seconds, self._step)
-        self._last_round = self._step
+        """Learns a round's time, and returns the usual one. After a pause, a drafter first has to catch up."""
+        timings, step = self._round_timings[is_first], self.credit.step
+        if self.credit.has_drafted or not is_first:
+            timings.add(requests, seconds, step)
+        elif timings.recent(requests, step) is None:
+            self._timing_step = step + 1
         return self._round_seconds(requests, is_first)
-
-    def time_step(self, rows: int, seconds: float) -> None:
-        """Learns the time of a step that only decoded. Here `rows` includes its drafts."""
-        self._step_timings.add(rows, seconds, self._step)
-        self._step += 1
 
     def _best_speed(self, rows: int, spare: int, chances: list[float], spent: float) -> float:
         return self._best(rows, sorted(chances, reverse=True)[:spare], spent)[0]
 
     def _best(self, rows: int, chances: list[float], spent: float) -> tuple[float, int]:
         """(tokens a second, how many draft tokens to verify for that), given their chances from the largest down."""
-        seconds = self._step_timings.estimate(self._step)[rows:] or [0.0]
+        seconds = self.credit.timings.estimate(self.credit.step)[rows:] or [0.0]
         outcomes = zip(accumulate(chances, initial=float(rows)), seconds, strict=False)
         return max((tokens / (cost + spent + 1e-9), count) for count, (tokens, cost) in enumerate(outcomes))
 
     def _round_seconds(self, requests: int, is_first: bool) -> float:
         """A round's usual time. One for more requests than were ever timed counts as free, so that it gets timed."""
-        timings = self._round_timings[is_first]
-        known_seconds, measured_at = timings.known.get(requests, (0, -PROBE_STEPS))
-        if self._step - measured_at < PROBE_STEPS:
-            return known_seconds
-        seconds = timings.estimate(self._step)
+        timings, step = self._round_timings[is_first], self.credit.step
+        if recent := timings.recent(requests, step):
+            return recent
+        seconds = timings.estimate(step)
         return seconds[requests] if requests < len(seconds) else 0
 
     def _rate_at(self, confidence: float) -> AcceptanceRate:

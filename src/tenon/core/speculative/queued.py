@@ -5,7 +5,6 @@ device drafts, the host reads the step's tokens and queues the next step, whose 
 device is never idle. The price is that a draft's length is chosen before its tokens' confidences are known.
 """
 
-import time
 from itertools import accumulate
 
 from tenon.core.backend import DraftQueue
@@ -13,39 +12,34 @@ from tenon.core.batch import Batch
 from tenon.core.chunk import Chunk, ChunkResult
 from tenon.core.engine import Engine
 from tenon.core.request import Request
-from tenon.core.speculative.draft_length import PROBE_STEPS, AcceptanceRate, DraftLengthPolicy, Timings
+from tenon.core.speculative.draft_length import AcceptanceRate, DraftLengthPolicy
 from tenon.core.speculative.drafters import ModuleDrafter
 from tenon.core.speculative.speculator import Draft, Speculator
-
-PLAIN_PROBE_STEPS = 256  # drafts that pay are left out this often, for the three steps that it takes to time one
+from tenon.core.speculative.timings import DraftCredit
 
 
 class QueuedLengthPolicy:
     """Chooses the length of a queued draft for the most tokens a second."""
 
     def __init__(self) -> None:
-        self._plain = Timings()
-        self._drafted = Timings()  # by draft tokens. A step's time includes its wait for them.
+        self._credit = DraftCredit(overlaps=True)  # a step's time includes its wait for its draft
         self._acceptance = AcceptanceRate(0.7)
-        self._step = self._last_draft = 0
 
     def length(self, most: int) -> int:
-        """How many tokens to draft, if any. Now and then it tries what seems not to pay, drafts or none."""
-        plain_seconds, measured_at = self._plain.known.get(0, (0, -PLAIN_PROBE_STEPS))
-        if self._step - measured_at >= PLAIN_PROBE_STEPS:
+        """How many tokens to draft, if any."""
+        if not self._credit.is_due(rows=1):
             return 0
-        seconds = self._drafted.estimate(self._step)[1 : 1 + most] or [plain_seconds]
+        seconds = self._credit.timings.estimate(self._credit.step)[2:] or [1.0]
         tokens = accumulate(self._acceptance.value**count for count in range(1, 1 + most))
-        speed, length = max(((1 + x) / y, count) for count, (x, y) in enumerate(zip(tokens, seconds, strict=False), 1))
-        return length if speed * plain_seconds > 1 or self._step - self._last_draft >= PROBE_STEPS else 0
+        return max(((1 + x) / y, count) for count, (x, y) in enumerate(zip(tokens, seconds, strict=False), 1))[1]
 
     def learn(self, drafted: int, accepted: int, seconds: float) -> None:
-        (self._drafted if drafted else self._plain).add(drafted, seconds, self._step)
+        if drafted:
+            self._credit.book_drafted(1, drafted, accepted, seconds, spent=0)
+        else:
+            self._credit.book_plain(1, seconds)
         for index in range(min(accepted + 1, drafted)):
             self._acceptance.add(index < accepted)
-        self._step += 1
-        if drafted:
-            self._last_draft = self._step
 
 
 class QueuingSpeculator(Speculator):
@@ -86,7 +80,6 @@ class QueuingSpeculator(Speculator):
                 draft.proposals = queued.proposals[: min(draft.max_length, queued.max_length)]
                 draft.samplers *= 1 + len(draft.proposals)
                 self._lengthen(draft, len(draft.proposals))
-        self._launched_at = time.perf_counter()
 
     def after_launch(self, engine: Engine) -> None:
         """Drafts as if the step will accept every draft token. The queue moves the draft back by those it rejects."""
@@ -104,14 +97,14 @@ class QueuingSpeculator(Speculator):
     def after_results(self, engine: Engine, batch: Batch, results: list[ChunkResult]) -> None:
         if not self._lone:
             return super().after_results(engine, batch, results)
-        accepted_before = self._accepted_tokens
+        accepted = 0
         for draft in self._drafts:
             draft.chunk.tokens[1:] = self._queue.read(draft.chunk.tokens[1:])
-            self._verify(engine, draft, results[0])
+            accepted = self._verify(engine, draft, results[0])
         self._drafts = []
-        if self._launched_at is not None and len(batch) == 1 and _decodes(chunk := batch.chunks[0]):
-            seconds = time.perf_counter() - self._launched_at
-            self.lengths.learn(chunk.num_drafts, self._accepted_tokens - accepted_before, seconds)
+        seconds = self._lap()  # a plain step's is not its usual time if a draft has been queued meanwhile
+        if len(batch) == 1 and _decodes(chunk := batch.chunks[0]) and (chunk.num_drafts or not self._queued):
+            self.lengths.learn(chunk.num_drafts, accepted, seconds)
 
     def reset(self) -> None:
         super().reset()

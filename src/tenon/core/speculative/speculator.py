@@ -89,18 +89,22 @@ class Speculator(Extension):
         self._vocab = vocab
         self._context = context
         self._is_due = False  # whether the step under way asks the drafter
+        self._asked: Batch | None = None  # that step's batch, if so. The one before may still be in flight.
         self._drafts: list[Draft] = []  # of that step
-        self._launched_at: float | None = None  # when that step was launched, once it has been
+        self._spent = 0.0  # the seconds that its rounds usually take
+        self._timed_from = 0.0  # a step is timed from the last one's results to its own, without the drafter's rounds
         self._drafted_tokens = self._accepted_tokens = 0
 
     def before_step(self, engine: Engine) -> bool:
+        if not engine.backend.overlaps:  # the caller's time between steps is the same with drafts and without
+            self._timed_from = time.perf_counter()
         scheduler = engine.scheduler
         running = len(scheduler.running)
         spare = _max_rows(scheduler) - running
         if any(len(request.tokens) - request.computed > 1 for request in scheduler.running):
             self._is_due = running > 1 and spare > 0 and self.policy.is_due_beside_prefill()
         else:
-            self._is_due = running > 0 and spare > 0 and self.policy.is_due(running, spare)
+            self._is_due = running > 0 and spare > 0 and self.policy.is_due(running)
         scheduler.drafts = self.drafter.max_drafts if self._is_due else 0
         return self._is_due
 
@@ -109,28 +113,27 @@ class Speculator(Extension):
         if (self._is_due or may_force) and (spare := self._spare_rows(engine.scheduler, batch)) > 0:
             self._drafts = self._start_drafts(engine.scheduler, batch, only_forced=not self._is_due)
             self._add_drafts(batch, spare)
-        self._launched_at = time.perf_counter()
+        self._asked = batch if self._is_due else None
 
     def after_results(self, engine: Engine, batch: Batch, results: list[ChunkResult]) -> None:
-        for draft in self._drafts:
-            self._verify(engine, draft, results[draft.request.batch_index])
-        if batch and self._launched_at is not None and _only_decodes(batch):
-            self.policy.time_step(batch.num_tokens, time.perf_counter() - self._launched_at)
+        accepted = sum(self._verify(engine, draft, results[draft.request.batch_index]) for draft in self._drafts)
+        rows, seconds = len(batch), self._lap()
+        if batch and _only_decodes(batch):
+            if batch is self._asked:
+                self.policy.credit.book_drafted(rows, batch.num_tokens - rows, accepted, seconds, self._spent)
+            elif not self._is_due:  # or its time would lack the next step's launch
+                self.policy.credit.book_plain(batch.num_tokens, seconds)
         for draft in self._drafts:
             # Even the first proposal that was not verified can be held against the token that came.
             outcomes = zip(draft.proposals, draft.request.tokens[draft.chunk.start + 1 :], strict=False)
             self.policy.score([(proposal.confidence, proposal.token == token) for proposal, token in outcomes])
         self._drafts = []
 
-    def after_step(self, engine: Engine, batch: Batch) -> None:
-        self._launched_at = None
-
     def on_finish(self, request: Request) -> None:
         self.drafter.on_finish(request)
 
     def reset(self) -> None:
         self._drafts = []
-        self._launched_at = None
         self.drafter.reset()
 
     def add_stats(self, stats: EngineStats) -> None:
@@ -142,6 +145,11 @@ class Speculator(Extension):
 
     def close(self) -> None:
         self.drafter.close()
+
+    def _lap(self) -> float:
+        """The seconds since it was last called."""
+        started, self._timed_from = self._timed_from, time.perf_counter()
+        return self._timed_from - started
 
     def _spare_rows(self, scheduler: Scheduler, batch: Batch) -> int:
         """How many draft tokens a batch has room for."""
@@ -174,13 +182,13 @@ class Speculator(Extension):
     def _add_drafts(self, batch: Batch, spare: int) -> None:
         """Asks the drafter, round by round while that pays, and puts the likeliest tokens in their chunks."""
         policy, rows, only_decodes = self.policy, len(batch), _only_decodes(batch)
-        growing, seconds = self._drafts if self._is_due else [], 0.0
+        growing, seconds, before = self._drafts if self._is_due else [], 0.0, self._lap()
         while growing:
-            started, asked, is_first = time.perf_counter(), growing, not growing[0].proposals
+            asked, is_first = growing, not growing[0].proposals
             proposals = zip(asked, self.drafter.propose(asked), strict=True)
             growing = [draft for draft, own in proposals if own and self._extend(draft, draft.forced or own)]
             if is_first or not self.drafter.makes_blocks:
-                seconds += policy.time_round(len(asked), time.perf_counter() - started, is_first)
+                seconds += policy.time_round(len(asked), self._lap(), is_first)
             if self.drafter.makes_blocks:
                 continue
             chances = [chance for draft in self._drafts for chance in draft.chances]
@@ -188,6 +196,8 @@ class Speculator(Extension):
                 growing = [x for x in growing if x.chances[-1] >= MIN_CHANCE_BESIDE_PREFILL and len(chances) < spare]
             elif growing and not policy.is_worth_more(rows, spare, chances, [x.chances for x in growing], seconds):
                 break
+        self._timed_from -= before
+        self._spent = seconds
         for draft in self._drafts:  # what a grammar forces needs no drafter
             while len(draft.proposals) < min(draft.max_length, spare) and (forced := draft.forced):
                 if not self._extend(draft, forced):
@@ -222,17 +232,19 @@ class Speculator(Extension):
         draft.chances.append(so_far * self.policy.chance(proposal.confidence))
         return len(draft.proposals) < draft.max_length
 
-    def _verify(self, engine: Engine, draft: Draft, result: ChunkResult) -> None:
-        """Accepts each further sample, as long as the draft token before it is the one that the model chose."""
-        request = draft.request
+    def _verify(self, engine: Engine, draft: Draft, result: ChunkResult) -> int:
+        """Accepts further samples while the draft token before is the one that the model chose, and says how many."""
+        request, accepted = draft.request, 0
         for draft_token, sample in zip(draft.chunk.tokens[1:], result.samples[1:], strict=True):
             if request.finish_reason or request.tokens[-1] != draft_token:
-                return
+                break
+            accepted += 1
             request.accepted_tokens += 1
             self._accepted_tokens += 1
             request.computed += 1
             engine.scheduler.prefix_cache.publish(request, request.computed)
             engine.accept(request, ChunkResult([sample]), request.computed)
+        return accepted
 
 
 def _reserve(scheduler: Scheduler, request: Request, count: int) -> int:
