@@ -41,7 +41,7 @@ MIN_PARALLEL, PARALLEL_SECONDS = 4, 1.5e-3  # fewer masks, or less work, do not 
 QUICK_MASK_SECONDS = 12e-6  # nor do any number of masks that are as quick as a repeated one
 TRIAL_SECONDS = 300e-6  # on one core, by which the rest is judged
 MAX_THREADS = 12
-MAX_BEHIND = 128  # tokens: llguidance's lexer spends fuel on each, and gets more only when it makes a mask
+FUELLED_TOKENS = 128  # llguidance's lexer spends fuel on each token, and gets more only when it makes a mask
 PROMPTS_PER_LEXER = 16  # they share its compiling and the states that it finds, but take turns to make their masks
 _OPEN_TEXT = 1000  # a string in which more tokens than this are allowed counts as free text
 _REMEMBERED_TEXTS, _REMEMBERED_LENGTH = 4096, 256  # of those that grammars force, such as keys
@@ -91,6 +91,9 @@ class Matcher:
     reuse masks, llguidance is left behind.
     """
 
+    # Without slots, a copy's attributes take twice as long to read. So it is for the cursors too.
+    __slots__ = "_batcher", "_compile", "_consumed", "_fuelled", "_inner", "_mask", "_reuse", "_tokens"
+
     def __init__(
         self, compile: Callable[[], llguidance.LLMatcher], batcher: "_MaskBatcher", reuse: MaskReuse | None
     ) -> None:
@@ -100,7 +103,8 @@ class Matcher:
         self._reuse = reuse
         self._tokens: list[int] = []  # but for some that changed nothing
         self._consumed = 0  # how many of those `_inner` has
-        self._mask: NDArray[np.uint32] | None = None  # None until it is computed
+        self._fuelled = 0  # and had when it last made a mask
+        self._mask: NDArray[np.uint32] | None = None  # None until it is computed, and after an error
 
     def copy(self) -> "Matcher":
         self._catch_up()
@@ -111,28 +115,33 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         """An error lasts, and `mask` reports it."""
-        self._batcher.waiting.pop(self, None)
-        self._mask = None
-        if reuse := self._reuse:
-            is_loop = reuse.read(token, self._inner)
-            if len(self._tokens) - self._consumed < MAX_BEHIND:
-                self._mask = reuse.find()
-            if is_loop and self._mask is not None:
-                return
-        self._tokens.append(token)
         if self._mask is None:
+            self._batcher.waiting.pop(self, None)
+        reuse = self._reuse
+        self._mask = reuse.read(token, self._inner) if reuse else None
+        if reuse and self._mask is not None:
+            if not reuse.is_loop:
+                self._tokens.append(token)
+            return
+        self._tokens.append(token)
+        self._batcher.waiting[self] = None
+        if not (reuse and reuse.state):  # or another reply may make the mask for both
             self._catch_up()
-            self._batcher.waiting[self] = None
 
     def _catch_up(self) -> None:
-        if behind := self._tokens[self._consumed :]:
-            self._consumed = len(self._tokens)
+        while self._consumed < len(self._tokens):
+            if self._consumed == self._fuelled + FUELLED_TOKENS:
+                self._fuelled = self._consumed
+                with interrupts_held():
+                    self._inner.compute_bitmask()
+            behind = self._tokens[self._consumed : self._fuelled + FUELLED_TOKENS]
+            self._consumed += len(behind)
             self._inner.consume_tokens(behind)
 
     def mask(self) -> NDArray[np.uint32]:
         if self._mask is None:
             self._batcher.compute(self)
-        if self._inner.is_error() and not self._recovers():
+        if self._mask is None and not self._recovers():
             cause = cause_of(self._inner.get_error())
             if not cause or cause.startswith("NoExtension"):
                 raise TenonError("The grammar leads to a point where no token can follow. Check that it can be met.")
@@ -143,10 +152,9 @@ class Matcher:
     def _recovers(self) -> bool:
         """Tries again with a lexer of its own, since another reply may have taken the shared one past its limits."""
         if self._compile and self._tokens:
-            self._inner, self._consumed, self._compile, self._mask = self._compile(), 0, None, None
-            self._catch_up()
+            self._inner, self._consumed, self._fuelled, self._compile = self._compile(), 0, 0, None
             self._batcher.compute(self)
-        return not self._inner.is_error()
+        return self._mask is not None
 
 
 class _MaskBatcher:
@@ -176,6 +184,9 @@ class _MaskBatcher:
         masks = np.empty((len(matchers), self._words), np.uint32)
         address, size = masks.ctypes.data, 4 * self._words
         with interrupts_held():  # llguidance calls `_Vocabulary`, and would take Ctrl-C there for a grammar's fault
+            for one in matchers:
+                one._catch_up()
+                one._fuelled = one._consumed
             started = time.perf_counter()
             for row, one in enumerate(matchers):
                 if row and _pays_for_threads(time.perf_counter() - started, row, len(matchers) - row):
@@ -185,7 +196,8 @@ class _MaskBatcher:
                     break
                 one._inner.unsafe_compute_mask_ptr(address + row * size, size)
             for one, mask in zip(matchers, masks, strict=True):
-                one._mask = one._reuse.keep(mask, one._inner) if one._reuse else mask
+                if not one._inner.is_error():
+                    one._mask = one._reuse.keep(mask, one._inner) if one._reuse else mask
 
     def after_fork(self) -> None:
         """Sets aside the executor, whose threads a child process does not have. Freeing it would take their locks."""
@@ -272,10 +284,10 @@ class Compiler:
         ends = sorted(token for token in end_ids if 0 <= token < vocab)
         if not ends:
             raise TenonError("This model has no end token, so it cannot end a structured reply. Set its eos_token_id.")
-        self._vocabulary = _Vocabulary(tokenizer, vocab, ends)
-        self._index = llguidance.LLTokenizer(self._vocabulary, eos_token=ends)
+        self._vocabulary = vocabulary = _Vocabulary(tokenizer, vocab, ends)
+        self._index = llguidance.LLTokenizer(vocabulary, eos_token=ends)
         self._batcher = _MaskBatcher(self._index.vocab_size)
-        self._masks = MaskCache(self._vocabulary.tokens, self._vocabulary.specials, self._vocabulary.of_byte)
+        self._masks = MaskCache(vocabulary.tokens, vocabulary.specials, vocabulary.of_byte, vocabulary)
         self._compiled = Recent[list[Matcher]](_KEPT_GRAMMARS)  # one matcher, for each prompt that may still share it
         watch_forks(self)
 

@@ -1,22 +1,30 @@
 """Reads along in a JSON answer, and names the state that its grammar is in. llguidance does not show its own.
 
 Two texts have one key only if the rules of json_rules.py allow the same tokens after both. A key leaves out what those
-rules forget: finished values, earlier white space, the characters of a plain string, and counts that are out of any
-token's reach of their bounds. Where the rules may remember more, as between two kinds of object, there is no key.
+rules forget: finished values, earlier white space, the characters of a plain string, most digits of a plain number, and
+counts that are out of any token's reach of their bounds. Where the rules may remember more, as between two kinds of
+object, there is no key.
 """
 
 import codecs
 import functools
 import math
+import numbers
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from tenon.chat.structured.json_rules import MAX_BLANKS
 from tenon.chat.structured.values import Array, Object, Scalar, Value
 
 Key = tuple[str, str, int, bool]
 
 _PIECES = re.compile(r'[ \t\n]+|[^ \t\n"\\\[\]{},:]+|.')
 _PLAIN_KEYWORDS = {"type", "minLength", "maxLength"}
+_RANGE_KEYWORDS = {"type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_NUMBER_STARTS = frozenset("-0123456789")
+_DIGITS = re.compile("[1-9][0-9]*")
+_MAX_EXACT = 2**53  # llguidance rounds a larger bound
 _MAX_OUTLINE, _MAX_SCALAR = 2048, 64  # characters: longer ones seldom come again
 _FINISHED, _PLAIN = "$", "~"  # stand for a scalar
 _ANY_LENGTH = 0, math.inf
@@ -45,6 +53,11 @@ class Cursor:
     Its fields are immutable, so a shallow copy is independent.
     """
 
+    __slots__ = (
+        "_bounds", "_count", "_escaped", "_has_ended", "_in_string", "_level", "_may_be_empty", "_outline", "_partial",
+        "_reach", "_scalar", "_value",
+    )  # fmt: skip
+
     def __init__(self, answer: Value, reach: Reach) -> None:
         self._reach = reach
         self._level: _Level | None = None
@@ -53,33 +66,59 @@ class Cursor:
         self._scalar: str | None = ""  # its text so far
         self._count = 0  # in a string, its characters, and elsewhere the white space at the end
         self._bounds: tuple[float, float] | None = None  # of the length, in a plain string
-        self._is_empty = False  # only white space has followed an opening bracket
-        self._in_string = self._escaped = False
+        self._may_be_empty = False  # only white space has followed the bracket of a container that needs no item
+        self._in_string = self._escaped = self._has_ended = False
         self._partial = b""  # the start of a character
 
     def key(self) -> Key | None:
-        if self._outline is None or self._scalar is None or self._partial or self._escaped:
+        scalar, count, bounds = self._scalar, self._count, self._bounds
+        if self._outline is None or scalar is None or self._partial or self._escaped:
             return None
-        count, bounds = self._count, self._bounds
         if bounds and bounds[0] <= count < bounds[1] - self._reach.characters:
             count = _FAR
-        return self._outline, self._scalar, count, self._is_empty
+        elif scalar and scalar[0] in _NUMBER_STARTS and self._value:
+            scalar = _number_name(self._value, scalar)
+        return self._outline, scalar, count, self._may_be_empty
+
+    @property
+    def blanks_left(self) -> int:
+        return MAX_BLANKS - self._count
+
+    def roomier_keys(self) -> Iterator[Key]:
+        """Those of the states that allow the same tokens, and also some that start with more than `blanks_left`.
+
+        With none left, text may be forced. An empty container has room for more than one run of white space.
+        """
+        if (key := self.key()) and not (self._in_string or self._may_be_empty) and self.blanks_left > 0:
+            for count in reversed(range(self._count)):
+                yield key[0], key[1], count, False
 
     def read(self, data: bytes) -> bool:
         """Returns whether that changed nothing, as whole characters do in a string of any length."""
+        if self._has_ended:
+            self._outline = None
+            return False
+        if not self._in_string and data.isspace():
+            self._read_blanks(len(data))
+            return False
         is_open = self._bounds == _ANY_LENGTH and not (self._partial or self._escaped)
         pieces, self._partial = _split(self._partial + data)
         for piece in pieces:
             if self._in_string:
                 self._read_string(piece)
+            elif self._has_ended:
+                self._outline = None
             elif piece[0] in " \t\n":
-                if self._scalar != "" and self._value:
-                    self._scalar = _FINISHED
-                self._count += len(piece)
+                self._read_blanks(len(piece))
             else:
-                self._count, self._is_empty = 0, piece in "[{"
+                self._count, self._may_be_empty = 0, False
                 self._read_syntax(piece)
         return is_open and not (self._partial or self._escaped or '"' in pieces)
+
+    def _read_blanks(self, count: int) -> None:
+        if self._scalar != "" and self._value:
+            self._scalar = _FINISHED
+        self._count += count
 
     def _read_syntax(self, piece: str) -> None:
         if piece in "[{":
@@ -116,6 +155,7 @@ class Cursor:
     def _open(self, bracket: str) -> None:
         container = _only_container(self._value, Array if bracket == "[" else Object) if self._value else None
         self._level = _Level(self._level, self._outline, container, 0)
+        self._may_be_empty = container is None or not _needs_items(container)
         self._extend(bracket, None)
         self._start_item(self._level)
 
@@ -132,7 +172,7 @@ class Cursor:
             self._start_item(self._level)
         else:
             self._level, self._scalar, self._value = level.outer, _FINISHED, None
-            self._outline = level.outline if level.outer else None
+            self._outline, self._has_ended = level.outline, level.outer is None
 
     def _extend(self, text: str, value: Value | None) -> None:
         outline = self._outline
@@ -168,16 +208,46 @@ def _item_name(array: Array, index: int, reach: int) -> str:
 def _only_container(value: Value, kind: type[Array | Object]) -> Array | Object | None:
     """The one option that an opening bracket can begin."""
     options = [one for one in value.options if isinstance(one, kind)]
-    has_constants = any(isinstance(one, list | tuple | dict) for one in _constants(value))
+    has_constants = len(value.options) > 1 and any(isinstance(one, list | tuple | dict) for one in _constants(value))
     return options[0] if len(options) == 1 and not has_constants else None
+
+
+def _needs_items(container: Array | Object) -> bool:
+    return container.min_count > 0 or (isinstance(container, Object) and bool(container.required))
 
 
 def _plain_bounds(value: Value) -> tuple[float, float] | None:
     """The least and the greatest length, if nothing else is asked of a string."""
-    schemas = [one.schema for one in value.options if isinstance(one, Scalar) and one.schema.get("type") == "string"]
-    if len(schemas) != 1 or schemas[0].keys() - _PLAIN_KEYWORDS or any(isinstance(x, str) for x in _constants(value)):
+    schema = _only_schema(value, ("string",), str)
+    if schema is None or not schema.keys() <= _PLAIN_KEYWORDS:
         return None
-    return schemas[0].get("minLength", 0), schemas[0].get("maxLength", math.inf)
+    return schema.get("minLength", 0), schema.get("maxLength", math.inf)
+
+
+def _number_name(value: Value, text: str) -> str:
+    """The same for beginnings of a number that the same digits can follow.
+
+    In a range, those are the ones of one sign and length that compare alike with the start of each bound, and with 0.
+    """
+    schema = _only_schema(value, ("integer", "number"), numbers.Number)
+    if schema is None or not schema.keys() <= _RANGE_KEYWORDS:
+        return text
+    if not (bounds := [bound for keyword, bound in schema.items() if keyword != "type"]):
+        return _DIGITS.sub("1", text)
+    if schema["type"] == "number" or max(map(abs, bounds)) >= _MAX_EXACT:
+        return text
+    digits = text.removeprefix("-")
+    starts = [str(abs(int(bound)))[: len(digits)] for bound in (0, *bounds)]
+    orders = "".join(["=" if digits == start else "<" if digits < start else ">" for start in starts])
+    return f"{text[0] == '-'}{len(digits)}{orders}"
+
+
+def _only_schema(value: Value, types: tuple[str, ...], constants: type) -> dict[str, Any] | None:
+    """That of the one option of these types, unless a constant of the same kind is listed too."""
+    schemas = [one.schema for one in value.options if isinstance(one, Scalar) and one.schema.get("type") in types]
+    if len(value.options) > 1 and any(isinstance(one, constants) for one in _constants(value)):
+        return None
+    return schemas[0] if len(schemas) == 1 else None
 
 
 def _constants(value: Value) -> list[object]:

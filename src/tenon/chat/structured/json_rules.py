@@ -9,7 +9,8 @@ from tenon.chat.structured.rules import NEVER, Rules, literal, scalar_rule, sepa
 from tenon.chat.structured.unique import capture_name
 from tenon.chat.structured.values import Array, Object, Scalar, Value
 
-_BLANK = r"[ \t\n]{0,40}"  # bounded, or a small model may write blank lines for ever
+MAX_BLANKS = 40  # in a row, or a small model may write blank lines for ever
+_BLANK = rf"[ \t\n]{{0,{MAX_BLANKS}}}"
 _PLAIN_KEY = r'/[^"\\\x00-\x1f\x7f]*/'
 _ANY_KEY = r'/([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*/'  # each key has one encoding, so a declared one can be ruled out
 
@@ -135,7 +136,7 @@ class JsonRules:
             self._rules.define(f"{name}[capture={literal(capture_name(watched))}]", opening)
             # llguidance reads ahead through text that leaves no choice, and would report the capture too early.
             opening = name if self._before else f'" "? {name}'
-        blank = self._rules.rule(r"/[ \t\n]{1,40}/", "BLANK") + "?" if self._before else ""
+        blank = self._rules.rule(rf"/[ \t\n]{{1,{MAX_BLANKS}}}/", "BLANK") + "?" if self._before else ""
         closing = self._rules.rule(f"/{self._before}\\{brackets[1]}/", "MARK")
         return f"{opening} {blank} {body} {closing}"
 
