@@ -67,6 +67,13 @@ def test_a_list_of_conversations_gives_what_each_gives_alone(llm):
     assert asyncio.run(llm.achat(CHATS, item_options=own, **SHORT)) == alone
 
 
+def test_prompts_share_a_seed_only_if_it_is_given(llm):
+    def replies(**options):
+        return {tuple(reply.token_ids) for reply in llm.generate([[7]] * 4, 8, temperature=50, **options)}
+
+    assert len(replies(ignore_eos=True)) == 4 and len(replies(seed=3)) == 1
+
+
 def test_an_item_can_have_its_own_tools(llm):
     tools = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}]
     plain, armed = llm.chat([CHATS[0]] * 2, item_options=[{}, {"tools": tools}], max_tokens=0)

@@ -235,3 +235,10 @@ def test_the_cache_is_bounded(monkeypatch):
     masks = compare(*grammar_of("json_schema", SCHEMAS["records"]), 3)
     assert 400 < sum(mask.nbytes for mask in masks.values()) <= 500
     assert all(mask.base is None for mask in masks.values())
+
+
+def test_so_is_the_forced_text_that_it_keeps(monkeypatch):
+    monkeypatch.setattr(mask_cache, "MAX_MASKS", 3)
+    compiler = Compiler(TOKENIZER, END + 1, [END])
+    masks_made_for(compiler, grammar_of("regex", "([xy]name){6}"), "xname" * 6)
+    assert len(compiler._masks.forced) == 3

@@ -73,7 +73,8 @@ class Scheduler:
                     policy.prepare_chunk(request, chunk)
                 batch.add(request, chunk)
                 request.computed = end
-                spare_outputs -= max(chunk.num_outputs - 1, 0)
+                if chunk.num_outputs > 1:
+                    spare_outputs -= chunk.num_outputs - 1
         return batch
 
     def _give_turns(self) -> None:

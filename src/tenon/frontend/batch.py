@@ -74,7 +74,7 @@ class BatchCall:
 
 
 def _options_by_item(options: dict[str, Any], count: int) -> list[dict[str, Any]]:
-    """Each item's options: the call's, then its seed if there is a list of them, then its own."""
+    """Each item's options: the call's, then its seed if there is a list of them, then its own. Many may be one dict."""
     own = options.pop("item_options", [{}] * count)
     if not is_list(own) or not all(isinstance(one, Mapping) for one in own):
         raise TenonError(f"item_options must be a list with a dict of options for each item, not {own!r:.60}.")
@@ -84,6 +84,8 @@ def _options_by_item(options: dict[str, Any], count: int) -> list[dict[str, Any]
     seeds = cast(Sequence[object], seed) if is_list(seed) else [seed] * count
     if len(seeds) != count:
         raise TenonError(f"There are {count} prompts but {len(seeds)} seeds. Give one seed, or one for each.")
+    if not is_list(seed) and not any(own):
+        return [options] * count
     return [
         options | {"seed": seed} | {name: value for name, value in one.items() if value is not None}
         for seed, one in zip(seeds, own, strict=True)

@@ -113,6 +113,11 @@ def check_options(
     )
 
 
+def reseeded(params: RequestParams) -> RequestParams:
+    """The same options for another prompt, if they have no seed."""
+    return dataclasses.replace(params, sampling=dataclasses.replace(params.sampling, seed=secrets.randbits(64)))
+
+
 def _given(options: Mapping[str, Any], is_chat: bool) -> dict[str, Any]:
     """The options that are not None."""
     if unknown := options.keys() - {*ChatOptions.__annotations__, "tools"}:

@@ -13,10 +13,11 @@ from tenon.core.request import Request, Scoring
 from tenon.core.sampling import Sampler
 from tenon.errors import TenonError
 from tenon.formats.text.tokenizer import Tokenizer
+from tenon.frontend.batch import Prepare
 from tenon.frontend.handle import RequestHandle
 from tenon.frontend.logit_processors import CustomSampler
 from tenon.frontend.multimodal import MultimodalProcessor
-from tenon.frontend.params import RequestParams, check_options
+from tenon.frontend.params import RequestParams, check_options, reseeded
 from tenon.frontend.prompt_logprobs import PromptLogprobs
 from tenon.frontend.prompts import PromptBuilder, TokenizedPrompt, require_tokenizer
 from tenon.frontend.reply_format import ReplyFormat, ReplyFormats
@@ -47,8 +48,28 @@ class InputProcessor:
 
     def raw(self, prompt: object, options: Mapping[str, Any], n: int = 1) -> list[RequestHandle]:
         """Requests for `n` continuations of a text, or of token ids."""
+        return self._raw(prompt, self._raw_params(options, n), n)
+
+    def raw_batch(self) -> Prepare:
+        """What prepares the raw prompts of one call. Neighbours that share their options have them checked once."""
+        last: tuple[Mapping[str, Any], RequestParams] | None = None
+
+        def prepare(prompt: object, options: Mapping[str, Any]) -> RequestHandle:
+            nonlocal last
+            if last and last[0] is options:
+                params = reseeded(last[1]) if options.get("seed") is None else last[1]
+            else:
+                params = self._raw_params(options, 1)
+                last = options, params
+            return self._raw(prompt, params, 1)[0]
+
+        return prepare
+
+    def _raw_params(self, options: Mapping[str, Any], n: int) -> RequestParams:
         self.require_generator()
-        params = check_options(options, n, self._loaded, self._plugins, self._context, is_chat=False)
+        return check_options(options, n, self._loaded, self._plugins, self._context, is_chat=False)
+
+    def _raw(self, prompt: object, params: RequestParams, n: int) -> list[RequestHandle]:
         tokenized = TokenizedPrompt(self._prompts.token_ids(prompt))
         reply_format = self._formats.raw(params)
         return [self._handle(tokenized, params, reply_format, choice) for choice in range(n)]
@@ -133,8 +154,9 @@ class InputProcessor:
     def _sampler(
         self, prompt: TokenizedPrompt, params: RequestParams, reply_format: ReplyFormat, choice: int
     ) -> Sampler:
+        sampling = params.sampling
         return Sampler(
-            dataclasses.replace(params.sampling, seed=_seed_of_choice(params.sampling.seed, choice)),
+            dataclasses.replace(sampling, seed=_seed_of_choice(sampling.seed, choice)) if choice else sampling,
             prompt.ids,
             self._loaded.model.vocab,
             constraint=reply_format.constraint.copy() if reply_format.constraint else None,
@@ -145,7 +167,5 @@ class InputProcessor:
 
 
 def _seed_of_choice(seed: int, choice: int) -> int:
-    """The seed of one of a call's replies. With seed + choice, one seed's second reply would be the next's first."""
-    if choice == 0:
-        return seed
+    """The seed of a call's later reply. With seed + choice, one seed's second reply would be the next's first."""
     return int.from_bytes(hashlib.sha256(f"{int(seed) % 2**64} {choice}".encode()).digest()[:8])

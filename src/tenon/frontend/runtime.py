@@ -81,12 +81,8 @@ class Runtime:
 
     def generate_call(self, prompts: object, options: Mapping[str, Any]) -> BatchCall:
         """Prepares the continuation of a raw prompt, or of each in a list."""
-
-        def prepare(prompt: object, own: Mapping[str, Any]) -> RequestHandle:
-            return self.processor.raw(prompt, own)[0]
-
         with collector_paused():  # which would walk through the earlier prompts' tokens again and again
-            return BatchCall(prepare, prompts, is_batch(prompts), options)
+            return BatchCall(self.processor.raw_batch(), prompts, is_batch(prompts), options)
 
     def chat_call(self, conversations: object, options: Mapping[str, Any]) -> BatchCall:
         """Prepares the reply to a conversation, or to each in a list. `tools` is among the options."""

@@ -351,23 +351,25 @@ class CudaBackend(Backend):
             device.upload(resident.token_inputs, np.concatenate(inputs))
         staged[: len(words)] = words
         device.upload(resident.step, staged[: len(words)])
-        outputs = [0, *itertools.accumulate(chunk.num_outputs for chunk in chunks)]
+        outputs = [0, *itertools.accumulate([chunk.num_outputs for chunk in chunks])]
         self._nearly_done = done  # unless the graph marks its tail
         try:
-            graph.replay(sum(len(chunk.tokens) for chunk in chunks), outputs[-1])
+            graph.replay(sum([len(chunk.tokens) for chunk in chunks]) if bucket.mixed else len(chunks), outputs[-1])
         finally:  # the host's part of it may raise
             done.record()
         self._earlier_outputs = outputs
-        rows = self._rows(pass_index, chunks) if self._returns_rows else {}  # now, as the next step overwrites them
+        unsampled = [index for index, chunk in enumerate(chunks) if not chunk.samplers]
+        rows = self._rows(pass_index, chunks, unsampled) if self._returns_rows else {}  # the next step overwrites them
 
         def results() -> list[ChunkResult]:
             device.enter()
             done.wait()
             samples = sampler.results(slot)
-            return [
-                ChunkResult(samples[outputs[index] : outputs[index + 1]] if chunk.samplers else (), rows.get(index))
-                for index, chunk in enumerate(chunks)
-            ]
+            by_chunk = [samples[a:b] for a, b in itertools.pairwise(outputs)] if bucket.mixed else zip(samples)
+            made = [ChunkResult(own) for own in by_chunk]
+            for index in unsampled:
+                made[index] = ChunkResult(rows=rows.get(index))
+            return made
 
         return results
 
@@ -472,9 +474,9 @@ class CudaBackend(Backend):
         while len(self._graphs) > keep:
             self._graphs.popitem(last=False)[1].discard()
 
-    def _rows(self, pass_index: int, chunks: list[Chunk]) -> dict[int, Rows]:
+    def _rows(self, pass_index: int, chunks: list[Chunk], unsampled: list[int]) -> dict[int, Rows]:
         """Downloads a pass's result for the chunks that do not sample, by their index. Neighbours come in one copy."""
-        if not (wanted := [index for index, chunk in enumerate(chunks) if chunk.num_outputs and not chunk.samplers]):
+        if not (wanted := [index for index in unsampled if chunks[index].num_outputs]):
             return {}
         result = self._targets[pass_index].program.result
         stops = list(itertools.accumulate(x.num_outputs if result.outputs_only else len(x.tokens) for x in chunks))

@@ -52,6 +52,8 @@ class PrefixCache:
     def publish(self, request: Request, computed: int) -> None:
         """Offers a request's full pages to later ones, now that `computed` tokens are really in them."""
         tables = request.tables
+        if computed // PAGE_TOKENS <= tables.published:  # as after most steps
+            return
         full_pages = min(computed, tables.capacity) // PAGE_TOKENS  # it has no capacity if it was preempted since
         if full_pages <= tables.published or not self.enabled:
             return

@@ -28,6 +28,7 @@ STEPWISE_TOKENS = 16  # up to this many go through the delta rule one by one
 
 Decode = tuple[int, int, int]  # a token for decode attention: its row, its position, where its block table starts
 Tile = tuple[int, int, int, int]  # its first row, its tokens, its position, where its block table starts
+Section = tuple[int, list[int]]  # where it starts, and its words
 
 
 @dataclass(frozen=True)
@@ -144,30 +145,53 @@ def describe(
 ) -> "array[int]":
     """A batch's description. `earlier_outputs` has, for each chunk of the step before, the index of its output."""
     at = sections_of(bucket, spec)
+    block_tables, tables = _block_tables(chunks, spec)
     tokens: list[int] = []
-    tables: list[int] = []  # where each chunk's starts
+    for chunk in chunks:
+        if (token := chunk.tokens[0]) < 0:  # still on the GPU: see `token_at` in kernels/common.cuh
+            tokens.append(~earlier_outputs[~token])
+        else:
+            tokens += chunk.tokens
+    if bucket.mixed:
+        decodes, sections = _mixed_sections(chunks, bucket, spec, tables)
+    else:
+        positions = [chunk.start for chunk in chunks]
+        decodes = list(zip(itertools.count(), positions, tables))
+        sections = [(at.positions, positions), (at.row_block_tables, tables), (at.real_outputs, [len(tokens)])]
+    # The longest contexts start first. With drafts, only the first few have room for partial results.
+    decodes.sort(key=itemgetter(1), reverse=True)
+    sections += [
+        (at.splits, _kv_splits(decodes, spec.split_pages, at.spare_splits)),
+        (at.tokens, tokens),
+        (at.row_block_tables + len(tokens), [-1] * (bucket.rows - len(tokens))),
+        (at.real_rows, [len(tokens)]),
+    ]
+    if spec.slot_pages:
+        runs, leading_runs = _runs(chunks, bucket, spec, tables, block_tables)
+        sections += (at.runs, runs), (at.leading_runs, leading_runs)
+    if spec.has_bidirectional:
+        sections.append((at.bidirectional_spans, _bidirectional_spans(chunks)))
+    sections.append((at.block_tables, block_tables))
+    words = array("i", sampling_params.ljust(4 * (at.block_tables + len(block_tables)), b"\0"))
+    if bucket.mixed:
+        _describe_rows(words, at, chunks, tables)
+    for first, values in sections:
+        struct.pack_into(f"{len(values)}i", words, 4 * first, *values)  # four times as fast as making an array
+    return words
+
+
+def _mixed_sections(
+    chunks: list[Chunk], bucket: Bucket, spec: BatchSpec, tables: list[int]
+) -> tuple[list[Decode], list[Section]]:
+    """The tokens that decode attention takes, and the sections for the other tokens and for the outputs."""
+    at = sections_of(bucket, spec)
     logits_indices: list[int] = []
-    block_tables = array("i")
     decodes: list[Decode] = []
     tiles: list[Tile] = []
     output_tiles: list[Tile] = []
-    for chunk in chunks:
-        row = len(tokens)
-        count = len(chunk.tokens)
-        start = chunk.start
-        if chunk.tokens[0] < 0:  # still on the GPU: see `token_at` in kernels/common.cuh
-            tokens.append(~earlier_outputs[~chunk.tokens[0]])
-        else:
-            tokens += chunk.tokens
-        if spec.is_plain:
-            table = len(block_tables)
-            block_tables.fromlist(chunk.block_table[: pages_for(start + count)])
-        else:
-            table = _add_block_tables(block_tables, chunk, spec)
-        tables.append(table)
-        if not bucket.mixed:
-            decodes.append((row, start, table))
-            continue
+    row = 0
+    for chunk, table in zip(chunks, tables, strict=True):
+        count, start = len(chunk.tokens), chunk.start
         if spec.gives_logits:
             logits_indices += range(row + count - chunk.num_outputs, row + count)
         if bucket.drafted:
@@ -179,33 +203,16 @@ def describe(
             tiles += [(row + i, min(step, count - i), start + i, table) for i in range(0, count, step)]
             firsts = range(count - chunk.num_outputs, count, step) if spec.gives_logits else ()
             output_tiles += [(row + i, min(step, count - i), start + i, table) for i in firsts]
+        row += count
     assert len(tiles) <= at.tile_count
     for some in tiles, output_tiles:
         some.sort(key=itemgetter(2), reverse=True)  # the longest contexts start first
-    decodes.sort(key=itemgetter(1), reverse=True)  # and with drafts, only the first few have room for partial results
-
-    sections = [
-        (at.splits, _kv_splits(decodes, spec.split_pages, at.spare_splits)),
+    return decodes, [
         (at.tiles, [word for tile in tiles for word in tile]),
         (at.output_tiles, [word for tile in output_tiles for word in tile]),
-        (at.tokens, tokens),
-        (at.row_block_tables + len(tokens), [-1] * (bucket.rows - len(tokens))),
         (at.logits_indices, logits_indices),
-        (at.real_rows, [len(tokens), len(logits_indices) if bucket.mixed else len(tokens)]),
+        (at.real_outputs, [len(logits_indices)]),
     ]
-    if spec.slot_pages:
-        runs, leading_runs = _runs(chunks, bucket, spec, tables, block_tables)
-        sections += (at.runs, runs), (at.leading_runs, leading_runs)
-    if spec.has_bidirectional:
-        sections.append((at.bidirectional_spans, _bidirectional_spans(chunks)))
-    words = array("i", sampling_params.ljust(4 * at.block_tables, b"\0"))
-    if bucket.mixed:
-        _describe_rows(words, at, chunks, tables)
-    else:
-        sections += (at.positions, [chunk.start for chunk in chunks]), (at.row_block_tables, tables)
-    for first, values in sections:
-        struct.pack_into(f"{len(values)}i", words, 4 * first, *values)  # four times as fast as making an array
-    return words + block_tables
 
 
 def _describe_rows(words: "array[int]", at: Sections, chunks: list[Chunk], tables: list[int]) -> None:
@@ -219,7 +226,19 @@ def _describe_rows(words: "array[int]", at: Sections, chunks: list[Chunk], table
     view[at.row_block_tables : at.row_block_tables + rows] = np.array(tables).repeat(counts)
 
 
-def _add_block_tables(block_tables: "array[int]", chunk: Chunk, spec: BatchSpec) -> int:
+def _block_tables(chunks: list[Chunk], spec: BatchSpec) -> tuple[list[int], list[int]]:
+    """All the chunks' block tables, and where each one's full-attention table starts."""
+    block_tables: list[int] = []
+    if not spec.is_plain:
+        return block_tables, [_add_block_tables(block_tables, chunk, spec) for chunk in chunks]
+    tables = []
+    for chunk in chunks:
+        tables.append(len(block_tables))
+        block_tables += chunk.block_table[: (chunk.start + len(chunk.tokens) - 1) // PAGE_TOKENS + 1]
+    return block_tables, tables
+
+
+def _add_block_tables(block_tables: list[int], chunk: Chunk, spec: BatchSpec) -> int:
     """Appends a chunk's state slot and block tables, and returns where its full-attention table starts.
 
     Of a sliding window's table, only the pages that the chunk's tokens can see are sent.
@@ -236,7 +255,7 @@ def _add_block_tables(block_tables: "array[int]", chunk: Chunk, spec: BatchSpec)
         first = max(start + 1 - window, 0) // PAGE_TOKENS
         block_tables.append(table + len(pages) - first)
         pages += own[first:stop]
-    block_tables.fromlist(pages)
+    block_tables += pages
     return table
 
 
@@ -256,7 +275,7 @@ def _kv_splits(decodes: list[Decode], split_pages: int, spare_splits: int) -> li
 
 
 def _runs(
-    chunks: list[Chunk], bucket: Bucket, spec: BatchSpec, tables: list[int], block_tables: "array[int]"
+    chunks: list[Chunk], bucket: Bucket, spec: BatchSpec, tables: list[int], block_tables: list[int]
 ) -> tuple[list[int], list[int]]:
     """The `Run` records, if chunks may be long, and each chunk's first. Those that the delta rule takes whole lead."""
     is_long = bucket.has_long_chunks
@@ -275,7 +294,7 @@ def _runs(
     return runs if is_long else [], leading_runs
 
 
-def _add_checkpoints(block_tables: "array[int]", chunk: Chunk, cuts: Sequence[int], spec: BatchSpec) -> int:
+def _add_checkpoints(block_tables: list[int], chunk: Chunk, cuts: Sequence[int], spec: BatchSpec) -> int:
     """Appends a chunk's checkpoints, and then the `table` of the one at each cut, or 0. Returns where those start."""
     tables = {}
     for position, state_slot in chunk.checkpoints:

@@ -106,38 +106,31 @@ class DeviceSampler:
         """
         own = self._slots[slot]
         own.staging.reset()
-        samplers: list[Sampler] = []
-        positions: list[int] = []
-        pendings: list[int] = []
-        deferred: list[int] = []
-        unsampled: list[int] = []
-        for chunk in chunks:
-            token = chunk.tokens[0]
-            for position, sampler in chunk.samplers_by_position():
-                if token < 0 and sampler.must_observe:
-                    deferred.append(len(samplers))
-                pendings.append(~earlier_outputs[~token] if token < 0 and sampler.penalised else 0)
-                positions.append(position)
-                samplers.append(sampler)
-            if not chunk.samplers and (count := chunk.num_outputs):
-                unsampled += range(len(samplers), len(samplers) + count)
-                samplers += [_UNUSED] * count
-                positions += [0] * count
-                pendings += [0] * count
+        samplers = [one for chunk in chunks for one in chunk.samplers or [_UNUSED] * chunk.num_outputs]
         own.logprobs = [one.settings.logprobs for one in samplers]
-        params = own.blank_params[: len(samplers)].copy()
+        self.last_params = params = own.blank_params[: len(samplers)].copy()
         params["settings"] = np.frombuffer(b"".join([one.packed for one in samplers]), PARAMS["settings"])
-        params["position"] = positions
-        own.deferred = (params[deferred], [samplers[row] for row in deferred]) if deferred else None
-        for row in deferred:
-            samplers[row] = _UNUSED
-        if deferred or unsampled:
-            params["output"][deferred + unsampled] = 0
-        if any(pendings):
-            params["pending"] = pendings
+        counts = np.array([chunk.num_outputs for chunk in chunks])
+        stops = np.array([chunk.start + len(chunk.tokens) + chunk.noise_offset for chunk in chunks])
+        params["position"] = (stops - counts.cumsum()).repeat(counts) + params["row"]
+        if _UNUSED in samplers:
+            params["output"][[one is _UNUSED for one in samplers]] = 0
+        own.deferred = None
+        if not any(one.follows_reply or one.bias or one.allowed is not None for one in samplers):
+            return params.tobytes()
+
+        firsts = np.array([chunk.tokens[0] for chunk in chunks]).repeat(counts).tolist()
+        if deferred := [row for row, one in enumerate(samplers) if one.must_observe and firsts[row] < 0]:
+            own.deferred = params.take(deferred), [samplers[row] for row in deferred]
+            params["output"][deferred] = 0
+            if len(deferred) == len(samplers):
+                return params.tobytes()
+        if pending := [row for row, one in enumerate(samplers) if one.penalised and firsts[row] < 0]:
+            params["pending"][pending] = [~earlier_outputs[~firsts[row]] for row in pending]
         elif (lone := chunks[0].tokens)[-1] < 0 <= lone[0] and samplers[0].penalised:  # its drafts were queued
             params["pending"][1:], params["more_pending"][1:] = lone[1], range(len(lone) - 1)
-        self.last_params = params
+        for row in deferred:
+            samplers[row] = _UNUSED
         self._adjust(params, samplers, own.staging)
         return params.tobytes()
 
@@ -173,6 +166,8 @@ class DeviceSampler:
             """The start of each output."""
             return list(np.ndarray(len(counts), dtype, own.results.data, strides=OUTPUT_BYTES).tolist())
 
+        if counts.count(None) == len(counts):
+            return list(zip(column("<i4"), itertools.repeat(None)))
         packed = {count: column(f"V{(1 + count) * TOKEN_LOGPROB.size}") for count in set(counts) if count is not None}
         rows = enumerate(zip(column("<i4"), counts, strict=True))
         return [(token, None if count is None else packed[count][row]) for row, (token, count) in rows]
