@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import tiny
+import tiny_gguf
 import torch
 import transformers
 from converting import stored_tensors, with_each_expert_apart, write_converted, write_release
@@ -15,6 +16,9 @@ from scripted_drafts import always_draft
 from test_sigmoid_routed import as_the_converter_names_biases, routing_settings
 
 import tenon
+from tenon.formats.weight import Weight
+from tenon.models.common import latent
+from tenon.models.common.source import Config
 
 LATENT = {
     "num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32,
@@ -241,3 +245,15 @@ class TestGlm53Flash(DrafterSuite, LatentSuite):
             "hyper_connection.epsilon": 1e-6, "swiglu_clamp_exp": [1.0] * 4, "swiglu_clamp_shexp": [1.0] * 4,
         }  # fmt: skip
         self.write(path, config, tensors, settings, named)
+
+
+@pytest.mark.parametrize("format", ["q5_0", "q4_k"])
+def test_a_quantised_half_is_rearranged_within_half_a_step_of_q8_0(format):
+    sizes = {"kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 8}
+    raw = tiny_gguf.random_blocks(format, 2 * 8, 256, 0)
+    stored = Weight("attn_v_b", (2, 8, 256), format, lambda start, stop: raw[start:stop])
+    config = Config(sizes | {"num_attention_heads": 2})
+    [got] = latent.with_row_matrices(config, {"layer.v_b_proj.weight": stored}).values()
+    expected = np.pad(stored.values(), ((0, 0), (0, 32))).reshape(-1, 32)
+    steps = np.abs(expected).max(axis=1, keepdims=True) / 127
+    assert (np.abs(got.values().reshape(-1, 32) - expected) <= (0.5 + 127 * 2**-11) * steps).all()  # with an f16 scale

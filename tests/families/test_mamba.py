@@ -33,7 +33,7 @@ def as_the_converter_leaves_mamba(tensors, groups):
         elif name.endswith((".A_log", ".D")):
             x = (-x.exp() if name.endswith("A_log") else x)[:, None]
         elif name.endswith(("mixer.norm.weight", "mamba.norm.weight")):
-            x = x.reshape(groups, -1)
+            x = x.reshape(groups, -1).squeeze(0)  # llama-quantize drops a first dimension of 1
         result[name.replace("dt_bias", "dt_proj.bias").replace("correction_bias", "correction.bias")] = x
     return result
 
@@ -85,8 +85,10 @@ class TestNemotron3(Lean, DrafterSuite, Suite):
         unused = "layers_block_type", "mtp_layers_block_type", "rms_norm_eps", "rope_parameters"
         config = {key: value for key, value in model.config.to_dict().items() if key not in unused} | {
             "hybrid_override_pattern": model.config.hybrid_override_pattern, "mtp_hybrid_override_pattern": "*E",
-            "num_hidden_layers": model.config.num_hidden_layers, "time_step_limit": [0.0, math.inf], "norm_eps": 1e-5,
+            "num_nextn_predict_layers": int("moe" in model.config.layers_block_type),
+            "num_hidden_layers": model.config.num_hidden_layers, "time_step_limit": [0.0, math.inf],
             "rope_theta": 10000, "partial_rotary_factor": 1.0, "time_step_min": 0.001,
+            "norm_eps": model.config.layer_norm_epsilon,
         }  # fmt: skip
         write_folder(folder, config, with_each_expert_apart(self.tensors(model)))
 

@@ -15,16 +15,19 @@ import pytest
 import run_converter
 import test_deepseek_v4
 import test_gpt_oss
+import test_latent
+import test_mamba
 import test_sigmoid_routed
 import tiny
 import tokenizers
 import torch
-from every_family import LEAN_MODELS, MODELS
-from family_suite import EXACT, logits_of, write_folder
+from every_family import LEAN_MODELS, MODELS, suite_model
+from family_suite import EXACT, logits_of, read_folder, write_folder
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 import tenon
 from tenon.formats.files.checkpoint import open_checkpoint
+from tenon.models.common import latent
 
 CHECKOUT, QUANTIZE = os.environ.get("TENON_LLAMA_CPP"), os.environ.get("TENON_LLAMA_QUANTIZE")
 pytestmark = pytest.mark.skipif(not (CHECKOUT and QUANTIZE), reason="set TENON_LLAMA_CPP and TENON_LLAMA_QUANTIZE")
@@ -32,6 +35,9 @@ pytestmark = pytest.mark.skipif(not (CHECKOUT and QUANTIZE), reason="set TENON_L
 FAMILIES = MODELS | LEAN_MODELS | {name: partial(tiny.oracle, name) for name in ("llama3", "llama-yarn")}
 FAMILIES["mistral"] = partial(tiny.make, "mistral", sliding_window=None)  # the converter leaves a window out
 FAMILIES["deepseek-v4"] = test_deepseek_v4.make
+# llama.cpp takes no other sizes.
+FAMILIES["nemotron-3"] = lambda: suite_model(test_mamba.TestNemotron3(), mamba_head_dim=16)
+FAMILIES["glm-5.3-flash"] = lambda: suite_model(test_latent.TestGlm53Flash(), hc_mult=4)
 del FAMILIES["inkling"]  # llama.cpp has no converter for it
 
 
@@ -45,12 +51,32 @@ def publish_deepseek(model, folder):
     write_folder(folder, config, tensors)
 
 
+def publish_glm_53(model, folder):
+    test_latent.TestGlm53Flash().publish(model, folder)
+    config, tensors = read_folder(folder)
+    text = config["text_config"]
+    names = {"num_heads": "num_heads", "head_dim": "head_dim", "short_conv_kernel_size": "conv_kernel_dim"}
+    linear = {key: text.pop(f"linear_{own}") for key, own in (names | {"gate_lower_bound": "lower_bound"}).items()}
+    text |= {"linear_attn_config": linear, "mla_use_nope": True, "num_nextn_predict_layers": 1}
+    text["first_k_dense_replace"] = text.pop("mlp_layer_types").count("dense")
+    write_folder(folder, config, tensors)
+
+
+def publish_granite_hybrid(model, folder):
+    model.save_pretrained(folder)
+    config, tensors = read_folder(folder)
+    write_folder(folder, config | {"layer_types": test_mamba.TestGraniteHybrid.settings["layer_types"]}, tensors)
+
+
 # The converter reads these only as their makers publish them.
 PUBLISHERS = {
     "deepseek-v4": publish_deepseek,
     "glm-4-moe": test_sigmoid_routed.TestGlm4Moe().publish,
+    "glm-5.3-flash": publish_glm_53,
     "gpt-oss": test_gpt_oss.TestGptOss().publish,
+    "granite-hybrid": publish_granite_hybrid,
     "minimax-m2": test_sigmoid_routed.TestMiniMaxM2().publish,
+    "nemotron-3": test_mamba.TestNemotron3().publish,
 }
 NO_DRAFTER = {"qwen3.5", "qwen3-next"}  # which it must be told
 FUSES_EXPERTS = {"qwen3.5", "qwen3-next", "gemma-4"}
@@ -114,7 +140,8 @@ def test_a_conversion_gives_the_folders_logits(convert, folder, fuses, caplog):
     assert "ignores these settings" not in caplog.text
 
 
-def test_a_quantised_file_gives_the_logits_of_its_values(convert, folder):
+def test_a_quantised_file_gives_the_logits_of_its_values(convert, folder, monkeypatch):
+    monkeypatch.setattr(latent, "quantized", lambda weight, format: weight)  # which rounds two stacks again, to Q8_0
     exact, small, widened = convert(folder, "exact.gguf"), folder / "small.gguf", folder / "widened.gguf"
     for source, target, kind in (exact, small, "Q4_K_M"), (small, widened, "F32"):
         result = subprocess.run([QUANTIZE, "--allow-requantize", source, target, kind, "1"], capture_output=True)

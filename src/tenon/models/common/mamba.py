@@ -92,10 +92,10 @@ def from_folder(weights: Weights) -> Weights:
 
 
 def from_gguf(weights: Weights) -> Weights:
-    """A GGUF gives three vectors a second dimension."""
+    """A GGUF gives three vectors a second dimension. llama-quantize drops it again from the norm of a single group."""
     weights = dict(weights)
     for name, weight in weights.items():
-        if name.endswith((".mamba.A_log", ".mamba.D", ".mamba.norm.weight")):
+        if name.endswith((".mamba.A_log", ".mamba.D", ".mamba.norm.weight")) and len(weight.shape) > 1:
             weights[name] = weight = views.flattened(weight)
         if name.endswith(".mamba.A_log"):
             weights[name] = log_of_rates(weight)
