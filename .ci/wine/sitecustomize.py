@@ -18,7 +18,8 @@ def run(command, **settings):
     with tempfile.TemporaryDirectory() as folder:
         errors = Path(folder, "errors")
         cache = settings["env"]["ZIG_GLOBAL_CACHE_DIR"]
-        script = 'errors=$1 cache=$2; shift 2; ZIG_GLOBAL_CACHE_DIR=$cache ZIG_LOCAL_CACHE_DIR=$cache "$@" 2> "$errors"'
+        # Wine's own working directory may be one that another thread is listing, and then deletes.
+        script = 'cd /; export ZIG_GLOBAL_CACHE_DIR="$2" ZIG_LOCAL_CACHE_DIR="$2"; exec 2> "$1"; shift 2; "$@"'
         words = ["/bin/sh", "-c", script, "sh", str(errors), cache, os.environ["LINUX_ZIG"], *command[1:]]
         arguments = [unix_file_name(word) if Path(word).drive else word.encode() for word in words]
         status = ctypes.windll.ntdll["__wine_unix_spawnvp"]((ctypes.c_char_p * (len(words) + 1))(*arguments), True)
