@@ -22,7 +22,7 @@ class Codebook(IntEnum):
 
 @dataclass(frozen=True)
 class QuantFormat:
-    name: str  # with f16 scales
+    name: str  # of an integer format, that with f16 scales
     bits: int  # of a code
     zero: int = 0  # the code that stands for 0, in a linear codebook
     minimum: bool = False
@@ -32,9 +32,13 @@ class QuantFormat:
     scale_zero: int = 0  # what is stored for a group's scale of 0
     codebook: Codebook = Codebook.LINEAR
     power_scale: bool = False  # the span's scale is a power of two, in one byte
-    float_scales: bool = False  # the span's scale is an f32, and any scales of its groups are E4M3
     zero_points: bool = False  # a span has its zero point in place of a minimum
     scale_type: str = "f16"  # and that of the minimum
+
+    @property
+    def float_scales(self) -> bool:
+        """Whether its codes are floats under a scale in f32. Any scales of its groups are then E4M3."""
+        return self.codebook in (Codebook.E2M1, Codebook.E4M3) and self.scale_type == "f32"
 
 
 QUANT_FORMATS = {
@@ -57,8 +61,8 @@ QUANT_FORMATS = {
         QuantFormat("iq4_nl", bits=4, codebook=Codebook.IQ4),
         QuantFormat("iq4_xs", bits=4, span=256, scale_bits=6, scale_zero=32, codebook=Codebook.IQ4),
         QuantFormat("mxfp4", bits=4, codebook=Codebook.E2M1, power_scale=True),
-        QuantFormat("fp8", bits=8, span=128, group=128, codebook=Codebook.E4M3, float_scales=True),
-        QuantFormat("nvfp4_scaled", bits=4, span=64, group=16, codebook=Codebook.E2M1, float_scales=True),
+        QuantFormat("fp8", bits=8, span=128, group=128, codebook=Codebook.E4M3, scale_type="f32"),
+        QuantFormat("nvfp4_scaled", bits=4, span=64, group=16, codebook=Codebook.E2M1, scale_type="f32"),
     )
 }
 # Those, and the ones that integer checkpoints become if their scales are bf16 or f32.

@@ -22,6 +22,7 @@ struct PlainFp8 {
                 if (first + i < UNITS) codes[(i64(row) * UNITS + first + i) * 8 + piece] = pieces[i];
         }
         if (piece) return;
-        scales[row] = load_as<float>(from + scales_gap(0) + ENTRIES_AT + own % 8 * 8 + own / 8 * 4) / E4M3_FACTOR;
+        const auto both = load_floats(from + scales_gap(0), 0, own % 8);
+        scales[row] = (own < 8 ? both.at[0] : both.at[1]) / E4M3_FACTOR;
     }
 };

@@ -140,7 +140,7 @@ def _quantised_layout(format: QuantFormat) -> WeightLayout:
         two_level=format.span > format.group,
         codebook=format.codebook,
         zero_points=format.zero_points,
-        scale_type=Type.F32 if format.float_scales else Type[format.scale_type.upper()],
+        scale_type=Type[format.scale_type.upper()],
     )
 
 
